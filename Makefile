@@ -6,7 +6,7 @@ DEMO_EXTRAS := $(if $(shell command -v nvidia-smi),[cuda])
 # The tests start many processes, each of which would compile every module that it imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo lint pytest test
+.PHONY: demo lint pytest stress test
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/demo.py
@@ -22,6 +22,9 @@ lint: .venv/test.installed
 
 pytest: .venv/test.installed
 	$(BIN)/pytest -n 2 --dist worksteal
+
+stress: .venv/test.installed
+	$(BIN)/pytest -m slow
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
