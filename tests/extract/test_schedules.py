@@ -6,27 +6,7 @@ import numpy as np
 import pytest
 
 import egfuse as eg
-from egfuse.extract.body import Refusal
-from egfuse.graph.variants import bind, declared_layouts
-from egfuse.options import parse_options
-from egfuse.pipeline import Pipeline, assemble
-from egfuse.program import Program, Request
-from egfuse.runtime.targets import target_named
-
-
-def softmax(axis):
-    def function(x):
-        weights = eg.exp(x - eg.max(x, axis=axis, keepdims=True))
-        return (weights / eg.sum(weights, axis=axis, keepdims=True),)
-
-    return function
-
-
-def norm_backward(axis):
-    def function(dy, x):
-        return dy - eg.mean(dy * x, axis=axis, keepdims=True) * x, eg.sum(dy * x, axis=1 - axis)
-
-    return function
+from tests.schedules import fusion_of, norm_backward, offers, softmax
 
 
 def sum_of_a_broadcast(x, per_row):
@@ -48,14 +28,6 @@ CASES = {
 }
 
 
-class Planned:
-    def __init__(self, pipeline, plan):
-        self.fusion, self.options, self._plan = pipeline.fusion, pipeline.options, plan
-
-    def executable(self, request):
-        return assemble(self._plan, request.target, "cuda")
-
-
 @pytest.mark.parametrize("words", CASES)
 def test_schedules_of_a_kind_are_right(words):
     function, shapes = CASES[words]
@@ -64,29 +36,16 @@ def test_schedules_of_a_kind_are_right(words):
 
 
 def assert_right_under(words, function, arrays):
-    fusion = eg.Fusion()
-    for result in function(*(fusion.input(array.shape, str(array.dtype)) for array in arrays)):
-        fusion.output(result)
-    pipeline = Pipeline(fusion, parse_options({"target": "sim", "without": ["peel"]}))
-    request = Request(bind(fusion, declared_layouts(fusion))[0], target_named("sim"))
-    offered = [
-        (form, group, candidate)
-        for form in pipeline.forms(pipeline.egraph(request), request.target).explore()
-        for group in form.partition.groups
-        for candidate in group.search.ranked
-        if words in str(candidate.schedule)
-    ]
+    fusion = fusion_of(function, arrays)
+    offered = [offer for offer in offers(fusion, target="sim", without=["peel"]) if words in str(offer.schedule)]
     expected, ran = eg.reference(fusion, *arrays), 0
-    for form, group, candidate in random.Random(0).sample(offered, min(8, len(offered))):
-        schedules = [form.partition.sketch(g, candidate if g is group else None) for g in form.partition.groups]
-        try:
-            plan = form.redrawn(schedules).plan()
-        except Refusal:
+    for offer in random.Random(0).sample(offered, min(8, len(offered))):
+        if (program := offer.program()) is None:
             continue
-        results, ran = Program(Planned(pipeline, plan))(*arrays), ran + 1
+        results, ran = program(*arrays), ran + 1
         pairs = zip(results, expected, strict=True) if isinstance(results, tuple) else [(results, expected)]
         for got, want in pairs:
-            np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-4, err_msg=str(schedules))
+            np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-4, err_msg=str(offer.schedule))
     assert ran >= 2
 
 

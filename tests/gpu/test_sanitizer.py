@@ -1,0 +1,60 @@
+"""compute-sanitizer finds nothing in any kind of schedule, and does find faults that are put there."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs the toolkit")]
+FOUND = 77
+
+# A softmax by whole blocks, whose source is spoiled on its way to the compiler.
+SPOILED = """
+import os, sys, torch, egfuse as eg, egfuse.codegen.cuda as printer
+from tests.schedules import softmax
+print_cuda = printer.print_cuda
+printer.print_cuda = lambda *given: print_cuda(*given).replace(*sys.argv[1:])
+eg.jit(softmax(1))(torch.ones(300, 4096, device="cuda"))
+torch.cuda.synchronize()
+"""
+FAULTS = {
+    "memcheck": ("blockIdx.x", "blockIdx.x + 1"),
+    "racecheck": ("bar.sync 0;", ""),
+    "synccheck": (
+        'asm volatile("bar.sync 0;"',
+        'if (threadIdx.x % 32 == 0) __nanosleep(9); else asm volatile("bar.sync 0;"',
+    ),
+}
+
+
+def sanitized(tool, cache, *arguments):
+    # With PyTorch's allocator off, each tensor is an allocation of its own, whose ends memcheck knows.
+    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "EGFUSE_CACHE_DIR": str(cache)}
+    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", str(FOUND), "--print-limit", "5"]
+    finished = subprocess.run(
+        [*command, sys.executable, *arguments],
+        cwd=Path(__file__).parents[2],
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=400,
+    )
+    return finished.returncode, finished.stdout[-4000:] + finished.stderr[-4000:]
+
+
+@pytest.mark.parametrize("emit", ["cuda", "ptx"])
+@pytest.mark.parametrize("tool", FAULTS)
+def test_every_kind_of_schedule_is_clean(tool, emit, tmp_path):
+    status, output = sanitized(tool, tmp_path, "-m", "tests.gpu.kinds", "--emit", emit)
+    print(output)
+    assert status == 0 and "kinds are right" in output
+    assert "ERROR SUMMARY: 0 errors" in output or "RACECHECK SUMMARY: 0 hazards" in output
+
+
+@pytest.mark.parametrize("tool", FAULTS)
+def test_a_planted_fault_is_found(tool, tmp_path):
+    status, output = sanitized(tool, tmp_path, "-c", SPOILED, *FAULTS[tool])
+    assert status != 0 and "fused_max_sum" in output, output
