@@ -5,7 +5,7 @@ from pathlib import Path
 
 from variants import compiled, compilers, forms_of, run_all, suite
 
-from egfuse.rules import select_rules
+from egfuse.rules.catalog import select_rules
 
 SUITE = Path(__file__).with_name("workloads.py")
 FAMILIES = tuple(dict.fromkeys(rule.family for rule in select_rules("default")))

@@ -1,6 +1,6 @@
-"""A tensor fusion compiler built on an e-graph."""
+"""A tensor fusion compiler built on an e-graph. docs/public.md says which names are public."""
 
-from typing import TYPE_CHECKING
+import typing as _typing
 
 from egfuse.graph import functions as _functions
 from egfuse.graph.dtypes import (
@@ -26,7 +26,8 @@ from egfuse.graph.reference import reference
 from egfuse.graph.tensor import Tensor
 from egfuse.pipeline import compile
 from egfuse.program import Program, synchronize
-from egfuse.rules import UnsoundRule, check_rule, rule
+from egfuse.rules.check import UnsoundRule, check_rule
+from egfuse.rules.definition import rule
 from egfuse.tracing import jit
 from egfuse.validation import Mismatch, validate
 
@@ -61,7 +62,7 @@ __all__ = [
 ]
 __all__ += _functions.__all__
 
-if TYPE_CHECKING:
+if _typing.TYPE_CHECKING:
     from collections.abc import Callable
 
     def __getattr__(name: str) -> Callable[..., Tensor]: ...  # the array functions, which come from a table

@@ -8,7 +8,8 @@ from typing import Any, get_args
 
 from egfuse.graph.errors import Error
 from egfuse.graph.signature import Numerics
-from egfuse.rules import Rule, select_rules
+from egfuse.rules.catalog import select_rules
+from egfuse.rules.definition import Rule
 from egfuse.runtime.targets import Emit
 from egfuse.tuning import NONE, Tuning, load
 

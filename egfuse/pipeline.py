@@ -157,7 +157,7 @@ def assemble(plan: Plan, target: Target, emit: Emit) -> Executable:
     return Executable(plan.buffers, kernels, plan.results, tuple(check.message for check in plan.graph.checks))
 
 
-def compile(fusion: Fusion, **options: Any) -> Program:
+def compile(fusion: Fusion, /, **options: Any) -> Program:
     """A program that computes `fusion`. The options are `target`, `emit`, `numerics`, `rules`, `without`, `tuning`."""
     return compile_with_dice(fusion, None, **options)
 

@@ -209,9 +209,9 @@ class Jitted:
         for name, leaf in zip(self._names(structure), leaves, strict=True):
             match leaf:
                 case _Array(dtype, shape, strides):
-                    values.append(fusion.input(shape, dtype, strides, name))
+                    values.append(fusion.input(shape, dtype, strides=strides, name=name))
                 case _Scalar(dtype, kind):
-                    values.append(StandIn(fusion.scalar(dtype, name), kind))
+                    values.append(StandIn(fusion.scalar(dtype, name=name), kind))
                 case _Static():
                     values.append(leaf.value)
         args, kwargs = nesting.unflatten(structure, iter(values))

@@ -106,7 +106,7 @@ class _Generator:
                 self.pool.append(self.note(*result))
         ends = [x for x in self.pool[:-1] if x.term not in self.used or self.chance(0.1)]
         for x in [self.pool[-1], *ends[-3:]]:
-            self.fusion.output(x, self.output_strides(x) if self.chance(0.2) else None)
+            self.fusion.output(x, strides=self.output_strides(x) if self.chance(0.2) else None)
         if updates and self.chance(0.4):
             self.update()
         if hand_schedules and self.chance(0.15):

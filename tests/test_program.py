@@ -18,7 +18,7 @@ TARGETS = pytest.mark.parametrize("target", ["cpu", "sim"])
 
 def scaled_sums(shape=("m", "n")):
     fusion = eg.Fusion()
-    fusion.output(eg.sum(fusion.input(shape, eg.float32, name="x"), axis=1) * fusion.scalar(eg.float32, "scale"))
+    fusion.output(eg.sum(fusion.input(shape, eg.float32, name="x"), axis=1) * fusion.scalar(eg.float32, name="scale"))
     return fusion
 
 

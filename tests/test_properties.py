@@ -15,7 +15,7 @@ from egfuse.extract.dice import Dice
 from egfuse.graph.dtypes import DTYPES
 from egfuse.graph.extents import values_of
 from egfuse.pipeline import compile_with_dice
-from egfuse.rules import select_rules
+from egfuse.rules.catalog import select_rules
 from tests.generate import generate
 from tests.tolerance import assert_close, expectations
 

@@ -22,7 +22,8 @@ from egfuse.graph.signature import Numerics
 from egfuse.graph.sizes import measure
 from egfuse.pipeline import compile
 from egfuse.program import Program, symbols_of
-from egfuse.rules import Rule, load_rules
+from egfuse.rules.catalog import load_rules
+from egfuse.rules.definition import Rule
 from egfuse.runtime import driver
 from egfuse.runtime.targets import Emit
 from egfuse.tracing import Jitted

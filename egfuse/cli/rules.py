@@ -7,7 +7,9 @@ from typing import Any
 
 from egfuse.cli.cases import rules_in
 from egfuse.graph.errors import Error
-from egfuse.rules import Rule, all_rules, check_rule
+from egfuse.rules.catalog import all_rules
+from egfuse.rules.check import check_rule
+from egfuse.rules.definition import Rule
 
 
 def add_to(commands: Any) -> None:

@@ -21,7 +21,7 @@ class Explanation:
     def __repr__(self) -> str:
         return self.text()
 
-    def text(self, source: bool = False) -> str:
+    def text(self, *, source: bool = False) -> str:
         from egfuse.explanation.text import text
 
         return text(self._report, source)

@@ -9,7 +9,7 @@ from egfuse.extract.buffers import Buffer
 from egfuse.extract.plan import Plan, PlannedKernel
 from egfuse.graph.terms import Term
 from egfuse.graph.variants import SizeClass, Variant
-from egfuse.rules import Rule
+from egfuse.rules.definition import Rule
 from egfuse.tuning import Entry
 
 

@@ -42,7 +42,7 @@ class Fusion:
         """The terms that a call must compute."""
         return (*(result.term for result in self.results), *self.checks, *self.updates.values())
 
-    def input(self, shape: Any, dtype: Any, strides: Any = None, name: str | None = None) -> Tensor:
+    def input(self, shape: Any, dtype: Any, *, strides: Any = None, name: str | None = None) -> Tensor:
         """The next argument, an array. `strides`, in elements, are assumed until a call shows others."""
         with located("input"):
             extents = as_indices(shape, "an extent")
@@ -51,7 +51,7 @@ class Fusion:
             head = Input(len(self.arguments), extents, as_dtype(dtype))
             return self._declare(head, row_major(extents) if strides is None else _strides(strides, extents), name)
 
-    def scalar(self, dtype: Any, name: str | None = None) -> Tensor:
+    def scalar(self, dtype: Any, *, name: str | None = None) -> Tensor:
         """The next argument, a number. Like a Python number, it takes the dtype of the tensor that it meets."""
         with located("scalar"):
             return self._declare(Input(len(self.arguments), (), as_dtype(dtype), scalar=True), (), name)
@@ -61,7 +61,7 @@ class Fusion:
         return Tensor(self.arguments[-1].term, self, head.scalar)
 
     def output(
-        self, tensor: Tensor, strides: Any = None, name: str | None = None, *, into: Tensor | None = None
+        self, tensor: Tensor, /, *, strides: Any = None, name: str | None = None, into: Tensor | None = None
     ) -> None:
         """Makes `tensor` the next result, laid out with `strides`, in elements, if they are given.
 
@@ -92,7 +92,7 @@ class Fusion:
         self.updates[head.position] = tensor.term
         self.assume(tensor.conditions)
 
-    def schedule(self, tensor: Tensor) -> Loops:
+    def schedule(self, tensor: Tensor, /) -> Loops:
         """The loops that compute `tensor`, a reduction or an elementwise result, to be arranged by hand."""
         with located("schedule"):
             self._require_own(tensor)

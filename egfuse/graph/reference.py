@@ -41,7 +41,7 @@ Array = NDArray[Any]
 Value = Any  # an array, or a tuple of them for a reduction whose monoid has several values
 
 
-def reference(fusion: Fusion, *arrays: Any) -> Any:
+def reference(fusion: Fusion, /, *arrays: Any) -> Any:
     """The outputs of `fusion` for NumPy arguments: one bare, several as a tuple. Updates are made too."""
     require_count(fusion, len(arrays))
     inputs = [_as_input(argument, array) for argument, array in zip(fusion.arguments, arrays, strict=True)]

@@ -75,7 +75,7 @@ class Builder:
     def next_draw(self) -> tuple[Tensor, int]:
         """The seed of the call, and how many random ops have used it."""
         if self.seed is None:
-            self.seed = functions.astype(self.fusion.scalar(int64, "seed"), int64)
+            self.seed = functions.astype(self.fusion.scalar(int64, name="seed"), int64)
         self.draws += 1
         return self.seed, self.draws - 1
 

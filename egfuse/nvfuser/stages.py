@@ -63,7 +63,7 @@ def build(definition: record.Fusion, form: Sequence[Known], sizes: Mapping[str, 
     blanks: list[Shape] = [(symbol(name),) for name in sizes if name not in carried]
     blanks += [()] * (not arrays and not blanks)
     for shape in blanks:
-        b.fusion.input(shape, bool_, [0] * len(shape))
+        b.fusion.input(shape, bool_, strides=[0] * len(shape))
     for value in definition.live():
         if (statement := value.statement) is None and value not in built:
             if not isinstance(value, Scalar):
@@ -82,8 +82,8 @@ def build(definition: record.Fusion, form: Sequence[Known], sizes: Mapping[str, 
 def _input(fusion: Fusion, value: Val, known: Known) -> Operand:
     dtype = value.draft.dtype
     if isinstance(known, Array):
-        return fusion.input(known.shape, dtype, known.strides, value.name)
-    number = functions.astype(fusion.scalar(dtype, value.name), dtype)
+        return fusion.input(known.shape, dtype, strides=known.strides, name=value.name)
+    number = functions.astype(fusion.scalar(dtype, name=value.name), dtype)
     return Quantity(dtype, number if known is None else known) if isinstance(value, Scalar) else number
 
 
@@ -116,7 +116,7 @@ def _outputs(
                 strides = layouts.dense_strides(stored.shape, layouts.with_unit_axes(ranks[tensor.term]))
                 tensor, expanded = stored, () if stored.shape == tensor.shape else tensor.shape
             found[output.tensor] = Result(len(fusion.arguments) + len(fusion.results), expanded)
-            fusion.output(tensor, strides, output.tensor.name)
+            fusion.output(tensor, strides=strides, name=output.tensor.name)
         if output.alias is None:
             yield found[output.tensor]
 
@@ -147,7 +147,9 @@ def cut(whole: Whole) -> list[Stage]:
         if stored := [term for term in dict.fromkeys([*wanted, *_shared(wanted, later, places)]) if term not in places]:
             part, reads, new = _part(fusion, stored, places)
             for term in stored:
-                part.output(Tensor(new[term], part), None if _is_view_of_input(new[term]) else row_major(term.shape))
+                part.output(
+                    Tensor(new[term], part), strides=None if _is_view_of_input(new[term]) else row_major(term.shape)
+                )
                 places[term], free = free, free + 1
             stages.append(Stage(part, reads, tuple(places[term] for term in stored)))
         stages += [Stage(call, tuple(places[x] for x in call.operands), (places[call.result],)) for call in ready]
@@ -189,9 +191,9 @@ def _part(
         old = fusion.arguments[term.head.position] if isinstance(term.head, Input) else old
         is_number = is_scalar(old)
         made = (
-            part.scalar(term.dtype, old.name)
+            part.scalar(term.dtype, name=old.name)
             if is_number
-            else part.input(term.shape, term.dtype, old.strides, old.name)
+            else part.input(term.shape, term.dtype, strides=old.strides, name=old.name)
         )
         new[term] = made.term
     for term in terms:

@@ -40,7 +40,7 @@ class Checked:
         return f"{self.rule.name} holds under {self.rule.numerics} numerics on {found}"
 
 
-def check_rule(rule: Rule) -> Checked:
+def check_rule(rule: Rule, /) -> Checked:
     """Raises `UnsoundRule`, with a counterexample, if the sides of `rule` differ by more than its numerics allow."""
     if not isinstance(rule, Rule):
         raise Error(f"check_rule needs a rule, made with @egfuse.rule, and got {rule!r}")

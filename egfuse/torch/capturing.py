@@ -20,7 +20,7 @@ from egfuse.torch.sizes import Sizes
 from egfuse.torch.translation import Builder
 
 
-def capture(fn: Callable[..., Any], *tensors: torch.Tensor) -> Fusion:
+def capture(fn: Callable[..., Any], /, *tensors: torch.Tensor) -> Fusion:
     """The fusion that computes `fn` on tensors of these shapes and strides. Its outputs have eager's strides."""
     with located("capture"):
         if wrong := [type(tensor).__name__ for tensor in tensors if not isinstance(tensor, torch.Tensor)]:

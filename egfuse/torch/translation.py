@@ -138,7 +138,7 @@ class Builder:
         else:
             strides = value.stride() if all(isinstance(stride, int) for stride in value.stride()) else None
             strides = (0,) * value.dim() if node.meta.get("likely_broadcast") else strides
-            self.values[node] = self.fusion.input(self._convert(value.shape), dtype_of(value.dtype), strides)
+            self.values[node] = self.fusion.input(self._convert(value.shape), dtype_of(value.dtype), strides=strides)
 
     def _value(self, node: Node) -> Any:
         return self._convert([example(node)])[0] if is_size(node, self.sizes) else self.values[node]
@@ -169,7 +169,7 @@ class Builder:
             self.values[node] = [_conformed(*pair) for pair in zip(result, wanted, strict=True)]
 
     def output(self, node: Node) -> None:
-        self.fusion.output(self.values[node], self._convert(example(node).stride()))
+        self.fusion.output(self.values[node], strides=self._convert(example(node).stride()))
 
 
 def _conformed(tensor: Tensor, wanted: Result) -> Tensor:

@@ -44,7 +44,7 @@ class Validation:
         return f"{self.verdict}: {self.detail}"
 
 
-def validate(program: Program, *arguments: Any) -> Validation:
+def validate(program: Program, /, *arguments: Any) -> Validation:
     """Runs `program`, and holds each element to the error that its own conditioning explains, or raises `Mismatch`."""
     if not isinstance(program, Program):
         raise Error(f"validate takes a Program, and got a {type(program).__name__}; a jitted function has .compile")

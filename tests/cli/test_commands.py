@@ -9,7 +9,7 @@ import pytest
 import egfuse as eg
 from egfuse.cli import main
 from egfuse.inputs import make_inputs
-from egfuse.rules import all_rules
+from egfuse.rules.catalog import all_rules
 from tests.founding import EXAMPLES
 
 FUSIONS = """

@@ -41,7 +41,7 @@ def mixed(folder):
     x = fusion.input(("m", 8), eg.bfloat16, name='*/ x"\n#error \\')
     index, count = fusion.input((5,), eg.int64, name="int"), fusion.input(("m",), eg.int32, strides=(-1,), name="INT")
     dtypes = {"stream": eg.bool, "\u03b1": eg.bfloat16, "m": eg.int8, "errno": eg.float64}
-    flag, a, k, b = (fusion.scalar(dtype, name) for name, dtype in dtypes.items())
+    flag, a, k, b = (fusion.scalar(dtype, name=name) for name, dtype in dtypes.items())
     fusion.output(eg.where(flag, x * a + k, x + b), strides=(1, x.shape[0] + 3), name="faults")
     fusion.output(x[4:, 1::2].T, name="")
     fusion.output(eg.take(x, index, axis=0), name="scratch")

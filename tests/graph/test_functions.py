@@ -242,7 +242,7 @@ def test_a_refused_call_leaves_no_condition_behind():
 @pytest.mark.parametrize("strides", [(1, 1), (4, -1), (0, 1), (3, 1), (1,)])
 def test_bad_output_strides_are_refused(strides):
     with pytest.raises(eg.Error, match="strides"):
-        eg.Fusion().output(eg.zeros((3, 4)), strides)
+        eg.Fusion().output(eg.zeros((3, 4)), strides=strides)
 
 
 def test_only_exact_no_ops_add_nothing():

@@ -6,7 +6,7 @@ import egfuse as eg
 from egfuse.graph.reference import evaluate_term
 from egfuse.graph.terms import Input, Term, infer, walk
 from egfuse.graph.variants import bind, declared_layouts, specialize
-from egfuse.rules import select_rules
+from egfuse.rules.catalog import select_rules
 from egfuse.rules.saturate import saturate
 
 

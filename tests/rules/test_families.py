@@ -4,7 +4,7 @@ import pytest
 import egfuse as eg
 from egfuse.graph.index import Symbol
 from egfuse.graph.terms import Full, Gather, Input, Reduce, View
-from egfuse.rules import all_rules
+from egfuse.rules.catalog import all_rules
 from tests.rules.graphs import assert_sound, heads, proves, saturated
 
 F16, BF16, F32 = eg.float16, eg.bfloat16, eg.float32

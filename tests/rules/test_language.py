@@ -7,7 +7,8 @@ import pytest
 
 import egfuse as eg
 from egfuse.graph.terms import Pointwise
-from egfuse.rules import Axis, Binary, Constant, Extent, computed, positive, select_rules, used_once
+from egfuse.rules import Axis, Binary, Constant, Extent, computed, positive, used_once
+from egfuse.rules.catalog import select_rules
 from tests.rules.graphs import assert_sound, heads, proves, saturated
 
 
@@ -216,7 +217,7 @@ def test_rules_from_an_entry_point(tmp_path):
     (tmp_path / "mine-1.dist-info").mkdir()
     (tmp_path / "mine-1.dist-info/METADATA").write_text("Name: mine\nVersion: 1\n")
     (tmp_path / "mine-1.dist-info/entry_points.txt").write_text("[egfuse.rules]\nmine = mine\n")
-    program = "from egfuse.rules import select_rules; print(select_rules('strict')[-1].name)"
+    program = "from egfuse.rules.catalog import select_rules; print(select_rules('strict')[-1].name)"
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
     assert subprocess.check_output([sys.executable, "-c", program], env=environment, text=True) == "twice\n"
 

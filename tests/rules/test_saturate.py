@@ -11,7 +11,7 @@ import egfuse as eg
 from egfuse.graph.signature import Pin
 from egfuse.graph.terms import Reduce, View, walk
 from egfuse.graph.variants import bind, declared_layouts, specialize
-from egfuse.rules import select_rules
+from egfuse.rules.catalog import select_rules
 from egfuse.rules.saturate import saturate
 from tests.generate import generate
 from tests.rules.graphs import assert_sound, first_terms, graph_of, saturated

@@ -159,7 +159,7 @@ def _fusion(document: Any) -> Fusion:
 
     for position, fields in enumerate(top.get("outputs", list)):
         with _record(fields, f"outputs[{position}]") as entry:
-            fusion.output(Tensor(tensor(entry, "node")), entry.strides(), entry.get("name", str))
+            fusion.output(Tensor(tensor(entry, "node")), strides=entry.strides(), name=entry.get("name", str))
     for position, fields in enumerate(top.get("updates", list) if "updates" in top.fields else ()):
         with _record(fields, f"updates[{position}]") as entry:
             fusion.output(Tensor(tensor(entry, "node")), into=Tensor(tensor(entry, "into")))
@@ -225,9 +225,11 @@ def _is_symbolic(term: Term) -> bool:
 def _term(node: _Record, terms: dict[int, Term], fusion: Fusion) -> Term:
     match op := node.get("op", str):
         case "input":
-            return fusion.input(node.indices("shape"), node.dtype(), node.strides(), node.get("name", str)).term
+            return fusion.input(
+                node.indices("shape"), node.dtype(), strides=node.strides(), name=node.get("name", str)
+            ).term
         case "scalar":
-            return fusion.scalar(node.dtype(), node.get("name", str)).term
+            return fusion.scalar(node.dtype(), name=node.get("name", str)).term
     head = _head(op, node)
     term = Term(head, *(_node(terms, number) for number in (node.integers("args") if "args" in node.fields else ())))
     if isinstance(head, Reduce):

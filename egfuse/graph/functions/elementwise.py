@@ -1,6 +1,7 @@
 """One function for each row of the op table, and those that are made of them."""
 
 from collections.abc import Sequence
+from inspect import Parameter, Signature
 from typing import Any
 
 import ml_dtypes
@@ -72,6 +73,8 @@ def _export(op: Op) -> None:
 
     function.__name__ = function.__qualname__ = op.name
     function.__doc__ = f"`{op.name}` of each element of {op.arity} operand(s), broadcast and promoted."
+    names = ["call", *(["x"] if op.arity == 1 else [f"x{n + 1}" for n in range(op.arity)])]
+    vars(function)["__signature__"] = Signature([Parameter(name, Parameter.POSITIONAL_ONLY) for name in names])
     public(function)
 
 
