@@ -29,22 +29,6 @@ class Known(IntEnum):
     BITS = 2
 
 
-NEED_BITS = ("signbit", "copysign", "atan2", "nextafter")
-KEEP_VALUE = (
-    "maximum",
-    "minimum",
-    "negative",
-    "abs",
-    "sign",
-    "ceil",
-    "floor",
-    "trunc",
-    "round",
-    "copysign",
-    "nextafter",
-)
-
-
 @dataclass(frozen=True)
 class Case:
     fusion: eg.Fusion
@@ -224,7 +208,7 @@ class _Generator:
 
     def elementwise(self, x):
         op = OPS[self.rng.choice(COMMON_OPS if self.chance(0.6) else ALL_OPS)]
-        needed = Known.BITS if op.name in NEED_BITS else Known.ROUGHLY if op.smooth else Known.VALUE
+        needed = Known.BITS if op.sees_sign else Known.ROUGHLY if op.smooth else Known.VALUE
         if self.least(x) < needed:
             op, needed = OPS[self.rng.choice(["add", "multiply", "subtract"])], Known.ROUGHLY
         operands = [x, *(self.partner(x, needed) for _ in range(op.arity - 1))]
@@ -236,7 +220,8 @@ class _Generator:
                 return None
             logical = self.rng.choice([eg.logical_and, eg.logical_or, eg.logical_xor])
             result = logical(*operands) if op.arity == 2 else eg.logical_not(x)
-        return result, min(self.least(*operands), Known.VALUE if op.name in KEEP_VALUE else Known.ROUGHLY)
+        is_exact = not op.ulps and not op.predicate
+        return result, min(self.least(*operands), Known.VALUE if is_exact else Known.ROUGHLY)
 
     def choose(self, x):
         y = self.partner(x)

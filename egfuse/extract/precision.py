@@ -48,7 +48,7 @@ class Precision:
 
 
 def _is_rounded_once(term: Term) -> bool:
-    return isinstance(term.head, Pointwise) and term.head.op in ("divide", "reciprocal", "sqrt")
+    return isinstance(term.head, Pointwise) and OPS[term.head.op].has_shortcut
 
 
 def _passes_errors_on(term: Term) -> bool:

@@ -7,11 +7,12 @@ GPU; a spelling in `cuda` or `llvm`; `library`. Before them all come the faster 
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from egfuse.graph import definitions, hashing
+from egfuse.graph import definitions, hashing, turns
 from egfuse.graph.dtypes import DType
 
 FLOAT = ("float",)
@@ -38,13 +39,33 @@ class Op:
     numpy: Callable[..., Any]  # the meaning, on arrays of the computed type: float32 for the narrow floats
     cost: float = 1  # machine instructions for one float32 element
     predicate: bool = False  # the result is bool; otherwise it has the operands' dtype
-    smooth: bool = False  # a small change to a float operand is a small change to the result
     internal: bool = False  # only kernels use it
+    keeps_integers: bool = False  # its function gives integers and bools back as they are, and not as floats
+    note: str = ""  # for the manual
+
+    # How it behaves on floats. The planner, `validate`, the rule checker and the tests go by these.
+    ulps: float = 5  # how far a kernel may be from the true result under `strict`: 0 if exact, 0.5 if rounded once
+    cancels: float = 0  # next to its zeros, the error is that of terms of this size
+    smooth: bool = False  # a small change to an operand is a small change to the result
+    monotonic: bool = False  # in each operand, on each side of 0
+    turns: Callable[..., Any] | None = None  # where it has a pole, a period or a jump back, as `turns` describes it
+    sees_sign: bool = False  # the sign of a zero or a NaN changes a finite result
+
+    # How it reaches a target.
     define: Column[Callable[..., Any]] = None  # on expressions, as `definitions` describes them
     ptx: str | None = None  # an instruction on float32
     cuda: Column[str] = None  # a C++ expression; {u} is the operands' unsigned type, and {f} is "f" for float32
     llvm: Column[str] = None  # an instruction, or an intrinsic
     library: str | None = None  # its name for float64 in libm, CUDA and libdevice
+
+    @property
+    def is_transcendental(self) -> bool:
+        return self.ulps > 0.5
+
+    @property
+    def has_shortcut(self) -> bool:
+        """Whether it is rounded once under `strict`, at such a cost that other modes approximate it."""
+        return self.smooth and self.ulps == 0.5 and self.cost > 1
 
 
 def _of_each(function: Callable[[float], float]) -> Callable[[Any], Any]:
@@ -92,9 +113,15 @@ def _by_kind(floats: T | None, signed: T, unsigned: T | None = None) -> dict[str
     return {kind: item for kind, item in entries.items() if item is not None}
 
 
-def _arithmetic(name: str, numpy: Callable[..., Any], sign: str, llvm: str) -> Op:
+_smooth = partial(Op, smooth=True)
+_monotonic = partial(Op, smooth=True, monotonic=True)
+_predicate = partial(Op, predicate=True, ulps=0)
+
+
+def _arithmetic(name: str, sign: str, instruction: str, note: str = "") -> Op:
     cuda = _by_kind(f"{{0}} {sign} {{1}}", f"({{u}}){{0}} {sign} {{1}}")  # only unsigned overflow is defined in C++
-    return Op(name, 2, NUMBER, numpy, smooth=True, cuda=cuda, llvm=_by_kind(f"f{llvm}", llvm))
+    llvm = _by_kind(f"f{instruction}", instruction)
+    return _monotonic(name, 2, NUMBER, getattr(np, name), ulps=0.5, note=note, cuda=cuda, llvm=llvm)
 
 
 def _extreme(name: str, sign: str) -> Op:
@@ -113,11 +140,16 @@ def _extreme(name: str, sign: str) -> Op:
         f"{{0}} {sign} {{1}} ? {{0}} : {{1}}",
     )
     llvm = _by_kind(f"llvm.{name}", f"llvm.s{short}", f"llvm.u{short}")
-    return Op(name, 2, ANY, numpy, smooth=True, ptx=f"{short}.NaN.f32", cuda=cuda, llvm=llvm)
+    return _monotonic(name, 2, ANY, numpy, ulps=0, note="NaN propagates.", ptx=f"{short}.NaN.f32", cuda=cuda, llvm=llvm)
+
+
+def _rounding(name: str, function: str, note: str = "") -> Op:
+    numpy, cuda, llvm = getattr(np, function), f"{function}{{f}}({{0}})", f"llvm.{function}"
+    return Op(name, 1, FLOAT, numpy, 2, keeps_integers=True, note=note, ulps=0, monotonic=True, cuda=cuda, llvm=llvm)
 
 
 def _comparison(name: str, sign: str, *llvm: str) -> Op:
-    return Op(name, 2, ANY, getattr(np, name), predicate=True, cuda=f"{{0}} {sign} {{1}}", llvm=_by_kind(*llvm))
+    return _predicate(name, 2, ANY, getattr(np, name), cuda=f"{{0}} {sign} {{1}}", llvm=_by_kind(*llvm))
 
 
 def _hardware(name: str, numpy: Callable[..., Any], ptx: str) -> Op:
@@ -126,84 +158,93 @@ def _hardware(name: str, numpy: Callable[..., Any], ptx: str) -> Op:
 
 
 # fmt: off
+_SHIFTS_OUT = "A count outside the width shifts every bit out."
 _ROWS = [
-    _arithmetic("add", np.add, "+", "add"),
-    _arithmetic("subtract", np.subtract, "-", "sub"),
-    _arithmetic("multiply", np.multiply, "*", "mul"),
-    Op("divide", 2, FLOAT, np.divide, 4, smooth=True, cuda="{0} / {1}", llvm="fdiv"),
-    Op("floor_divide", 2, NUMBER, np.floor_divide, 40,
-       define=_by_kind(definitions.float_floor_divide, definitions.integer_floor_divide)),
-    Op("remainder", 2, NUMBER, np.remainder, 35,
-       define=_by_kind(definitions.float_remainder, definitions.integer_remainder)),
-    Op("fmod", 2, NUMBER, np.fmod, 30, define=_by_kind(None, definitions.integer_fmod), library="fmod"),
+    _arithmetic("add", "+", "add", "On bools it is or."),
+    _arithmetic("subtract", "-", "sub"),
+    _arithmetic("multiply", "*", "mul", "On bools it is and."),
+    _monotonic("divide", 2, FLOAT, np.divide, 4, ulps=0.5, turns=turns.zero_divisor, cuda="{0} / {1}", llvm="fdiv"),
+    Op("floor_divide", 2, NUMBER, np.floor_divide, 40, ulps=0.5, turns=turns.zero_divisor,
+       define=_by_kind(definitions.float_floor_divide, definitions.integer_floor_divide),
+       note="An integer divided by 0 gives 0."),
+    Op("remainder", 2, NUMBER, np.remainder, 35, ulps=0.5, turns=turns.remainder,
+       define=_by_kind(definitions.float_remainder, definitions.integer_remainder),
+       note="It has the divisor's sign, and is 0 for an integer divided by 0."),
+    Op("fmod", 2, NUMBER, np.fmod, 30, ulps=0, turns=turns.fmod,
+       define=_by_kind(None, definitions.integer_fmod), library="fmod",
+       note="It has the dividend's sign, and is 0 for an integer divided by 0."),
     Op("gcd", 2, INTEGER, np.gcd, 400, define=definitions.gcd),
-    Op("pow", 2, NUMBER, _pow, 60, define=_by_kind(None, definitions.integer_pow), library="pow"),
+    Op("pow", 2, NUMBER, _pow, 60, turns=turns.power, define=_by_kind(None, definitions.integer_pow), library="pow",
+       note="An integer other than 1 or -1 to a negative power gives 0."),
     _extreme("maximum", ">"),
     _extreme("minimum", "<"),
-    Op("negative", 1, NUMBER, np.negative, 0.2, smooth=True,
+    _monotonic("negative", 1, NUMBER, np.negative, 0.2, ulps=0,
        define=_by_kind(None, lambda x: 0 - x), cuda="-{0}", llvm="fneg"),
-    Op("abs", 1, NUMBER, np.abs, 0.2, smooth=True,
+    _monotonic("abs", 1, NUMBER, np.abs, 0.2, ulps=0,
        define=_by_kind(None, lambda x: x.maximum(-x), lambda x: x), cuda="fabs{f}({0})", llvm="llvm.fabs"),
-    Op("sign", 1, NUMBER, np.sign, 3, define=definitions.sign),
-    Op("square", 1, NUMBER, np.square, smooth=True, define=lambda x: x * x),
-    Op("reciprocal", 1, FLOAT, np.reciprocal, 4, smooth=True, define=lambda x: 1 / x),
-    Op("sqrt", 1, FLOAT, np.sqrt, 5, smooth=True, cuda="sqrt{f}({0})", llvm="llvm.sqrt"),
-    Op("rsqrt", 1, FLOAT, lambda x: 1 / np.sqrt(x), 4, smooth=True, define=lambda x: 1 / x.sqrt()),
-    Op("exp", 1, FLOAT, np.exp, 7, smooth=True, library="exp"),
-    Op("exp2", 1, FLOAT, np.exp2, 4, smooth=True, library="exp2"),
-    Op("expm1", 1, FLOAT, np.expm1, 22, smooth=True, library="expm1"),
-    Op("log", 1, FLOAT, np.log, 22, smooth=True, library="log"),
-    Op("log1p", 1, FLOAT, np.log1p, 28, smooth=True, library="log1p"),
-    Op("log2", 1, FLOAT, np.log2, 24, smooth=True, library="log2"),
-    Op("log10", 1, FLOAT, np.log10, 24, smooth=True, library="log10"),
-    Op("logaddexp", 2, FLOAT, np.logaddexp, 40, smooth=True, define=definitions.logaddexp),
-    Op("sigmoid", 1, FLOAT, _sigmoid, 9, smooth=True, define=definitions.sigmoid),
-    Op("erf", 1, FLOAT, _of_each(math.erf), 22, smooth=True, library="erf"),
-    Op("erfc", 1, FLOAT, _of_each(math.erfc), 45, smooth=True, library="erfc"),
-    Op("lgamma", 1, FLOAT, _of_each(_lgamma), 90, smooth=True, library="lgamma"),
-    Op("sin", 1, FLOAT, np.sin, 25, smooth=True, library="sin"),
-    Op("cos", 1, FLOAT, np.cos, 25, smooth=True, library="cos"),
-    Op("tan", 1, FLOAT, np.tan, 30, smooth=True, library="tan"),
-    Op("asin", 1, FLOAT, np.arcsin, 25, smooth=True, library="asin"),
-    Op("acos", 1, FLOAT, np.arccos, 25, smooth=True, library="acos"),
-    Op("atan", 1, FLOAT, np.arctan, 22, smooth=True, library="atan"),
-    Op("atan2", 2, FLOAT, np.arctan2, 45, library="atan2"),
-    Op("sinh", 1, FLOAT, np.sinh, 25, smooth=True, library="sinh"),
-    Op("cosh", 1, FLOAT, np.cosh, 16, smooth=True, library="cosh"),
-    Op("tanh", 1, FLOAT, np.tanh, 12, smooth=True, library="tanh"),
-    Op("asinh", 1, FLOAT, np.arcsinh, 45, smooth=True, library="asinh"),
-    Op("acosh", 1, FLOAT, np.arccosh, 45, smooth=True, library="acosh"),
-    Op("atanh", 1, FLOAT, np.arctanh, 35, smooth=True, library="atanh"),
-    Op("hypot", 2, FLOAT, np.hypot, 24, smooth=True, define=definitions.hypot),
-    Op("copysign", 2, FLOAT, np.copysign, cuda="copysign{f}({0}, {1})", llvm="llvm.copysign"),
-    Op("nextafter", 2, FLOAT, np.nextafter, 12, define=definitions.nextafter),
-    Op("ceil", 1, FLOAT, np.ceil, 2, cuda="ceil{f}({0})", llvm="llvm.ceil"),
-    Op("floor", 1, FLOAT, np.floor, 2, cuda="floor{f}({0})", llvm="llvm.floor"),
-    Op("trunc", 1, FLOAT, np.trunc, 2, cuda="trunc{f}({0})", llvm="llvm.trunc"),
-    Op("round", 1, FLOAT, np.rint, 2, cuda="rint{f}({0})", llvm="llvm.rint"),
+    Op("sign", 1, NUMBER, np.sign, 3, ulps=0, monotonic=True, define=definitions.sign),
+    _monotonic("square", 1, NUMBER, np.square, ulps=0.5, define=lambda x: x * x),
+    _monotonic("reciprocal", 1, FLOAT, np.reciprocal, 4, ulps=0.5, turns=turns.pole_at_zero, define=lambda x: 1 / x),
+    _monotonic("sqrt", 1, FLOAT, np.sqrt, 5, ulps=0.5, cuda="sqrt{f}({0})", llvm="llvm.sqrt"),
+    _monotonic("rsqrt", 1, FLOAT, lambda x: 1 / np.sqrt(x), 4, turns=turns.pole_at_zero, define=lambda x: 1 / x.sqrt()),
+    _monotonic("exp", 1, FLOAT, np.exp, 7, library="exp"),
+    _monotonic("exp2", 1, FLOAT, np.exp2, 4, library="exp2"),
+    _monotonic("expm1", 1, FLOAT, np.expm1, 22, library="expm1"),
+    _monotonic("log", 1, FLOAT, np.log, 22, turns=turns.pole_at_zero, library="log"),
+    _monotonic("log1p", 1, FLOAT, np.log1p, 28, library="log1p"),
+    _monotonic("log2", 1, FLOAT, np.log2, 24, turns=turns.pole_at_zero, library="log2"),
+    _monotonic("log10", 1, FLOAT, np.log10, 24, turns=turns.pole_at_zero, library="log10"),
+    _monotonic("logaddexp", 2, FLOAT, np.logaddexp, 40, cancels=1, define=definitions.logaddexp),
+    _monotonic("sigmoid", 1, FLOAT, _sigmoid, 9, define=definitions.sigmoid),
+    _monotonic("erf", 1, FLOAT, _of_each(math.erf), 22, library="erf"),
+    # CUDA allows itself 5 and 6 ulp in these two, and Python's own are a few off.
+    _monotonic("erfc", 1, FLOAT, _of_each(math.erfc), 45, ulps=8, library="erfc"),
+    _smooth("lgamma", 1, FLOAT, _of_each(_lgamma), 90, ulps=9, cancels=16, turns=turns.lgamma, library="lgamma"),
+    _smooth("sin", 1, FLOAT, np.sin, 25, turns=turns.beyond_a_half, library="sin"),
+    _smooth("cos", 1, FLOAT, np.cos, 25, turns=turns.beyond_a_half, library="cos"),
+    _smooth("tan", 1, FLOAT, np.tan, 30, turns=turns.tan, library="tan"),
+    _monotonic("asin", 1, FLOAT, np.arcsin, 25, turns=turns.beyond_a_half, library="asin"),
+    _monotonic("acos", 1, FLOAT, np.arccos, 25, turns=turns.beyond_a_half, library="acos"),
+    _monotonic("atan", 1, FLOAT, np.arctan, 22, library="atan"),
+    Op("atan2", 2, FLOAT, np.arctan2, 45, sees_sign=True, library="atan2"),
+    _monotonic("sinh", 1, FLOAT, np.sinh, 25, library="sinh"),
+    _monotonic("cosh", 1, FLOAT, np.cosh, 16, library="cosh"),
+    _monotonic("tanh", 1, FLOAT, np.tanh, 12, library="tanh"),
+    _monotonic("asinh", 1, FLOAT, np.arcsinh, 45, library="asinh"),
+    _monotonic("acosh", 1, FLOAT, np.arccosh, 45, library="acosh"),
+    _monotonic("atanh", 1, FLOAT, np.arctanh, 35, turns=turns.beyond_a_half, library="atanh"),
+    _monotonic("hypot", 2, FLOAT, np.hypot, 24, define=definitions.hypot),
+    Op("copysign", 2, FLOAT, np.copysign, ulps=0, sees_sign=True, cuda="copysign{f}({0}, {1})", llvm="llvm.copysign"),
+    Op("nextafter", 2, FLOAT, np.nextafter, 12, ulps=0, sees_sign=True, define=definitions.nextafter),
+    _rounding("ceil", "ceil"),
+    _rounding("floor", "floor"),
+    _rounding("trunc", "trunc"),
+    _rounding("round", "rint", "Halves round to even."),
     _comparison("equal", "==", "fcmp oeq", "icmp eq"),
     _comparison("not_equal", "!=", "fcmp une", "icmp ne"),
     _comparison("less", "<", "fcmp olt", "icmp slt", "icmp ult"),
     _comparison("less_equal", "<=", "fcmp ole", "icmp sle", "icmp ule"),
     _comparison("greater", ">", "fcmp ogt", "icmp sgt", "icmp ugt"),
     _comparison("greater_equal", ">=", "fcmp oge", "icmp sge", "icmp uge"),
-    Op("isnan", 1, FLOAT, np.isnan, predicate=True, define=lambda x: x.not_equal(x)),
-    Op("isinf", 1, FLOAT, np.isinf, predicate=True, define=lambda x: abs(x).equal(math.inf)),
-    Op("isfinite", 1, FLOAT, np.isfinite, predicate=True, define=lambda x: abs(x) < math.inf),
-    Op("signbit", 1, FLOAT, np.signbit, predicate=True, define=lambda x: x.bits() < 0),
+    _predicate("isnan", 1, FLOAT, np.isnan, define=lambda x: x.not_equal(x)),
+    _predicate("isinf", 1, FLOAT, np.isinf, define=lambda x: abs(x).equal(math.inf)),
+    _predicate("isfinite", 1, FLOAT, np.isfinite, define=lambda x: abs(x) < math.inf),
+    _predicate("signbit", 1, FLOAT, np.signbit, sees_sign=True, define=lambda x: x.bits() < 0),
     Op("bitwise_and", 2, BITS, np.bitwise_and, cuda="{0} & {1}", llvm="and"),
     Op("bitwise_or", 2, BITS, np.bitwise_or, cuda="{0} | {1}", llvm="or"),
     Op("bitwise_xor", 2, BITS, np.bitwise_xor, cuda="{0} ^ {1}", llvm="xor"),
     Op("bitwise_invert", 1, BITS, np.invert, define=lambda x: x ^ -1),
-    Op("bitwise_left_shift", 2, INTEGER, np.left_shift, define=definitions.left_shift),
-    Op("bitwise_right_shift", 2, INTEGER, np.right_shift, define=definitions.right_shift),
-    Op("random_bits", 2, INTEGER, hashing.of_arrays, 6, define=hashing.of_expressions),
-    Op("where", 3, ANY, np.where, cuda="{0} ? {1} : {2}", llvm="select"),
-    Op("fma", 3, FLOAT, _fma, internal=True, cuda="fma{f}({0}, {1}, {2})", llvm="llvm.fma"),
+    Op("bitwise_left_shift", 2, INTEGER, np.left_shift, define=definitions.left_shift, note=_SHIFTS_OUT),
+    Op("bitwise_right_shift", 2, INTEGER, np.right_shift, define=definitions.right_shift, note=_SHIFTS_OUT),
+    Op("random_bits", 2, INTEGER, hashing.of_arrays, 6, define=hashing.of_expressions,
+       note="32 random bits from a seed and a counter, as an int32 cast to the operands' dtype."),
+    Op("where", 3, ANY, np.where, ulps=0, cuda="{0} ? {1} : {2}", llvm="select",
+       note="The first operand is the condition, which must be bool."),
+    Op("fma", 3, FLOAT, _fma, internal=True, ulps=0.5, cuda="fma{f}({0}, {1}, {2})", llvm="llvm.fma"),
     # For arguments so large that a formula does not reduce them.
     Op("library_sin", 1, FLOAT, np.sin, internal=True, library="sin"),
     Op("library_cos", 1, FLOAT, np.cos, internal=True, library="cos"),
-    Op("unordered", 2, FLOAT, lambda a, b: np.isnan(a) | np.isnan(b), predicate=True, internal=True,
+    _predicate("unordered", 2, FLOAT, lambda a, b: np.isnan(a) | np.isnan(b), internal=True,
        cuda="{0} != {0} || {1} != {1}", llvm="fcmp uno"),
     # The divisor is not 0.
     Op("unsigned_quotient", 2, INTEGER, _unsigned(np.floor_divide), 3, internal=True,
@@ -222,3 +263,4 @@ _ROWS = [
 ]
 # fmt: on
 OPS = {op.name: op for op in _ROWS}
+PUBLIC_OPS = [op for op in _ROWS if not op.internal]

@@ -1,14 +1,15 @@
 """What to write in egfuse for a function or a method of NumPy or PyTorch."""
 
-from egfuse.graph.errors import Error, user_line
+import numpy as np
 
-_SYNONYMS = {
-    "absolute": "abs", "amax": "max", "amin": "min", "arccos": "acos", "arccosh": "acosh", "arcsin": "asin",
-    "arcsinh": "asinh", "arctan": "atan", "arctan2": "atan2", "arctanh": "atanh", "cat": "concat", "clamp": "clip",
-    "concatenate": "concat", "cumsum": "cumulative_sum", "expand": "broadcast_to", "flatten": "reshape",
-    "float": "astype", "gather": "take_along_axis", "invert": "bitwise_invert", "left_shift": "bitwise_left_shift",
-    "permute": "permute_dims", "power": "pow", "ravel": "reshape", "right_shift": "bitwise_right_shift",
-    "rint": "round", "to": "astype", "transpose": "permute_dims", "unsqueeze": "expand_dims", "view": "reshape",
+from egfuse.graph.errors import Error, user_line
+from egfuse.graph.ops import PUBLIC_OPS
+
+_SYNONYMS = {op.numpy.__name__: op.name for op in PUBLIC_OPS if isinstance(op.numpy, np.ufunc)} | {
+    "amax": "max", "amin": "min", "cat": "concat", "clamp": "clip", "concatenate": "concat", "cumsum": "cumulative_sum",
+    "expand": "broadcast_to", "flatten": "reshape", "float": "astype", "gather": "take_along_axis",
+    "permute": "permute_dims", "power": "pow", "ravel": "reshape", "to": "astype", "transpose": "permute_dims",
+    "unsqueeze": "expand_dims", "view": "reshape",
 }  # fmt: skip
 
 

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 import ml_dtypes
 import numpy as np
 
-from egfuse.graph.dtypes import DType
+from egfuse.graph.dtypes import DType, convert
 from egfuse.graph.ops import OPS
 from egfuse.graph.terms import Cast, Full, Gather, Head, Pointwise, Reduce, Select, Type, View
 
@@ -21,11 +21,7 @@ NONNEGATIVE: Range = POSITIVE | {"0"}
 FINITE: Range = frozenset(["negative", "-0", "0", "positive"])
 ANYTHING: Range = FINITE | {"nan", "-inf", "inf"}
 
-# These are monotonic in each operand within each kind, so the ends of the kinds reach every kind that can result.
-_MONOTONIC = (
-    *("add", "subtract", "multiply", "divide", "maximum", "minimum", "negative", "abs", "square", "reciprocal"),
-    *("sqrt", "rsqrt", "exp", "exp2", "sigmoid", "tanh", "erf"),
-)
+_ASCENDING: tuple[Kind, ...] = ("-inf", "negative", "-0", "0", "positive", "inf")
 
 
 @cache
@@ -50,23 +46,34 @@ def widest(dtype: DType) -> Range:
     return FINITE - ({"-0"} if dtype.kind == "int" else {"-0", "negative"})
 
 
-def _ends(kinds: Range, dtype: DType) -> list[float]:
+def _ends(kind: Kind, dtype: DType) -> list[float]:
     info = limits(dtype) if dtype.is_float else None
     least, most = (float(info.smallest_subnormal), float(info.max)) if info else (1, 2.0 ** (8 * dtype.itemsize))
-    ends = {"positive": [least, most], "negative": [-least, -most]}
-    return [end for kind in kinds for end in (ends.get(kind) or [float(kind)])]
+    return {"positive": [least, most], "negative": [-least, -most]}.get(kind) or [float(kind)]
+
+
+def _between(ends: Range) -> Range:
+    """The kinds that a monotonic op may pass through on its way from one of `ends` to another."""
+    if "nan" in ends:
+        return ends if len(ends) == 1 else ANYTHING
+    positions = list(map(_ASCENDING.index, ends))
+    return frozenset(_ASCENDING[min(positions) : max(positions) + 1])
 
 
 @lru_cache(maxsize=1024)
 def _image(head: Pointwise | Cast, ranges: tuple[Range, ...], source: DType, result: DType) -> Range:
-    points = np.array(list(itertools.product(*(_ends(kinds, source) for kinds in ranges))))
+    image: set[Kind] = set()
     with np.errstate(all="ignore"):
-        exact = points[:, 0] if isinstance(head, Cast) else OPS[head.op].numpy(*points.T.astype(source.computed.numpy))
-        # The rounding after a 16-bit op may be skipped, and the middle of a kind lies between its rounded ends.
-        kinds = frozenset(map(kind_of, [*exact, *exact.astype(result.numpy)]))
+        for kinds in itertools.product(*ranges):
+            corners = np.array(list(itertools.product(*(_ends(kind, source) for kind in kinds)))).T
+            exact = corners[0] if isinstance(head, Cast) else OPS[head.op].numpy(*corners.astype(source.computed.numpy))
+            # The rounding after a 16-bit op may be skipped, so both count.
+            image |= _between(frozenset(map(kind_of, exact))) | _between(
+                frozenset(map(kind_of, convert(exact, result)))
+            )
     if isinstance(head, Pointwise) and head.op in ("maximum", "minimum") and all(r & {"0", "-0"} for r in ranges):
-        kinds |= (ranges[0] | ranges[1]) & {"0", "-0"}  # either zero may win
-    return kinds
+        image |= (ranges[0] | ranges[1]) & {"0", "-0"}  # either zero may win
+    return frozenset(image)
 
 
 def range_of(head: Head, result: Type, operands: Sequence[tuple[Range, Type]]) -> Range:
@@ -82,7 +89,7 @@ def range_of(head: Head, result: Type, operands: Sequence[tuple[Range, Type]]) -
             return ranges[-2] | ranges[-1]
         case Cast() if dtype.is_float:
             return _image(head, ranges, operands[0][1].dtypes[0], dtype)
-        case Pointwise(op) if dtype.is_float and op in _MONOTONIC:
+        case Pointwise(op) if dtype.is_float and OPS[op].monotonic:
             return _image(head, ranges, dtype, dtype)
         case Reduce("sum") if dtype.is_float and ranges[0] <= NONNEGATIVE | {"-0"}:
             return ranges[0] | {"0", "inf"}

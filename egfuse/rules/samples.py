@@ -14,7 +14,7 @@ from egfuse.graph.dtypes import DTYPES, DType, bool_, float32, int32, int64
 from egfuse.graph.errors import Error
 from egfuse.graph.index import Coordinate, Index, Symbol, typical
 from egfuse.graph.monoids import MONOIDS
-from egfuse.graph.ops import OPS
+from egfuse.graph.ops import OPS, PUBLIC_OPS
 from egfuse.graph.tensor import Tensor
 from egfuse.graph.terms import (
     Cast,
@@ -154,9 +154,7 @@ class _Inventor:
     def _pointwise(self, node: Node, shape: Shape | None, dtype: DType) -> None:
         if self._is_open(node):
             arity, casts = len(node.operands), [Cast(self.chance.choice([dtype, self.sampler.dtype()]))]
-            ops = [
-                Pointwise(o.name) for o in OPS.values() if o.arity == arity and dtype.kind in o.kinds and not o.internal
-            ]
+            ops = [Pointwise(op.name) for op in PUBLIC_OPS if op.arity == arity and dtype.kind in op.kinds]
             is_cast = node.head.kind is Cast or (arity == 1 and self.chance.random() < 0.2)
             bind(node.head, self.chance.choice(casts if is_cast else ops), self.bindings)
         head = node.head.evaluate(self.bindings) if node.head.kind is Pointwise else None

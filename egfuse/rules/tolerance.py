@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from egfuse.graph.dtypes import DType, float64
+from egfuse.graph.ops import OPS
 from egfuse.graph.reference import evaluate_term
 from egfuse.graph.signature import Numerics
 from egfuse.graph.terms import Cast, Full, Input, Pointwise, Reduce, Term, full, walk
@@ -14,10 +15,6 @@ from egfuse.rules.ranges import limits
 
 Array = NDArray[Any]
 
-_TRANSCENDENTAL = {
-    *("pow", "rsqrt", "exp", "exp2", "expm1", "log", "log1p", "log2", "log10", "logaddexp", "sigmoid", "erf", "hypot"),
-    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
-}
 _LAST_BITS = 4  # units in the last place, for a transcendental under `strict`
 _FEW = 8  # the same, for anything under `default`
 
@@ -89,8 +86,8 @@ class Comparison:
         )
         shared = set(walk([left])) & set(walk([right]))
         self.changed = [term for term in terms if term not in shared]
-        ops = {term.head.op for term in self.changed if isinstance(term.head, Pointwise)}
-        self.ulps = _FEW if numerics == "default" else _LAST_BITS * bool(ops & _TRANSCENDENTAL)
+        ops = [OPS[term.head.op] for term in self.changed if isinstance(term.head, Pointwise) and term.dtype.is_float]
+        self.ulps = _FEW if numerics == "default" else _LAST_BITS * any(op.is_transcendental for op in ops)
         self.compared = 0
 
     def mismatch(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> tuple[tuple[int, ...], Any, Any] | None:

@@ -42,11 +42,9 @@ Array = NDArray[Any]
 _ULPS = 6  # of the computed type, for one op
 _NARROW_ULPS = 1 << 10  # for a function that is compiled at the accuracy "narrow"
 _EITHER_ZERO = 1e-320  # less than any error: the bound of a zero whose sign is open
-_LGAMMA_TERMS = 64
 _SCAN_CHAIN = 2048  # additions that lead to one element of a running sum, over all its levels
+_CANCELLED_ULPS = 4  # of the terms that cancel
 _EXACT = ("maximum", "minimum", "negative", "abs")
-_STEPS = ("sign", "ceil", "floor", "trunc", "round")  # exact and monotonic
-_POLE_AT_ZERO = ("divide", "floor_divide", "reciprocal", "rsqrt", "log", "log2", "log10")  # of the last operand
 
 
 class Bounded(NamedTuple):
@@ -215,7 +213,7 @@ def _float_op(op: Op, values: Sequence[Array], errors: Sequence[Array], dtype: D
     if op.predicate and op.arity == 2:
         doubt = _of_number(errors[0]) + _of_number(errors[1])
         return Bounded(ideal, _anything((doubt > 0) & (distance(*values) <= doubt), bool_))
-    if op.name in _STEPS:
+    if op.monotonic and not op.ulps and op.arity == 1:  # a step, such as `floor`
         spread = _spread(op, ideal, values, [_of_number(errors[0])])
         return Bounded(ideal, np.where(errors[0] > 0, _either_zero(ideal, spread), 0))
     if op.predicate or op.name == "copysign":
@@ -227,11 +225,12 @@ def _float_op(op: Op, values: Sequence[Array], errors: Sequence[Array], dtype: D
     if op.smooth:  # approximations such as exp2(x * log2(e)) act as an error in the operand
         slack = float(np.finfo(dtype.computed.numpy).eps)
         errors = [e + slack * np.where(np.isfinite(x), abs(x), 0) for x, e in zip(values, errors, strict=True)]
-    spread = np.where(_turns(op, values, errors), np.inf, _spread(op, ideal, values, errors))
+    spread = _spread(op, ideal, values, errors)
+    if op.turns is not None:
+        spread = np.where(op.turns(*values, *errors), np.inf, spread)
     if op.name in ("sin", "cos"):  # an extreme may lie between the ends
         spread = spread + errors[0] ** 2
-    if op.name == "lgamma":  # next to its zeros, its error is that of terms which cancel
-        spread = spread + _LGAMMA_TERMS * float(np.finfo(dtype.computed.numpy).eps)
+    spread = spread + _CANCELLED_ULPS * op.cancels * float(np.finfo(dtype.computed.numpy).eps)
     return Bounded(ideal, _rounded(ideal, spread, dtype, ulps if op.cost > 1 else _ULPS))
 
 
@@ -242,27 +241,6 @@ def _spread(op: Op, ideal: Array, values: Sequence[Array], errors: Sequence[Arra
         moved = (np.where(e > 0, x + sign * e, x) for x, e, sign in zip(values, errors, signs, strict=True))
         spread = np.maximum(spread, distance(np.asarray(op.numpy(*moved)), ideal))
     return np.minimum(spread, 1) if op.predicate else spread
-
-
-def _turns(op: Op, values: Sequence[Array], errors: Sequence[Array]) -> Any:
-    """Where a pole, a jump or a whole period may lie between the ends of the operands' bounds."""
-    last, doubt = values[-1], errors[-1]
-    match op.name:
-        case name if name in _POLE_AT_ZERO:
-            return 2 * doubt > abs(last)
-        case "tan":
-            return doubt > abs(np.cos(last)) / 2
-        case "sin" | "cos" | "asin" | "acos" | "atanh":
-            return doubt > 0.5
-        case "pow":
-            return (2 * errors[0] > abs(values[0])) & (last - doubt <= 0)
-        case "lgamma":
-            return (doubt > 0.25) & (last < 2 + doubt) | (last < 0.5) & (2 * doubt > abs(last - np.rint(last)))
-        case "fmod":
-            return _turns(OPS["remainder"], [abs(x) for x in values], errors)
-        case "remainder":
-            return _spread(OPS["floor_divide"], np.floor_divide(*values), values, errors) > 0
-    return False
 
 
 def _reduce(term: Term, head: Reduce, operands: Sequence[Bounded], sizes: Mapping[str, int]) -> Bounded:

@@ -10,15 +10,11 @@ from benchmarks.pointwise import Map
 from egfuse.codegen.builder import constant
 from egfuse.codegen.math import compute, formula
 from egfuse.graph.dtypes import DTYPES, bool_, convert, float32, float64
-from egfuse.graph.ops import OPS
+from egfuse.graph.ops import OPS, PUBLIC_OPS
 
 SIZE = 8192
 COMPUTED = [dtype for dtype in DTYPES.values() if not dtype.is_narrow]
-ROWS = [row for row in OPS.values() if not row.internal]
-ROUNDED_ONCE = {"add", "subtract", "multiply", "square", "maximum", "minimum", "negative", "abs"}
-IEEE = {"divide", "reciprocal", "sqrt"}
-LIBRARY_ULPS = {"erfc": 3, "lgamma": 4}  # CUDA allows itself 5 and 6, and Python's own are a few off
-ULPS = {"exact": 5, "single": 5, "narrow": 2**10}  # 2**10 float32 ulp are an eighth of a float16 ulp
+ULPS = {"exact": 0, "single": 5, "narrow": 2**10}  # 2**10 float32 ulp are an eighth of a float16 ulp
 
 
 def special_values(dtype):
@@ -121,8 +117,7 @@ class Table:
 
 def op_case(row, dtype, accuracy, gpu, second=None):
     """With `second`, the second operand is that constant."""
-    inexact = row.library or row.smooth
-    exact = not dtype.is_float or not inexact or row.name in ROUNDED_ONCE or (row.name in IEEE and accuracy == "exact")
+    exact = not dtype.is_float or not (row.is_transcendental or (row.has_shortcut and accuracy != "exact"))
 
     def emit(builder, a, b, condition):
         b = b if second is None else constant(second, dtype)
@@ -137,13 +132,12 @@ def op_case(row, dtype, accuracy, gpu, second=None):
         return row.numpy(condition, a, b) if row.name == "where" else row.numpy(*(a, b)[: row.arity])
 
     name = f"{row.name}({dtype}{'' if second is None else f', {second}'}) {accuracy}"
-    # These two cancel where their result is near 0, and their error is then that of their terms.
-    least = {"logaddexp": 1, "lgamma": 16}.get(row.name, 0)
-    return Case(name, emit, expect, 0 if exact else ULPS[accuracy] + LIBRARY_ULPS.get(row.name, 0), least)
+    ulps = max(row.ulps, ULPS[accuracy])
+    return Case(name, emit, expect, 0 if exact else ulps, row.cancels)
 
 
 def op_table(dtype, accuracy, gpu, lanes):
-    rows = [row for row in ROWS if dtype.kind in row.kinds]
+    rows = [row for row in PUBLIC_OPS if dtype.kind in row.kinds]
     if accuracy != "exact":
         rows = [row for row in rows if formula(row.name, dtype, accuracy, gpu)]
     cases = [op_case(row, dtype, accuracy, gpu) for row in rows]

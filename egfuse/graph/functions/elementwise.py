@@ -10,12 +10,11 @@ from egfuse.graph.dtypes import DType, as_dtype, bool_, category, float32, float
 from egfuse.graph.errors import Error
 from egfuse.graph.functions.calls import Call, Operand, as_operand, cast, fits, pointwise, public, term_of
 from egfuse.graph.functions.promotion import common_dtype, common_shape, conform, is_weak, own_dtype
-from egfuse.graph.ops import FLOAT, OPS, Op
+from egfuse.graph.ops import FLOAT, OPS, PUBLIC_OPS, Op
 from egfuse.graph.tensor import Tensor
 from egfuse.graph.terms import Shape, Term
 
 _ON_BOOL = {"add": "bitwise_or", "multiply": "bitwise_and"}
-_KEEP_INTEGERS = ("ceil", "floor", "round", "trunc")
 
 
 def _prepare(call: Call, arguments: Sequence[Any]) -> tuple[list[Operand], Shape]:
@@ -29,7 +28,7 @@ def _apply(call: Call, op: Op, arguments: Sequence[Any]) -> Term:
         raise Error(f"{op.arity} operands are needed, not {len(arguments)}")
     operands, shape = _prepare(call, arguments)
     dtype = common_dtype(operands, call.weak)
-    if op.name in _KEEP_INTEGERS and not dtype.is_float:
+    if op.keeps_integers and not dtype.is_float:
         return conform(call, operands[0], shape, dtype)
     if op.kinds == FLOAT and not dtype.is_float:
         dtype = float64 if call.weak else float32
@@ -72,14 +71,14 @@ def _export(op: Op) -> None:
         return _apply(call, op, operands)
 
     function.__name__ = function.__qualname__ = op.name
-    function.__doc__ = f"`{op.name}` of each element of {op.arity} operand(s), broadcast and promoted."
+    function.__doc__ = f"`{op.name}` of each element, after broadcasting and promotion. {op.note}".strip()
     names = ["call", *(["x"] if op.arity == 1 else [f"x{n + 1}" for n in range(op.arity)])]
     vars(function)["__signature__"] = Signature([Parameter(name, Parameter.POSITIONAL_ONLY) for name in names])
     public(function)
 
 
-for _op in OPS.values():
-    if not _op.internal and _op.name != "where":
+for _op in PUBLIC_OPS:
+    if _op.name != "where":
         _export(_op)
 
 

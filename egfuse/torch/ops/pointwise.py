@@ -10,8 +10,9 @@ import torch
 import egfuse as eg
 from egfuse.graph.dtypes import DType
 from egfuse.graph.errors import Error
+from egfuse.graph.ops import PUBLIC_OPS, Op
 from egfuse.graph.tensor import Tensor
-from egfuse.torch.ops.table import Result, Row, convert, dtype_of, row
+from egfuse.torch.ops.table import ROWS, Result, Row, convert, dtype_of, row
 
 
 def _widen(value: Any, dtype: DType) -> Tensor:
@@ -61,16 +62,11 @@ def _common_dtype(*operands: Any) -> DType:
     return dtype_of(torch.result_type(first, second))
 
 
-def _compare(name: str, out: Result, a: Any, b: Any) -> Any:
-    dtype = _common_dtype(a, b)
-    return getattr(eg, name)(convert(a, dtype), convert(b, dtype))
+def _compare(name: str, out: Result, *operands: Any) -> Any:
+    dtype = _common_dtype(operands[0], operands[-1])
+    return getattr(eg, name)(*(convert(operand, dtype) for operand in operands))
 
 
-_SAME_NAME = """
-    abs acos acosh asin asinh atan atan2 atanh ceil copysign cos cosh erf erfc erfinv exp exp2 expm1 floor floor_divide
-    fmod gcd lgamma hypot log log10 log1p log2 logaddexp maximum minimum nextafter reciprocal remainder rsqrt sigmoid
-    sin sinh sqrt tan tanh trunc bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift
-"""
 _RENAMED = {
     "mul": "multiply",
     "true_divide": "divide",
@@ -91,12 +87,12 @@ _COMPARISONS = {
     "ge": "greater_equal",
 }
 
-for _aten, _name in ({name: name for name in _SAME_NAME.split()} | _RENAMED).items():
+for _aten, _name in _RENAMED.items():
     row(_aten)(functools.partial(_apply, _name))
 for _aten, _name in _COMPARISONS.items():
     row(_aten)(functools.partial(_compare, _name))
-for _name in ("logical_and", "logical_or", "logical_xor", "logical_not", "isnan", "isinf", "signbit"):
-    row(_name)(functools.partial(lambda name, out, *operands: getattr(eg, name)(*operands), _name))
+for _name in ("logical_and", "logical_or", "logical_xor", "logical_not", "erfinv"):
+    row(_name)(functools.partial(_apply, _name))
 
 
 def _is(value: Any, number: float) -> bool:
@@ -242,3 +238,19 @@ def _gelu_backward(dy: Tensor, x: Tensor, approximate: str = "none") -> Tensor:
     else:
         slope = (1 - curve * curve) * (0.5 * _GELU_SCALE + 1.5 * _GELU_SCALE * _GELU_CUBIC * (x * x))
     return dy * (0.5 * (1 + curve) + x * slope)
+
+
+def _namesakes(op: Op) -> list[str]:
+    """The overloads of ATen's op of the same name that take `op`'s operands and nothing else, and give a tensor."""
+    schemas = torch._C._jit_get_schemas_for_operator(f"aten::{op.name}")
+    return [
+        f"{op.name}.{schema.overload_name or 'default'}"
+        for schema in schemas
+        if len(schema.arguments) == op.arity and [str(result.type) for result in schema.returns] == ["Tensor"]
+    ]
+
+
+_translated = {name.partition(".")[0] for name in ROWS}  # among them those whose meanings differ, such as `sign`
+for _op in PUBLIC_OPS:
+    if _op.name not in _translated:
+        row(" ".join(_namesakes(_op)))(functools.partial(_compare if _op.predicate else _apply, _op.name))
