@@ -15,6 +15,7 @@ from egfuse.extract.body import Refusal
 from egfuse.extract.bound import Unbindable
 from egfuse.extract.copies import is_stored_whole
 from egfuse.extract.cost import ideal_us
+from egfuse.extract.cuts import Limits, cuts
 from egfuse.extract.groups import Group, Grouper, producers
 from egfuse.extract.nest import NARROW_MATH
 from egfuse.extract.search import Search
@@ -31,6 +32,8 @@ NEAR_FLOOR = 1.3  # a kernel this close to its floor is not cut
 ROUGHNESS = 0.15  # rough times that are closer than this do not tell which is the shorter
 MINOR = 0.05  # a kernel with less of the time than this decides nothing that is worth a whole search
 
+KEPT_APART = "each has a hand schedule, or is as large as a kernel may be"
+
 
 class Boundaries:
     def __init__(self, grouper: Grouper, pinned: Collection[Term], dice: random.Random | None) -> None:
@@ -39,6 +42,8 @@ class Boundaries:
         self.position = {term: position for position, term in enumerate(self.terms)}
         self.pinned = {term for term in pinned if term in self.position and term.operands and 0 not in term.shape}
         self.stored = self.pinned | set(filter(is_stored_whole, self.terms))  # and those too costly to inline
+        limits = Limits()
+        self._cut(limits)
         while True:
             try:
                 self._search()
@@ -46,9 +51,17 @@ class Boundaries:
             except Unbindable as refusal:
                 raise Error(str(refusal)) from None
             except Refusal as refusal:
-                if refusal.culprit is None or refusal.culprit in self.stored:
+                if refusal.culprit is not None and refusal.culprit not in self.stored:
+                    self.stored.add(refusal.culprit)
+                elif tighter := limits.tighter():
+                    self._cut(limits := tighter)
+                else:
                     raise AssertionError(f"a single term was refused: {refusal}") from refusal
-                self.stored.add(refusal.culprit)
+
+    def _cut(self, limits: Limits) -> None:
+        found = cuts(self.terms, self.stored, limits)
+        self.pinned |= found
+        self.stored |= found
 
     @property
     def groups(self) -> list[Group]:
@@ -181,7 +194,7 @@ class Boundaries:
         if len(a.seeds) + len(b.seeds) > MOST_SEEDS:
             raise Refusal(f"a kernel is limited to {MOST_SEEDS} stored or reduced values")
         if not self.pinned.isdisjoint(a.seeds) and not self.pinned.isdisjoint(b.seeds):
-            raise Refusal("a hand schedule gives each its own kernel")
+            raise Refusal(KEPT_APART)
         for first, second in ((a, b), (b, a)):
             between = [group for group in self._consumers(first) if group is not second]
             if second in postorder(between, self._consumers):

@@ -8,7 +8,7 @@ from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
 
 from egfuse.extract.body import Refusal
-from egfuse.extract.boundaries import Boundaries
+from egfuse.extract.boundaries import KEPT_APART, Boundaries
 from egfuse.extract.groups import Group, producers
 from egfuse.extract.outline import Sketch
 from egfuse.extract.search import Candidate
@@ -84,7 +84,7 @@ class Partition:
         for sketch in postorder(sketches, sources):
             members = [terms[position] for position in sorted(sketch.seeds)]
             if len(known.pinned.intersection(members)) > 1:
-                raise Refusal("a hand schedule gives each its own kernel")
+                raise Refusal(KEPT_APART)
             group = other._plan(members)
             other._add(replace(group, imposed=group.search.named.get(sketch.schedule)) if sketch.schedule else group)
         return other

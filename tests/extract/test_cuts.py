@@ -1,0 +1,39 @@
+"""Expressions with more reads, or more values to keep, than one kernel has registers for."""
+
+from functools import reduce
+
+import numpy as np
+import pytest
+
+import egfuse as eg
+from tests.schedules import fusion_of
+
+
+def polynomial(x, row):
+    """It reads two tensors, but each row has many coefficients."""
+    return reduce(lambda total, k: total * x + eg.maximum(row, k), range(110), x)
+
+
+CASES = {
+    "sum": (lambda *xs: reduce(eg.add, xs), [(64,)] * 70),
+    "sum of slices": (lambda x: reduce(eg.add, (x[k] for k in range(70))), [(70, 64)]),
+    "reduced sum": (lambda *xs: eg.max(reduce(eg.add, xs), axis=1), [(4, 64)] * 70),
+    "concat": (lambda *xs: eg.concat(xs, axis=1), [(2, 16)] * 70),
+    "invariants": (polynomial, [(8, 256), (8, 1)]),
+}
+
+
+@pytest.mark.parametrize("target", ["cpu", "sim"])
+@pytest.mark.parametrize("name", CASES)
+def test_a_wide_expression_is_right(name, target):
+    function, shapes = CASES[name]
+    rng = np.random.default_rng(0)
+    arrays = [rng.integers(-9, 9, shape, np.int32) for shape in shapes]
+    fusion = fusion_of(lambda *xs: [function(*xs)], arrays)
+    assert np.array_equal(eg.compile(fusion, target=target)(*arrays), eg.reference(fusion, *arrays))
+
+
+def test_a_wide_sum_moves_little_more_than_its_tensors():
+    fusion = eg.Fusion()
+    fusion.output(reduce(eg.add, [fusion.input((1 << 22,), eg.float32) for _ in range(100)]))
+    assert sum(kernel.traffic_bytes for kernel in eg.compile(fusion, target="sm_90").kernels) < 1.1 * 101 * 4 * 2**22
