@@ -81,7 +81,6 @@ class Builder:
 
     def library(self, name: str, function: Callable[..., Any], operands: Sequence[Tensor], shape: Shape) -> Tensor:
         """What PyTorch computes between two fusions."""
-        self.fusion.assume(condition for operand in operands for condition in operand.conditions)
         result = self.fusion.input(shape, operands[0].dtype, name=f"{name}{len(self.calls)}")
         self.calls.append(LibraryCall(name, function, tuple(operand.term for operand in operands), result.term))
         return result

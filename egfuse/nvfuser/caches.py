@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 import json
 import re
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from typing import Any, ClassVar
 from egfuse.nvfuser.errors import Refused
 from egfuse.nvfuser.executor import FusionExecutorCache
 from egfuse.nvfuser.record import Fusion
+from egfuse.options import parse_options
 from egfuse.runtime.memo import Memo
 
 _FORMAT = {"format": "egfuse definition ids", "version": 1}
@@ -34,16 +36,16 @@ class LRUCache:
         if max_fusions < 1:
             raise Refused(f"a cache must hold at least one fusion, not {max_fusions}")
         self._entries: Memo[str, _Entry] = Memo(max_fusions)
-        self._lookups = self._hits = self._next_number = 0
+        self._lookups = self._hits = 0
+        self._numbers = itertools.count()  # which gives no two threads the same
 
     def _entry(self, fusion: Fusion) -> _Entry:
-        # Two rules may print alike. The executor keeps them alive, so their address tells them apart.
-        rules = id(fusion.options["rules"]) if "rules" in fusion.options else None
+        # Two rules of one name print alike.
+        rules = [rule.fingerprint for rule in parse_options(fusion.options).rules] if "rules" in fusion.options else []
         key = hashlib.sha256(f"{_renumbered(fusion.print_math())}{fusion.options!r}{rules}".encode()).hexdigest()
         known = self._entries.pop(key, None)
-        entry = self._entries.keep(key, known or _Entry(self._next_number))
+        entry = self._entries.keep(key, known or _Entry(next(self._numbers)))
         self._lookups, self._hits = self._lookups + 1, self._hits + bool(known)
-        self._next_number += not known
         return entry
 
     def cache_compile(self, fusion: Fusion) -> FusionExecutorCache:
@@ -120,7 +122,7 @@ class FusionCache(LRUCache):
             raise Refused("only an empty FusionCache can be loaded into: call FusionCache.reset() first")
         for key, number in numbers.items():
             self._entries.keep(key, _Entry(number))
-        self._next_number = max(numbers.values(), default=-1) + 1
+        self._numbers = itertools.count(max(numbers.values(), default=-1) + 1)
 
 
 def enable_automatic_serialization() -> None:

@@ -29,7 +29,7 @@ class FusionExecutorCache:
     def __init__(self, fusion: Fusion) -> None:
         if not fusion.results:
             raise Unsupported("the definition has no output")
-        self._fusion, self._shaping = fusion, sorted(fusion.draft.shaping)
+        self._fusion, self._shaping = fusion.frozen(), sorted(fusion.draft.shaping)
         self._runs: Memo[Hashable, Run] = Memo(1024)
         self._compiled: Memo[Form, Compiled | None] = Memo(64)  # None: it cannot be built with those symbols
         self._first: Form | None = None
@@ -106,13 +106,13 @@ class FusionExecutorCache:
             try:
                 if opened not in self._compiled:
                     self._compiled.keep(opened, None)
-                    self._compiled[opened] = Compiled(build(self._fusion, opened, sizes), self._fusion.options)
+                    self._compiled[opened] = Compiled(build(self._fusion, opened), self._fusion.options)
                 if (general := self._compiled[opened]) is not None:
                     general.require_fits(sizes)
                     return Run(general, sizes, home, numbers)
             except Error:  # such as a slice that is 1 long at these sizes, and broadcasts
                 pass
-        compiled = self._compiled.get(plain) or Compiled(build(self._fusion, plain, {}), self._fusion.options)
+        compiled = self._compiled.get(plain) or Compiled(build(self._fusion, plain), self._fusion.options)
         self._compiled.keep(plain, compiled)
         return Run(compiled, {}, home, numbers)
 

@@ -1,11 +1,11 @@
 """Layouts as nvFuser describes them, and those that it gives to outputs."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Sequence
 
-from egfuse.graph.extents import as_axes, names_in, values_of
+from egfuse.graph.extents import as_axes
 from egfuse.graph.fusion import Fusion
-from egfuse.graph.index import Index, Symbol, variables
-from egfuse.graph.terms import Gather, Input, Reduce, Select, Term, View, coordinates, walk
+from egfuse.graph.index import Index, typical, variables
+from egfuse.graph.terms import Cast, Component, Gather, Input, Pointwise, Reduce, Select, Term, View, coordinates, walk
 from egfuse.nvfuser.errors import Refused
 
 Ranks = tuple[int, ...]  # for each axis: 0 if the elements repeat along it, and else more for a slower axis
@@ -63,41 +63,42 @@ def dense_strides(shape: Sequence[Index], ranks: Sequence[int]) -> tuple[Index, 
     return tuple(strides)
 
 
-def inherited_ranks(
-    fusion: Fusion, roots: Sequence[Term], filled: Container[Term], sizes: Mapping[str, int]
-) -> dict[Term, Ranks]:
-    """Each term is laid out like its operand with the most axes that are not broadcasts."""
+def inherited_ranks(fusion: Fusion, roots: Sequence[Term], filled: Container[Term] = ()) -> dict[Term, Ranks]:
+    """An output is stored once along an axis of rank 0, so a rank is 0 only where that holds at every size."""
     ranks: dict[Term, Ranks] = {}
     for term in walk(roots):
-        given = [ranks[operand] for operand in term.operands if operand.shape]
-        rows = ranks_of((), len(term.shape))
+        given, rows = [ranks[operand] for operand in term.operands if operand.shape], ranks_of((), len(term.shape))
         match term.head:
-            case _ if term in filled:
+            case _ if term in filled or not term.shape:
                 found = rows
             case Input(position):
-                found = values_of(fusion.arguments[position].strides, sizes)
+                found = tuple(map(typical, fusion.arguments[position].strides))
             case View(mapping):
                 found = _through(mapping.index, ranks[term.operands[0]], len(term.shape))
+            case Pointwise() | Cast() | Component():
+                found = _joined(given)
             case Reduce(axes=axes):
-                found = tuple(rank for axis, rank in enumerate(given[0]) if axis not in axes)
-            case Gather() | Select():
-                source = given[0] if given and len(given[0]) == len(rows) else rows
-                found = source if all(source) else rows
-            case _:
-                alike = [ranks[operand] for operand in term.operands if operand.shape == term.shape] or [rows]
-                found = min(alike, key=lambda each: each.count(0))
-                if any(each[axis] for each in alike for axis, rank in enumerate(found) if not rank):
-                    found = tuple(row if any(each[axis] for each in alike) else 0 for axis, row in enumerate(rows))
+                found = tuple(rank for axis, rank in enumerate(_joined(given)) if axis not in axes)
+            case _:  # such as a scan or a scatter, whose elements may differ where its operand's repeat
+                found = given[0] if given and len(given[0]) == len(rows) and all(given[0]) else rows
         ranks[term] = tuple(0 if extent == 1 else rank for extent, rank in zip(term.shape, found, strict=True))
     return ranks
+
+
+def _joined(operands: Sequence[Ranks]) -> Ranks:
+    """Those of the operand that repeats least, or row-major if another varies where that one repeats."""
+    varies = [any(along) for along in zip(*operands, strict=True)]
+    fullest = min(operands, key=lambda ranks: ranks.count(0))
+    if list(map(bool, fullest)) == varies:
+        return fullest
+    return tuple(rank if is_varying else 0 for rank, is_varying in zip(ranks_of((), len(varies)), varies, strict=True))
 
 
 def may_repeat(fusion: Fusion, term: Term, axis: int) -> bool:
     """Whether the elements may be the same all along `axis`. The ranks of a pad or a gather do not tell."""
     if any(isinstance(each.head, Gather | Select) for each in walk([term])):
         return True
-    names = names_in(*(stride for argument in fusion.arguments for stride in argument.strides))
-    return not inherited_ranks(fusion, [term], (), {name: Symbol(name).typical for name in names})[term][axis]
+    return not inherited_ranks(fusion, [term])[term][axis]
 
 
 def _through(index: Sequence[Index], source: Ranks, count: int) -> Ranks:

@@ -1,5 +1,6 @@
 """A definition as it is written down: inputs, calls of ops, and outputs. It is built anew for the inputs of a call."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -62,6 +63,12 @@ class Fusion:
 
     def outputs(self) -> list[Val]:
         return [output.tensor for output in self.results]
+
+    def frozen(self) -> "Fusion":
+        """As it is now. Definitions share what is compiled, and a script may go on to change its own."""
+        other = copy.copy(self)
+        other.declared, other.results, other.schedules = dict(self.declared), list(self.results), dict(self.schedules)
+        return other
 
     def print_math(self, from_outputs_only: bool = True) -> str:
         return printing.definition(self)

@@ -11,7 +11,7 @@ from egfuse.graph.dtypes import Number, bool_
 from egfuse.graph.errors import Error
 from egfuse.graph.extents import names_in, symbol
 from egfuse.graph.fusion import Fusion, is_scalar
-from egfuse.graph.index import Expr, Index, Symbol, row_major
+from egfuse.graph.index import Expr, Index, row_major
 from egfuse.graph.signature import Argument, Check
 from egfuse.graph.tensor import Tensor
 from egfuse.graph.terms import Cast, Input, Shape, Term, View, walk
@@ -54,13 +54,14 @@ class Whole:
     results: tuple[Result, ...]
 
 
-def build(definition: record.Fusion, form: Sequence[Known], sizes: Mapping[str, int]) -> Whole:
+def build(definition: record.Fusion, form: Sequence[Known]) -> Whole:
     b, built = Builder(), dict[Val, Any]()
     for value, known in zip(definition.declared, form, strict=True):
         built[value] = _input(b.fusion, value, known)
     arrays = [known for known in form if isinstance(known, Array)]
     carried = names_in(*(extent for array in arrays for extent in array.shape))
-    blanks: list[Shape] = [(symbol(name),) for name in sizes if name not in carried]
+    opened = names_in(*(known for known in form if isinstance(known, Expr)))
+    blanks: list[Shape] = [(symbol(name),) for name in opened if name not in carried]
     blanks += [()] * (not arrays and not blanks)
     for shape in blanks:
         b.fusion.input(shape, bool_, strides=[0] * len(shape))
@@ -73,10 +74,12 @@ def build(definition: record.Fusion, form: Sequence[Known], sizes: Mapping[str, 
             with refusing(f"fd.ops.{statement.op.name}", statement.line):
                 results = arguments.build(b, statement.op, statement.arguments, built.__getitem__)
             built.update(zip(statement.results, results, strict=True))
+            # A tensor that is made from no input carries its conditions, which matter even if only its size is used.
+            b.fusion.assume(condition for x in results if isinstance(x, Tensor) for condition in x.conditions)
     for value, schedule in definition.schedules.items():
         if value in built and value.statement is not None:
             schedule.apply(b.fusion, built[value])
-    return Whole(b.fusion, tuple(blanks), b.draws, tuple(b.calls), tuple(_outputs(definition, b, built, sizes)))
+    return Whole(b.fusion, tuple(blanks), b.draws, tuple(b.calls), tuple(_outputs(definition, b, built)))
 
 
 def _input(fusion: Fusion, value: Val, known: Known) -> Operand:
@@ -93,9 +96,7 @@ def _is_view_of_input(term: Term) -> bool:
     return isinstance(term.head, Input) and not term.head.scalar
 
 
-def _outputs(
-    definition: record.Fusion, b: Builder, built: Mapping[Val, Any], sizes: Mapping[str, int]
-) -> Iterator[Result]:
+def _outputs(definition: record.Fusion, b: Builder, built: Mapping[Val, Any]) -> Iterator[Result]:
     fusion, found = b.fusion, dict[Val, Result]()
     for output in definition.results:
         if output.alias is not None:
@@ -103,7 +104,7 @@ def _outputs(
                 functions.assign(built[output.alias], built[output.tensor])
             found[output.tensor] = found[output.alias] = Result(definition.inputs().index(output.alias))
     terms = [built[output.tensor].term for output in definition.results]
-    ranks = layouts.inherited_ranks(fusion, terms, b.filled, sizes)
+    ranks = layouts.inherited_ranks(fusion, terms, b.filled)
     for output, term in zip(definition.results, terms, strict=True):
         if isinstance(head := term.head, Input) and not head.scalar and head.position not in fusion.updates:
             found.setdefault(output.tensor, Result(head.position))
@@ -213,8 +214,6 @@ def typical_source(definition: record.Fusion) -> str:
         else:
             shape = tuple(symbol(f"n{axis}") if extent == -1 else extent for axis, extent in enumerate(declared.shape))
             form.append(Array(shape, layouts.dense_strides(shape, layouts.ranks_of(declared.stride_order, len(shape)))))
-    extents = [e for x in form for e in (x.shape if isinstance(x, Array) else [x] if isinstance(x, Expr) else [])]
     with refusing("print_kernel"):
-        whole = build(definition, form, {name: Symbol(name).typical for name in names_in(*extents)})
-        parts = [stage.work for stage in cut(whole) if isinstance(stage.work, Fusion)]
+        parts = [stage.work for stage in cut(build(definition, form)) if isinstance(stage.work, Fusion)]
         return "\n".join(kernel.source for part in parts for kernel in compile(part, **definition.options).kernels)

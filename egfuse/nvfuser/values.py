@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from egfuse.graph.errors import user_line
 from egfuse.graph.tensor import Tensor
 from egfuse.nvfuser.building import Operand, Quantity
 from egfuse.nvfuser.enums import DataType
+from egfuse.nvfuser.errors import Refused
 from egfuse.nvfuser.schedules import Schedulable
 
 if TYPE_CHECKING:
@@ -29,6 +31,12 @@ class Val:
 
     def __repr__(self) -> str:
         return self.name
+
+    def __bool__(self) -> bool:
+        """A script may write `if bias:` for `if bias is not None:`, but `if x > 0:` would always hold."""
+        if self.statement is not None and self.dtype() is DataType.Bool:
+            raise Refused(f"{self} has no value while its definition is written, at {user_line()}: use fd.ops.where")
+        return True
 
     def dtype(self) -> DataType:
         return DataType(self.draft.dtype.name)

@@ -195,6 +195,39 @@ def test_only_an_expanded_axis_is_squeezed_as_one():
         fd.execute([torch.ones(2, 4)])
 
 
+def test_a_scan_or_a_scatter_of_an_expanded_tensor_is_not_expanded():
+    def body(fd, x, index, values):
+        return fd.ops.cumsum(x, 0), fd.ops.scatter(x, index, values, 0)
+
+    x, index, values = inputs = [torch.ones(1).expand(4), torch.tensor([1, 2]), torch.tensor([5.0, 6.0])]
+    assert_close(defined(body, *inputs).execute(inputs), [x.cumsum(0), x.scatter(0, index, values)])
+
+
+def test_a_build_that_is_made_for_an_empty_product_serves_others():
+    a = torch.randn(3, 3)
+    fd = defined(lambda fd, a, b: -fd.ops.matmul(a, fd.ops.pad(b, [-2, 0])), a, a)
+    for b in (torch.randn(3, n) for n in (9, 2, 5)):
+        assert_close(fd.execute([a, b]), [-a @ b[:, 2:]])
+
+
+def test_a_size_is_right_where_its_tensor_broadcasts():
+    def body(fd, x, y):
+        return x * (fd.ops.iota(x.size(0) - 2) + fd.ops.iota(y.size(0))).size(0)
+
+    fd = defined(body, torch.ones(2), torch.ones(2))
+    for m, n in [(9, 7), (3, 5)]:
+        assert fd.execute([torch.ones(m), torch.ones(n)])[0].tolist() == [n] * m
+
+
+def test_a_later_change_does_not_reach_a_definition_that_was_written_alike():
+    x = torch.ones(2, 3)
+    first, second = (defined(lambda fd, x: x * 7.25, x) for _ in range(2))
+    repr(first)  # which enters it in the cache
+    first.fusion.add_output(first.fusion.inputs()[0])
+    assert_close(second.execute([x]), [x * 7.25])
+    assert_close(first.execute([x]), [x * 7.25, x])
+
+
 def test_versions_compare_by_their_numbers():
     assert "0.2.4" < nvfuser.version() < Version("0.10.0")
 
@@ -219,6 +252,7 @@ def test_validate_finds_a_wrong_reference():
         (lambda fd, x: fd.ops.reshape(x, [3]), RuntimeError, r"reshape at test_definitions.py:\d+: .*\[4\]"),
         (lambda fd, x: fd.ops.select(x, fd.define_scalar(4), 0), RuntimeError, "out of range"),
         (lambda fd, x: nvfuser.multidevice.DeviceMesh([0]), NotImplementedError, "device meshes"),
+        (lambda fd, x: x if x.size(0) > 9 else -x, RuntimeError, r"no value while .* at test_definitions.py:\d+"),
         (lambda fd, x: (), NotImplementedError, "no output"),
     ],
 )
