@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Literal, TypeAlias
 
 from egfuse.extract.buffers import Buffer
 from egfuse.graph.dtypes import DType
 from egfuse.graph.index import Index, Loop, Variable, interval
+from egfuse.graph.lazy import cached_property
 from egfuse.graph.terms import Term, postorder
 
 Accuracy: TypeAlias = Literal["exact", "single", "narrow"]

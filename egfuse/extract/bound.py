@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import product as each_of
 
 from egfuse.extract.body import Body, Combine, Refusal
@@ -18,6 +18,7 @@ from egfuse.extract.search import Candidate, Search
 from egfuse.extract.sites import Site
 from egfuse.graph.bindings import Arrangement, BoundLoop, bound_extent
 from egfuse.graph.index import Index, Loop, ceil_divide, flatten, interval, product, row_major, typical
+from egfuse.graph.lazy import cached_property
 from egfuse.graph.signature import Bound
 from egfuse.graph.terms import Reduce, Term, postorder
 from egfuse.rules.egraph import EGraph

@@ -4,12 +4,12 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 from egfuse.extract.body import PART, Apply, Body, Combine, Convert, Position, Read, Scalar, Scattered, Test
 from egfuse.extract.buffers import Buffer
 from egfuse.extract.loops import position_in, size_of, strides_in
 from egfuse.graph.index import Index, Loop, Variable, product, substitute, terms_of, typical, variables
+from egfuse.graph.lazy import cached_property
 from egfuse.graph.monoids import MONOIDS
 from egfuse.graph.ops import OPS
 

@@ -7,7 +7,7 @@ import hashlib
 import random
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 
 from egfuse.extract.body import Refusal
 from egfuse.extract.bound import Unbindable, bound_stages
@@ -25,6 +25,7 @@ from egfuse.extract.sideways import Bundle, bundle
 from egfuse.extract.storage import Storage
 from egfuse.extract.updates import write_back
 from egfuse.graph.errors import Error
+from egfuse.graph.lazy import cached_property
 from egfuse.graph.signature import Numerics
 from egfuse.graph.terms import Term, walk
 from egfuse.rules.egraph import EGraph

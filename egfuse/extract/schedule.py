@@ -6,11 +6,11 @@ blocks may share that sweep, chunk by chunk: a cluster if they must combine, els
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Literal
 
 from egfuse.extract.loops import size_of
 from egfuse.graph.index import Index, Loop, ceil_divide
+from egfuse.graph.lazy import cached_property
 
 Hold = Literal["registers", "shared", "reread"]
 

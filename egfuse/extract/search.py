@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import islice
 
 from egfuse.extract import listing
@@ -16,6 +15,7 @@ from egfuse.extract.machine import Machine
 from egfuse.extract.nest import Nest
 from egfuse.extract.occupancy import occupancy
 from egfuse.extract.schedule import Schedule
+from egfuse.graph.lazy import cached_property
 
 NEAR_FLOOR = 1.12
 ROUGH_TRIALS = 120

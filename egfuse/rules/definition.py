@@ -5,12 +5,12 @@ from __future__ import annotations
 import inspect
 import os
 from collections.abc import Callable, Iterator
-from functools import cached_property
 from itertools import islice
 from types import CodeType
 from typing import Any, TypeAlias, get_args, overload
 
 from egfuse.graph.errors import Error
+from egfuse.graph.lazy import cached_property
 from egfuse.graph.signature import Numerics
 from egfuse.graph.tensor import Tensor
 from egfuse.graph.terms import Term

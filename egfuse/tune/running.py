@@ -1,7 +1,6 @@
 """Executables bound to raw memory, and how long they take with a cold cache."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ import egfuse as eg
 from egfuse.extract.buffers import Buffer
 from egfuse.graph.extents import value_of, values_of
 from egfuse.graph.fusion import Fusion
+from egfuse.graph.lazy import cached_property
 from egfuse.graph.variants import declared_layouts
 from egfuse.runtime.arrays.library import Description
 from egfuse.runtime.executable import Executable

@@ -1,7 +1,6 @@
 """A schedule for one core, and the values that it keeps in scratch memory between passes."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 from egfuse.extract.body import Apply, Combine, Convert, Pick, Position, Read, Scalar, Test, cone
 from egfuse.extract.loops import size_of, strides_in
@@ -9,6 +8,7 @@ from egfuse.extract.nest import NARROW_MATH, Access, Nest
 from egfuse.extract.schedule import Schedule
 from egfuse.graph.dtypes import bfloat16, float16
 from egfuse.graph.index import Index, Loop, ceil_divide, variables
+from egfuse.graph.lazy import cached_property
 from egfuse.graph.monoids import MONOIDS
 from egfuse.graph.ops import OPS
 
