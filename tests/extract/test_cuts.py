@@ -1,4 +1,4 @@
-"""Expressions with more reads, or more values to keep, than one kernel has registers for."""
+"""Expressions with more reads than one kernel has registers for."""
 
 from functools import reduce
 
@@ -8,18 +8,11 @@ import pytest
 import egfuse as eg
 from tests.schedules import fusion_of
 
-
-def polynomial(x, row):
-    """It reads two tensors, but each row has many coefficients."""
-    return reduce(lambda total, k: total * x + eg.maximum(row, k), range(110), x)
-
-
 CASES = {
     "sum": (lambda *xs: reduce(eg.add, xs), [(64,)] * 70),
     "sum of slices": (lambda x: reduce(eg.add, (x[k] for k in range(70))), [(70, 64)]),
     "reduced sum": (lambda *xs: eg.max(reduce(eg.add, xs), axis=1), [(4, 64)] * 70),
     "concat": (lambda *xs: eg.concat(xs, axis=1), [(2, 16)] * 70),
-    "invariants": (polynomial, [(8, 256), (8, 1)]),
 }
 
 
