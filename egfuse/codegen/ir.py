@@ -10,6 +10,7 @@ in memory, and any byte but 0 is true. Integers wrap.
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
@@ -286,3 +287,11 @@ class Launch:
     kernel: Kernel
     blocks: Index  # a multiple of the cluster's size
     arguments: tuple[Buffer | Index, ...]  # for each parameter: a buffer, a scalar's buffer, or a size
+
+
+def walk(body: Sequence[Statement]) -> Iterator[Statement]:
+    """Every statement, at any depth."""
+    for statement in body:
+        yield statement
+        if isinstance(statement, For | If):
+            yield from walk(statement.body)

@@ -1,6 +1,6 @@
 """Where each array, and each mailbox's barrier, lies in a block's shared memory. All of it is dynamic."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 
 from egfuse.codegen import ir
@@ -9,17 +9,9 @@ from egfuse.graph.dtypes import int64
 ALIGNMENT = 16
 
 
-def walk(body: Sequence[ir.Statement]) -> Iterator[ir.Statement]:
-    """Every statement, at any depth."""
-    for statement in body:
-        yield statement
-        if isinstance(statement, ir.For | ir.If):
-            yield from walk(statement.body)
-
-
 def barriers(kernel: ir.Kernel) -> dict[ir.Shared, ir.Shared]:
     """For each mailbox, an array of one mbarrier."""
-    mailboxes = (box for s in walk(kernel.body) if isinstance(s, ir.OpenMailboxes) for box in s.mailboxes)
+    mailboxes = (box for s in ir.walk(kernel.body) if isinstance(s, ir.OpenMailboxes) for box in s.mailboxes)
     return {mailbox: ir.Shared(f"{mailbox.name}_barrier", int64, 1) for mailbox in mailboxes}
 
 

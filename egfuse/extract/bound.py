@@ -9,9 +9,9 @@ from egfuse.extract.body import Body, Combine, Refusal
 from egfuse.extract.cost import estimate
 from egfuse.extract.cpu.cost import estimate_any
 from egfuse.extract.inline import Orders
-from egfuse.extract.loops import position_in, size_of, strides_in
+from egfuse.extract.loops import multiple_of, position_in, size_of, strides_in
 from egfuse.extract.machine import Machine
-from egfuse.extract.nest import Nest, multiple_of
+from egfuse.extract.nest import Nest
 from egfuse.extract.occupancy import occupancy
 from egfuse.extract.schedule import Schedule
 from egfuse.extract.search import Candidate, Search

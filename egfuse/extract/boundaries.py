@@ -17,10 +17,10 @@ from egfuse.extract.copies import is_stored_whole
 from egfuse.extract.cost import ideal_us
 from egfuse.extract.cuts import Limits, cuts
 from egfuse.extract.groups import Group, Grouper, producers
-from egfuse.extract.nest import NARROW_MATH
 from egfuse.extract.search import Search
 from egfuse.extract.seeds import Seeds, size
 from egfuse.extract.sites import is_partial
+from egfuse.extract.work import NARROW_MATH
 from egfuse.graph.errors import Error
 from egfuse.graph.ops import OPS
 from egfuse.graph.terms import Input, Pointwise, Reduce, Term, postorder, walk

@@ -6,9 +6,9 @@ from dataclasses import replace
 from itertools import product
 
 from egfuse.extract.body import Body, Read
-from egfuse.extract.loops import size_of, strides_in
+from egfuse.extract.loops import multiple_of, size_of, strides_in
 from egfuse.extract.machine import Machine
-from egfuse.extract.nest import Nest, multiple_of
+from egfuse.extract.nest import Nest
 from egfuse.extract.schedule import Hold, Schedule
 from egfuse.graph.index import Index, Loop, ceil_divide, interval, substitute, typical, variables
 
@@ -142,73 +142,81 @@ def _teams(nest: Nest, machine: Machine, columns: bool, vector: int) -> Iterator
 
 def sweeps(nest: Nest, machine: Machine, base: Schedule) -> Iterator[Schedule]:
     """The ways to sweep the owned loops with the threads of `base`."""
-    body, size = nest.body, size_of(nest.owned)
-    if base.peel is not None:
-        size = size - size % base.vector if isinstance(size, int) else size
-    steps = ceil_divide(size, base.chunk)
-    most_steps, most_unroll = int(interval(steps)[1]), MOST_UNROLLED // base.vector
+    sweeper = _Sweeper(nest, machine, base)
+    if not nest.body.combines:
+        return sweeper.elementwise()
+    return map(sweeper.swept, sweeper.unrolls[-3:]) if nest.body.is_divisible else sweeper.combining()
 
-    is_persistent = bool(body.carried) and not base.columns
-    crossing = [a.buffer.dtype.itemsize for a in nest.accesses if a.is_streamed and a.owned.stride == 1]
-    longest_run = max(1, machine.vector_bytes // min(crossing)) if crossing else 1
-    if body.carried and (base.teams > 2 or not any(a.owned.stride == base.vector for a in nest.accesses)):
-        longest_run = longest_run if crossing else 4  # so that partial results are stored as vectors
-    elif body.carried:  # a warp's steps are side by side in memory already
-        longest_run = 1
 
-    def stepping(unroll: int) -> Schedule:
-        return replace(base, unroll=unroll, run=math.gcd(unroll, longest_run) if base.columns and base.lanes > 1 else 1)
+class _Sweeper:
+    def __init__(self, nest: Nest, machine: Machine, base: Schedule) -> None:
+        self._nest, self._machine, self._base = nest, machine, base
+        size = size_of(nest.owned)
+        self._size = size - size % base.vector if base.peel is not None and isinstance(size, int) else size
+        self._steps = ceil_divide(self._size, base.chunk)
+        self._most_steps, self._most_unroll = int(interval(self._steps)[1]), MOST_UNROLLED // base.vector
+        self._is_persistent = bool(nest.body.carried) and not base.columns
+        self._longest_run = _longest_run(nest, machine, base) if base.columns and base.lanes > 1 else 1
+        self.unrolls = _powers_of_two(min(_longest_stream(nest, base), self._most_unroll, 2 * self._most_steps - 1))
+        if base.lanes == 1 and self._most_steps <= min(32, 4 * self._most_unroll):
+            self.unrolls = list(dict.fromkeys([*self.unrolls, self._most_steps]))
 
-    def swept(unroll: int, cluster: int = 1, hold: Hold = "reread") -> Schedule:
-        chunks = ceil_divide(steps if hold == "reread" else most_steps, unroll * cluster)
-        chunks = 1 if interval(chunks)[1] <= 1 else chunks
-        return replace(stepping(unroll), chunks=chunks, cluster=cluster, hold=hold, persistent=int(is_persistent))
-
-    streams = (
-        (1, 2, 4, 8, 16, 32)
-        if base.vector == 1 and nest.crossing
-        else (1, 2, 4, 8, 16)
-        if base.columns or base.vector == 1
-        else (1, 2, 4, 8)
-        if body.combines
-        else (1, 2, 4)
-    )
-    unrolls = [n for n in streams if n <= most_unroll and n < 2 * most_steps]
-    if base.lanes == 1 and most_steps <= 4 * most_unroll and most_steps not in unrolls and most_steps <= 32:
-        unrolls.append(most_steps)
-    if not body.combines:
-        for unroll in unrolls:
+    def elementwise(self) -> Iterator[Schedule]:
+        nest, base = self._nest, self._base
+        for unroll in self.unrolls:
             for chunks in (1, 8) if base.columns else (1,):
-                chunks = min(chunks, -(-most_steps // unroll))
-                parts = ceil_divide(steps, unroll * chunks)
-                yield replace(stepping(unroll), chunks=chunks, parts=parts, interleaved=False)
+                chunks = min(chunks, -(-self._most_steps // unroll))
+                parts = ceil_divide(self._steps, unroll * chunks)
+                yield replace(self._stepping(unroll), chunks=chunks, parts=parts, interleaved=False)
             if base.columns and nest.crossing and base.lanes * unroll >= 16:
-                stepped = stepping(unroll) if base.vector > 1 else replace(base, unroll=unroll)
-                if multiple_of(size) % base.vector == stepped.chunk % base.vector == 0:
-                    store = nest.ragged_store if base.vector == 1 and base.teams > machine.warp else None
-                    yield replace(
-                        stepped, parts=ceil_divide(steps, unroll), staged=True, skew=store.offset if store else None
-                    )
-        return
-    if body.is_divisible:
-        yield from (swept(unroll) for unroll in unrolls[-3:])
-        return
-    for cluster in machine.cluster_sizes:
-        if cluster > 1 and (is_persistent or most_steps < 2 * cluster or base.threads < machine.block_sizes[2]):
-            break
-        each = -(-most_steps // cluster)
-        if each <= min(32, most_unroll * (4 if base.lanes == 1 else 1)):
-            yield swept(each, cluster, "registers")
-        if nest.held(is_persistent):
-            if is_persistent and each <= most_unroll:
-                yield from (replace(swept(each, 1, "shared"), prefetch=ahead) for ahead in (1, 2))
-            elif not is_persistent and each > 1:
-                unroll = min(
-                    (n for n in (8, 7, 6, 5, 4, 3, 2) if n * base.vector <= 32 or n == 2), key=lambda n: -each % n
-                )
-                yield swept(unroll, cluster, "shared")
-        if not is_persistent and (cluster == 1 or typical(base.tiles) < 4 * machine.multiprocessors):
-            yield from (swept(unroll, cluster) for unroll in unrolls[-2:] if unroll < each)
+                stepped = self._stepping(unroll) if base.vector > 1 else replace(base, unroll=unroll)
+                if multiple_of(self._size) % base.vector == stepped.chunk % base.vector == 0:
+                    store = nest.ragged_store if base.vector == 1 and base.teams > self._machine.warp else None
+                    parts, skew = ceil_divide(self._steps, unroll), store.offset if store else None
+                    yield replace(stepped, parts=parts, staged=True, skew=skew)
+
+    def combining(self) -> Iterator[Schedule]:
+        machine, base, is_persistent = self._machine, self._base, self._is_persistent
+        for cluster in machine.cluster_sizes:
+            is_small = self._most_steps < 2 * cluster or base.threads < machine.block_sizes[2]
+            if cluster > 1 and (is_persistent or is_small):
+                break
+            each = -(-self._most_steps // cluster)
+            if each <= min(32, self._most_unroll * (4 if base.lanes == 1 else 1)):
+                yield self.swept(each, cluster, "registers")
+            if self._nest.held(is_persistent):
+                if is_persistent and each <= self._most_unroll:
+                    yield from (replace(self.swept(each, 1, "shared"), prefetch=ahead) for ahead in (1, 2))
+                elif not is_persistent and each > 1:
+                    unrolls = range(min(8, max(2, 32 // base.vector)), 1, -1)
+                    yield self.swept(min(unrolls, key=lambda n: -each % n), cluster, "shared")  # the least padding
+            if not is_persistent and (cluster == 1 or typical(base.tiles) < 4 * machine.multiprocessors):
+                yield from (self.swept(unroll, cluster) for unroll in self.unrolls[-2:] if unroll < each)
+
+    def swept(self, unroll: int, cluster: int = 1, hold: Hold = "reread") -> Schedule:
+        chunks = ceil_divide(self._steps if hold == "reread" else self._most_steps, unroll * cluster)
+        chunks, persistent = 1 if interval(chunks)[1] <= 1 else chunks, int(self._is_persistent)
+        return replace(self._stepping(unroll), chunks=chunks, cluster=cluster, hold=hold, persistent=persistent)
+
+    def _stepping(self, unroll: int) -> Schedule:
+        return replace(self._base, unroll=unroll, run=math.gcd(unroll, self._longest_run))
+
+
+def _longest_stream(nest: Nest, base: Schedule) -> int:
+    """The most steps in a chunk that is read and not held. Narrow steps need more, to keep as much in flight."""
+    if base.vector == 1:
+        return 32 if nest.crossing else 16
+    return 16 if base.columns else 8 if nest.body.combines else 4
+
+
+def _longest_run(nest: Nest, machine: Machine, base: Schedule) -> int:
+    """In columns: the most steps of a thread that are worth having side by side."""
+    carried = nest.body.carried
+    if carried and base.teams <= 2 and any(a.owned.stride == base.vector for a in nest.accesses):
+        return 1  # a warp's steps are side by side in memory already
+    if crossing := [a.itemsize for a in nest.accesses if a.is_streamed and a.owned.stride == 1]:
+        return max(1, machine.vector_bytes // min(crossing))
+    return 4 if carried else 1  # so that partial results are stored as vectors
 
 
 def shared_out(nest: Nest, schedule: Schedule, slots: int) -> Iterator[Schedule]:

@@ -46,6 +46,11 @@ def strides_in(index: Index) -> dict[Loop, Index | None]:
     return strides | {v: None for v in sorted(tangled) if isinstance(v, Loop)}
 
 
+def multiple_of(index: Index) -> int:
+    """The largest number that `index` is plainly a multiple of; 0 for 0."""
+    return math.gcd(*terms_of(index).values())
+
+
 def size_of(loops: Iterable[Loop]) -> Index:
     return product(loop.extent for loop in loops)
 

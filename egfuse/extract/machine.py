@@ -28,15 +28,18 @@ class Machine:
     cache_bytes: int = 16 << 20  # what the last cache keeps between two reads while a stream passes through it
     cache_bytes_per_us: float = 1.1e7  # fitted
     multiprocessor_bytes_per_us: float = 1.06e5  # the most that one can pull from that cache; fitted
+    miss_share: float = 0.35  # of a second read, lost from that cache for each doubling of what it must keep; estimated
     near_cache_bytes: int = 32 << 10  # what the first cache keeps beside a stream
     burst_bytes: float = 70  # shorter runs waste memory bandwidth; fitted
     write_burst_bytes: float = 36.6  # the same for stores; fitted
+    burst_norm: int = 4  # a run and that least length add as a norm of this order; estimated
     page_bytes: float = 4.8  # lost for each run, in opening another page of memory; fitted
     ragged_read_bytes: float = 18.3  # the same, more, where runs start inside a sector; fitted
     ragged_write_bytes: float = 170  # and for stores, whose sectors must then be read as well; fitted
     partial_cost: float = 1.6  # bytes charged for each of a partial result, which is read again; fitted
     few_partials_cost: float = 2.4  # more, if a kernel too small to reach the memory's rate reads them; fitted
     drift: float = 0.012  # the share lost for each step of a thread, as warps fill such sectors later; fitted
+    skewed_drift: float = 0.5  # the share of that which is left where threads turn to store aligned; estimated
     shared_cycles: float = 0.7  # for each line's worth that a warp moves to or from shared memory; fitted
     port_cycles: float = 0.8  # of the first cache, for each line that a warp's access touches; fitted
     request_cycles: float = 1.7  # the same for a line that it must fetch or pass on; fitted
@@ -58,12 +61,27 @@ class Machine:
     mask_instructions: float = 1  # for each access and each folded element of a step that may be outside; fitted
     division_instructions: float = 22  # an index divided by a size that is not a constant; counted in disassembly
     code_instructions: int = 8192  # straight-line code beyond this misses the instruction cache, and compiles slowly
+    code_exponent: float = 0.25  # of the code's length, in the time of each instruction; estimated
+
+    # Instructions that the lowering adds, estimated from the code that it emits.
+    access_instructions: float = 1.5  # a load or a store, with its share of the address
+    constant_division_instructions: int = 4  # a quotient and a remainder by a constant
+    loop_instructions: int = 3  # to take a step, or start a chunk
+    end_instructions: int = 5  # for each access of a peeled element
+    staged_instructions: int = 4  # for each step through a staged tile
+    skew_instructions: int = 8  # more, where threads turn round it
+    merge_instructions: int = 4  # to merge a chunk into an accumulator
+    stage_instructions: int = 6  # more, for each later stage of its monoid
+    shuffle_instructions: int = 2  # one step of a warp's combine
+    row_exchange_instructions: tuple[float, ...] = (6, 1.3, 3)  # through shared memory; for each warp; for each block
+    column_exchange_instructions: tuple[float, ...] = (8, 2, 5)  # the same, of a vector of results
 
     launch_us: float = 1.5  # a kernel of one element, with the gap before it
     block_us: float = 0.0692  # to retire a block and start the next in its place; fitted
     dispatch_us: float = 0.0485  # the least time between two blocks starting on one multiprocessor; fitted
     memory_latency_us: float = 0.69  # fitted
     cache_latency_us: float = 0.266  # fitted
+    reread_waits: float = 1.5  # such latencies, for each chunk that is read again; estimated
     shuffle_us: float = 0.018  # one step of a warp's combine
     barrier_us: float = 0.0408  # one exchange through shared memory; fitted
     cluster_us: float = 0.347  # one exchange across a cluster; fitted
@@ -137,15 +155,15 @@ def gpu(capability: int, multiprocessors: int | None = None, shared_bytes_per_bl
 def host_cpu() -> Machine:
     """One description for every CPU, so that plans, and with them results, do not depend on the number of cores.
 
-    It names every field that is read on the CPU. The rates are round numbers for a server core with AVX2.
+    The rates are round numbers for a server core with AVX2.
     """
     return Machine(
         "cpu",
         multiprocessors=8,
         warp=1,
         vector_bytes=256,
-        shared_bytes_per_block=1792
-        << 10,  # on the stack, of which glibc gives a thread 2 MB under `ulimit -s unlimited`
+        # On the stack, of which glibc gives a thread 2 MB under `ulimit -s unlimited`.
+        shared_bytes_per_block=1792 << 10,
         memory_bytes_per_us=6e4,
         cache_bytes=32 << 20,
         cache_bytes_per_us=3e5,

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 
+from egfuse.extract.accesses import Access
 from egfuse.extract.machine import Machine
-from egfuse.extract.nest import Access, Nest, state_words
+from egfuse.extract.nest import Nest
 from egfuse.extract.schedule import Schedule
+from egfuse.extract.work import state_words
 from egfuse.graph.index import typical
 
 BASE_REGISTERS = 14  # positions, pointers and masks
@@ -55,7 +57,7 @@ def _registers(nest: Nest, s: Schedule) -> int:
 
 
 def _shared_bytes(nest: Nest, s: Schedule, m: Machine) -> int:
-    held = sum(a.itemsize for a in nest.held(bool(s.persistent))) if s.hold == "shared" else 0
+    held = sum(a.itemsize for a in nest.held_under(s))
     tile = held * typical(s.chunks) * s.unroll * s.vector * s.threads * (1 + s.prefetch)
     warps = s.exchanges(m.warp)[1]
     copies = 0 if warps == s.cluster == 1 else (warps + s.cluster + 1) * (1 + bool(s.persistent))

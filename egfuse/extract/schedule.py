@@ -62,6 +62,11 @@ class Schedule:
     def blocks(self) -> Index:
         return (self.persistent or self.tiles) * self.sharers
 
+    @property
+    def end_turns(self) -> int:
+        """The most that a team takes over the single elements that peeling leaves."""
+        return (2 if self.peel else 1) * -(-(self.vector - 1) // self.lanes)
+
     def staged_padding(self, itemsize: int) -> int:
         """Elements left free after each team's rows of a staged tile, which puts the teams in different banks."""
         return max(self.vector, 4 // itemsize)

@@ -36,6 +36,7 @@ class Monoid:
     stages: tuple[Stage, ...]  # as many as the state has values
     finish: Callable[[Apply, Values], Values] = lambda _, totals: totals  # the merged state, from the totals
     cost: float = 1  # machine instructions for one element
+    cpu_cost: float | None = None  # the same on a CPU, where that is more
 
     def merge(self, apply: Apply, states: Sequence[Values], fold: Callable[[str, Values], Any]) -> Values:
         """One state for all of `states`; `fold(op, values)` folds values with an associative op."""
@@ -77,8 +78,8 @@ def _rescaled_sum(apply: Apply, state: Values, totals: Values) -> Any:
 _ROWS = [
     Monoid("sum", lambda _: (0,), (_first("add"),)),
     Monoid("prod", lambda _: (1,), (_first("multiply"),)),
-    Monoid("max", lambda dtypes: (dtypes[0].lowest,), (_first("maximum"),)),
-    Monoid("min", lambda dtypes: (dtypes[0].highest,), (_first("minimum"),)),
+    Monoid("max", lambda dtypes: (dtypes[0].lowest,), (_first("maximum"),), cpu_cost=2),
+    Monoid("min", lambda dtypes: (dtypes[0].highest,), (_first("minimum"),), cpu_cost=2),
     # (value, int64 position): the first extreme value, or the first NaN
     Monoid(
         "argmax",
@@ -105,6 +106,6 @@ _ROWS = [
         cost=5,
     ),
     # (maximum, sum of exp(x - maximum)); an element x is (x, 1). Elements that are all -inf give the sum 0.
-    Monoid("exp_sum", lambda _: (-math.inf, 0), (_first("maximum"), Stage("add", _rescaled_sum)), cost=7),
+    Monoid("exp_sum", lambda _: (-math.inf, 0), (_first("maximum"), Stage("add", _rescaled_sum)), cost=7, cpu_cost=15),
 ]
 MONOIDS = {monoid.name: monoid for monoid in _ROWS}

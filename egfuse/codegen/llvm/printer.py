@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from functools import cache, lru_cache
 
 from egfuse.codegen import ir
+from egfuse.codegen.ir import walk
 from egfuse.codegen.legalize.assembly import Statement
-from egfuse.codegen.shared import walk
 from egfuse.graph.dtypes import DType, bool_, float16, float32, float64
 from egfuse.graph.ops import OPS, entry
 

@@ -1,5 +1,8 @@
 """What all parts of the lowering share while they build one kernel."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from egfuse.codegen import ir
 from egfuse.codegen.builder import Builder
 from egfuse.codegen.lower.indices import Indices
@@ -30,6 +33,17 @@ class Context:
     def allocate(self, hint: str, dtype: DType, size: int) -> ir.Shared:
         self.shared.append(ir.Shared(self.builder.name(hint), dtype, size))
         return self.shared[-1]
+
+    @contextmanager
+    def repeat(self, hint: str, count: Index, most: Index | None = None) -> Iterator[Index]:
+        """A loop. If `count` depends on the block, or on the loops around it, `most` is a bound that does not."""
+        if count == 1:
+            yield 0
+            return
+        times = self.indices.value(count)
+        counter = self.builder.value(hint, times.dtype)
+        with self.builder.block(lambda body: ir.For(counter, times, body)):
+            yield self.indices.variable(counter, count if most is None else most)
 
     def widest(self, dtype: DType) -> int:
         """Elements in one access."""

@@ -35,10 +35,8 @@ class HeldTile:
             for each, cells in zip(runs, tos, strict=True):
                 for run in each:
                     if cell := cells[run.lanes[0]]:
-                        to, start = (
-                            access.address_of(context, memory, cell),
-                            access.address_of(context, source, run.first),
-                        )
+                        to = access.address_of(context, memory, cell)
+                        start = access.address_of(context, source, run.first)
                         context.builder.emit(ir.Copy(to, start, len(run.uses), context.indices.mask(run.first.mask)))
 
     def _can_copy(self, runs: Sequence[access.Run], scalar: Scalar) -> bool:

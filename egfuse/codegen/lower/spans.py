@@ -3,19 +3,18 @@
 from collections.abc import Iterator, Sequence
 
 from egfuse.codegen import ir
-from egfuse.codegen.builder import constant
 from egfuse.codegen.lower import access
 from egfuse.codegen.lower.access import Vector, contiguous
 from egfuse.codegen.lower.context import Context
 from egfuse.codegen.lower.indices import Mask
 from egfuse.codegen.lower.places import Places, Slot
 from egfuse.codegen.lower.values import Values
+from egfuse.extract.accesses import Access
 from egfuse.extract.body import Scalar, Write
 from egfuse.extract.buffers import Buffer
 from egfuse.extract.loops import position_in, size_of
-from egfuse.extract.nest import Access, Nest
+from egfuse.extract.nest import Nest
 from egfuse.extract.schedule import Schedule
-from egfuse.graph.dtypes import int32
 from egfuse.graph.index import Index, substitute
 
 
@@ -84,7 +83,6 @@ class Spans:
                 yield near, start + near, lanes, (self._length - lanes - near,) * is_last
             return
         # The last tile may end anywhere, and its speed is of no account.
-        counter, turns = context.builder.value("turn", int32), -(-self._length // s.threads)
-        with context.builder.block(lambda body: ir.For(counter, constant(turns, int32), body)):
-            near = context.indices.variable(counter, turns) * s.threads + context.thread
+        with context.repeat("turn", -(-self._length // s.threads)) as turn:
+            near = turn * s.threads + context.thread
             yield near, start + near, 1, (self._length - 1 - near, size_of(s.tiled) * self._row - 1 - first - near)

@@ -14,6 +14,8 @@ from egfuse.extract.body import Body, Combine, Field, Scalar
 from egfuse.graph.dtypes import Number
 from egfuse.graph.monoids import MONOIDS, Monoid
 
+LONGEST_CHAIN = 512  # chunks added into one accumulator; a longer sweep gets a second level, to keep sums accurate
+
 State = Sequence[ir.Operand]
 
 

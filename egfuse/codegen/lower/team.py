@@ -1,7 +1,6 @@
 """The program of a team: its tiles, the passes over each, and the combines between them."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 
 from egfuse.codegen import ir
@@ -13,7 +12,7 @@ from egfuse.codegen.lower.indices import Mask
 from egfuse.codegen.lower.places import Places, Slot
 from egfuse.codegen.lower.spans import Spans
 from egfuse.codegen.lower.staged import StagedTile
-from egfuse.codegen.lower.states import State
+from egfuse.codegen.lower.states import LONGEST_CHAIN, State
 from egfuse.codegen.lower.values import Values
 from egfuse.extract.body import Body, Field, Pass, Read, Scalar, Write
 from egfuse.extract.loops import size_of
@@ -21,9 +20,8 @@ from egfuse.extract.nest import Nest
 from egfuse.extract.schedule import Schedule
 from egfuse.graph.index import Index, Variable, ceil_divide, interval, variables
 
-LONGEST_CHAIN = 512  # chunks added into one accumulator; a longer sweep gets a second level, to keep sums accurate
-
 Accumulators = dict[Scalar, list[ir.Value]]
+Found = dict[Scalar, list[tuple[State, int]]]  # the states of each combine, each of so many lanes
 
 
 class Team:
@@ -32,7 +30,7 @@ class Team:
         self._places = Places(schedule, context.thread, block)
         nest = Nest(body, schedule.tiled, schedule.owned)
         self._passes, self._read_ahead = nest.passes, nest.once_a_tile if schedule.prefetch else []
-        reads = [a.scalar for a in nest.held(bool(schedule.persistent)) if a.scalar and schedule.hold == "shared"]
+        reads = [a.scalar for a in nest.held_under(schedule) if a.scalar]
         self._held = HeldTile(context, schedule, reads) if reads else None
         self._staged = StagedTile(context, schedule, self._places, nest.crossing) if schedule.staged else None
         self._spans = Spans(context, schedule, self._places, nest) if schedule.spans else None
@@ -57,17 +55,6 @@ class Team:
             self._fill(tile, 0)
             self._run_tile(tile)
 
-    @contextmanager
-    def _repeat(self, hint: str, count: Index, most: Index | None = None) -> Iterator[Index]:
-        """`most` bounds a count that differs between blocks."""
-        if count == 1:
-            yield 0
-            return
-        times = self._context.indices.value(count)
-        counter = self._builder.value(hint, times.dtype)
-        with self._builder.block(lambda body: ir.For(counter, times, body)):
-            yield self._context.indices.variable(counter, most or count)
-
     def _run_persistent(self) -> None:
         s, places, builder = self._schedule, self._places, self._builder
         stages = 1 + s.prefetch
@@ -87,7 +74,7 @@ class Team:
         waiting = {read: builder.declare("ahead", first.tile.values[read]) for read in once}
         # A block stops after its own last tile, so the work on a tile needs no mask unless a tile can be short.
         turns, most = (ceil_divide(s.tiles - start, s.persistent) for start in (places.block, 0))
-        with self._repeat("turn", turns, most) as turn:
+        with self._context.repeat("turn", turns, most) as turn:
             current = tile(turn, s.tiles * s.tile == size_of(s.tiled))
             current.values.update({read: builder.read(variable) for read, variable in waiting.items()})
             (following := Values(self._context, s, tile(turn + 1))).compute(once)  # not behind the long copies
@@ -135,7 +122,7 @@ class Team:
 
     def _fill(self, tile: Slot, stage: Index) -> None:
         if self._held:
-            with self._repeat("chunk", self._schedule.chunks) as chunk:
+            with self._context.repeat("chunk", self._schedule.chunks) as chunk:
                 self._held.fill(Values(self._context, self._schedule, tile), self._places.chunk(tile, chunk), stage)
             self._builder.emit(ir.CommitCopies())
 
@@ -201,53 +188,52 @@ class Team:
         self, step: Pass, values: Values, kept: list[Slot] | None, ends: list[Slot] | None
     ) -> list[tuple[Scalar, State]]:
         """Makes one pass, and gives this thread's state of each of its combines."""
-        s, places, tile = self._schedule, self._places, values.tile
-        found: dict[Scalar, list[tuple[State, int]]] = {combine: [] for combine in step.combines}
+        s = self._schedule
+        if kept is not None or s.persistent:
+            found = self._visit(step, values, kept or [*self._places.chunk(values.tile, 0), *(ends or ())])
+        else:
+            found = self._visit_in_loops(step, values, ends)
+        merged = []
+        for combine, each in found.items():
+            widths = None if s.columns else [width for _, width in each]
+            merged.append((combine, states.merge(self._context, combine, [state for state, _ in each], widths)))
+        return merged
 
-        def close(accumulators: Accumulators) -> dict[Scalar, list[tuple[State, int]]]:
-            return {c: [([self._builder.read(v) for v in acc], acc[0].lanes)] for c, acc in accumulators.items()}
-
-        def add(accumulators: Accumulators, more: dict[Scalar, list[tuple[State, int]]]) -> None:
-            for combine, accumulator in accumulators.items():
-                self._add(combine, accumulator, more[combine])
+    def _visit_in_loops(self, step: Pass, values: Values, ends: list[Slot] | None) -> Found:
+        """All the chunks of a tile, and then its peeled ends."""
+        s, places, tile, repeat = self._schedule, self._places, values.tile, self._context.repeat
 
         def declare(lanes: int) -> Accumulators:
             return {combine: self._declare(combine, lanes) for combine in step.combines}
 
-        if kept is not None or s.persistent:
-            found = self._visit(step, values, kept or [*places.chunk(tile, 0), *(ends or ())])
-        else:
-            values.compute([scalar for scalar in step.scalars if not scalar.loops & frozenset(s.owned)])
-            totals = declare(self._sum_lanes)
-            if interval(s.chunks)[1] <= 2 * LONGEST_CHAIN or not step.combines:
-                with self._repeat("chunk", s.chunks) as chunk:
-                    add(totals, self._visit(step, values, places.chunk(tile, chunk)))
-            else:
-                with self._repeat("stretch", ceil_divide(s.chunks, LONGEST_CHAIN)) as stretch:
-                    subtotals = declare(self._sum_lanes)
-                    with self._repeat("chunk", LONGEST_CHAIN) as chunk:
-                        number = stretch * LONGEST_CHAIN + chunk
-                        slots = places.chunk(tile, number, (s.chunks - 1 - number,))
-                        add(subtotals, self._visit(step, values, slots))
-                    add(totals, close(subtotals))
-            pieces = [close(totals), self._visit(step, values, ends or [])]
-            for start, length in places.ends(tile) if ends is None else ():
-                singles = declare(1)
-                with self._repeat("end", ceil_divide(length, s.lanes)) as turn:
-                    add(singles, self._visit(step, values, [places.end(tile, start, length, turn)]))
-                pieces.append(close(singles))
-            found = {combine: [state for piece in pieces for state in piece[combine]] for combine in step.combines}
-        return [
-            (
-                c,
-                states.merge(
-                    self._context, c, [state for state, _ in each], None if s.columns else [n for _, n in each]
-                ),
-            )
-            for c, each in found.items()
-        ]
+        def add(accumulators: Accumulators, more: Found) -> None:
+            for combine, accumulator in accumulators.items():
+                self._add(combine, accumulator, more[combine])
 
-    def _visit(self, step: Pass, values: Values, slots: Sequence[Slot]) -> dict[Scalar, list[tuple[State, int]]]:
+        def close(accumulators: Accumulators) -> Found:
+            return {c: [([self._builder.read(v) for v in acc], acc[0].lanes)] for c, acc in accumulators.items()}
+
+        values.compute([scalar for scalar in step.scalars if not scalar.loops & frozenset(s.owned)])
+        totals = declare(self._sum_lanes)
+        if interval(s.chunks)[1] <= 2 * LONGEST_CHAIN or not step.combines:
+            with repeat("chunk", s.chunks) as chunk:
+                add(totals, self._visit(step, values, places.chunk(tile, chunk)))
+        else:
+            with repeat("stretch", ceil_divide(s.chunks, LONGEST_CHAIN)) as stretch:
+                subtotals = declare(self._sum_lanes)
+                with repeat("chunk", LONGEST_CHAIN) as chunk:
+                    number = stretch * LONGEST_CHAIN + chunk
+                    add(subtotals, self._visit(step, values, places.chunk(tile, number, (s.chunks - 1 - number,))))
+                add(totals, close(subtotals))
+        pieces = [close(totals), self._visit(step, values, ends or [])]
+        for start, length in places.ends(tile) if ends is None else ():
+            singles = declare(1)
+            with repeat("end", ceil_divide(length, s.lanes)) as turn:
+                add(singles, self._visit(step, values, [places.end(tile, start, length, turn)]))
+            pieces.append(close(singles))
+        return {combine: [state for piece in pieces for state in piece[combine]] for combine in step.combines}
+
+    def _visit(self, step: Pass, values: Values, slots: Sequence[Slot]) -> Found:
         """Does the pass's work at some slots, and gives their states of its combines, each with its lanes."""
         if not slots:
             return {combine: [] for combine in step.combines}

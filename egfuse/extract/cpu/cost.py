@@ -2,17 +2,27 @@
 
 from collections.abc import Sequence
 
+from egfuse.extract.accesses import Access
 from egfuse.extract.body import Read, Scalar, Test
-from egfuse.extract.cost import Estimate, overlapped
-from egfuse.extract.cpu.schedule import SHORT_ROW, CoreSchedule, Sweep, instructions, sweeps_of
+from egfuse.extract.cost import Estimate, code_drag, overlapped
+from egfuse.extract.cpu.schedule import SHORT_ROW, CoreSchedule
+from egfuse.extract.cpu.sweeps import Sweep, instructions, sweeps_of
 from egfuse.extract.machine import Machine
-from egfuse.extract.nest import Access, Nest, state_words
+from egfuse.extract.nest import Nest
 from egfuse.extract.occupancy import Occupancy
 from egfuse.extract.schedule import Schedule
+from egfuse.extract.work import state_words
 from egfuse.graph.index import interval, typical
 
 PREFETCHED = 0.25  # the share of a short run's loss that is left when it is asked for ahead
 LATENCY = 0.5  # what a vector of one register loses, as a share of its time, in waiting for its own results
+
+# Instructions, estimated from the code that the lowering emits.
+GUARD = 4  # for a register of elements
+LONE_LOAD, LONE_STORE, SHUFFLED = 2, 4, 0.5  # for an element that is moved alone, and one that is transposed
+CHUNK = 4  # to start one
+TILED_LOOP = 6  # to find a tile's place in it
+FOLD_LANES = 12  # of an accumulator
 
 
 def estimate(nest: Nest, s: CoreSchedule, sweeps: Sequence[Sweep], m: Machine) -> Estimate:
@@ -23,7 +33,7 @@ def estimate(nest: Nest, s: CoreSchedule, sweeps: Sequence[Sweep], m: Machine) -
         charged += 2 * scratch * typical(s.tiles) * m.memory_bytes_per_us / m.cache_bytes_per_us
     memory = charged * max(1 / m.memory_bytes_per_us, share / m.multiprocessor_bytes_per_us)
     work, code = _work(nest, s, sweeps, m)
-    issue = share * work / (m.instructions_per_cycle * m.cycles_per_us) * (1 + code / m.code_instructions) ** 0.25
+    issue = share * work / (m.instructions_per_cycle * m.cycles_per_us) * code_drag(code, m)
     return Estimate(m.launch_us + overlapped(memory, issue, machine=m), moved, Occupancy(1, 0, scratch))
 
 
@@ -84,7 +94,7 @@ def _work(nest: Nest, s: CoreSchedule, sweeps: Sequence[Sweep], m: Machine) -> t
         cost = instructions(scalar)
         if isinstance(scalar.kind, Read | Test):  # in straight code, guards are decided when it is compiled
             guards = len(scalar.kind.guards) if isinstance(scalar.kind, Read) else 1
-            cost = 0 if s.unroll == s.steps and not s.columns else 4 * guards
+            cost = 0 if s.unroll == s.steps and not s.columns else GUARD * guards
         return cost * (registers if s.along in scalar.loops else 1)
 
     def access(a: Access) -> float:
@@ -93,7 +103,9 @@ def _work(nest: Nest, s: CoreSchedule, sweeps: Sequence[Sweep], m: Machine) -> t
             return registers if stride else 1
         # Stores far apart each wait for their line, however they are shuffled.
         is_transposed = s.columns and a.owned.stride == 1 and (a.scalar is not None or stride <= SHORT_ROW)
-        return s.vector * (0.5 + 1.5 / s.unroll if is_transposed else 2 if a.scalar else 4)
+        return s.vector * (
+            SHUFFLED + (LONE_LOAD - SHUFFLED) / s.unroll if is_transposed else LONE_LOAD if a.scalar else LONE_STORE
+        )
 
     per_step = sum(arithmetic(scalar) for sweep in sweeps for scalar in sweep.computed)
     per_step += sum(2 * registers * len(sweep.fetched) for sweep in sweeps)
@@ -101,13 +113,15 @@ def _work(nest: Nest, s: CoreSchedule, sweeps: Sequence[Sweep], m: Machine) -> t
     per_step += sum(
         access(a) * max(1, sum(a.scalar in sweep.computed for sweep in sweeps)) for a in nest.accesses if a.owned.moves
     )
-    per_step += 4 * len(nest.sweeps) * (len(s.owned) - 1) * s.columns
+    per_step += m.constant_division_instructions * len(nest.sweeps) * (len(s.owned) - 1) * s.columns
     # A monoid of several stages merges a chunk for a little more than the price of another element.
-    merges = sum(registers * (instructions(c) + 6 if len(c.operands) > 1 else 2) for c in nest.body.combines)
-    per_chunk = 4 * len(nest.sweeps) + merges + registers * nest.invariant_words * (s.strips > 1)
+    merges = sum(
+        registers * (instructions(c) + m.stage_instructions if len(c.operands) > 1 else 2) for c in nest.body.combines
+    )
+    per_chunk = CHUNK * len(nest.sweeps) + merges + registers * nest.invariant_words * (s.strips > 1)
     once = sum(arithmetic(scalar) for scalar in nest.body.scalars if scalar not in nest.uses)
     once += sum(access(a) for a in nest.accesses if not a.owned.moves) + merges * (1 if s.columns else 4)
-    once += m.thread_instructions + 6 * len(s.tiled) + 12 * len(nest.body.combines) * (not s.columns)
+    once += m.thread_instructions + TILED_LOOP * len(s.tiled) + FOLD_LANES * len(nest.body.combines) * (not s.columns)
     steps, outer = typical(s.steps), typical(s.outer)
     vectors = nest.tiled_size
     if s.columns:

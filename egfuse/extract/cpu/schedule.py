@@ -1,20 +1,13 @@
-"""A schedule for one core, and the values that it keeps in scratch memory between passes."""
+"""A schedule for one core."""
 
 from dataclasses import dataclass
 
-from egfuse.extract.body import Apply, Combine, Convert, Pick, Position, Read, Scalar, Test, cone
-from egfuse.extract.loops import size_of, strides_in
-from egfuse.extract.nest import NARROW_MATH, Access, Nest
+from egfuse.extract.loops import size_of
 from egfuse.extract.schedule import Schedule
-from egfuse.graph.dtypes import bfloat16, float16
-from egfuse.graph.index import Index, Loop, ceil_divide, variables
+from egfuse.graph.index import Index, Loop, ceil_divide
 from egfuse.graph.lazy import cached_property
-from egfuse.graph.monoids import MONOIDS
-from egfuse.graph.ops import OPS
 
-SOFTWARE_MATH = 2.8  # instructions, for each that a GPU with its special function unit needs
 SHORT_ROW = 32  # elements: vectors may be better off across such rows than along them
-WORTH_KEEPING = 4  # instructions: a value that takes fewer is computed again
 
 
 @dataclass(frozen=True)
@@ -63,50 +56,3 @@ class CoreSchedule(Schedule):
         facts = [f"{self.strips} strips"] * (self.strips > 1) + ["costly values kept in scratch"] * self.keeps
         facts += [f"prefetching {self.ahead}"] * bool(self.ahead)
         return "; ".join([super().__str__(), *facts])
-
-
-@dataclass(frozen=True)
-class Sweep:
-    computed: list[Scalar]  # at each step
-    fetched: list[Scalar]  # from scratch memory
-
-
-def sweeps_of(nest: Nest, along: Loop | None, keeps: bool) -> list[Sweep]:
-    """One for each pass."""
-    prices: dict[Scalar, float] = {}
-    for scalar in nest.uses:
-        is_gathered = isinstance(scalar.kind, Read) and strides_in(scalar.kind.offset).get(along, 1) != 1  # type: ignore[arg-type]
-        own = WORTH_KEEPING if is_gathered else instructions(scalar)
-        prices[scalar] = min(WORTH_KEEPING, own + sum(prices.get(operand, 0) for operand in scalar.operands))
-    found, ready = [], set[Scalar]()
-    for step in nest.passes:
-        roots = [*(w.value for w in step.writes), *(o for c in (*step.combines, *step.carried) for o in c.operands)]
-        needed = [s for s in cone(roots, lambda s: s in ready or s not in prices) if s in prices]
-        found.append(Sweep([s for s in needed if s not in ready], [s for s in needed if s in ready]))
-        ready.update(s for s in needed if keeps and along in s.loops and prices[s] == WORTH_KEEPING)
-    return found
-
-
-def prefetched(nest: Nest, columns: bool) -> list[Access]:
-    """The large accesses that run along the vectors."""
-    large = (
-        a for a in nest.accesses if a.is_streamed and a.tiled.moves and (a.tiled if columns else a.owned).stride == 1
-    )
-    plain = (a for a in large if not (a.is_partial or (a.scalar and a.scalar.read.guards)))
-    return [a for a in plain if not any(isinstance(variable, Pick) for variable in variables(a.offset))]
-
-
-def instructions(scalar: Scalar) -> float:
-    """For one register of float32 elements, apart from memory accesses. They were counted in code for AVX2."""
-    match scalar.kind:
-        case Apply(op, accuracy):
-            cost = OPS[op].cost * (SOFTWARE_MATH if OPS[op].cost > 2 else 1)
-            cost *= NARROW_MATH if accuracy == "narrow" and OPS[op].cost > 5 else 1
-            return cost * max(1, scalar.operands[-1].dtype.itemsize // 4)
-        case Combine(monoid):
-            return {"max": 2, "min": 2, "exp_sum": 15}.get(monoid, MONOIDS[monoid].cost)
-        case Convert():
-            return {bfloat16: 8, float16: 1}.get(scalar.dtype, 16 if scalar.dtype.is_narrow else 2)
-        case Position() | Test():
-            return 3
-    return 0

@@ -7,7 +7,8 @@ from itertools import product
 from egfuse.extract.body import Scattered
 from egfuse.extract.cost import Estimate
 from egfuse.extract.cpu.cost import estimate
-from egfuse.extract.cpu.schedule import SHORT_ROW, CoreSchedule, prefetched, sweeps_of
+from egfuse.extract.cpu.schedule import SHORT_ROW, CoreSchedule
+from egfuse.extract.cpu.sweeps import prefetched, sweeps_of
 from egfuse.extract.loops import size_of
 from egfuse.extract.machine import Machine
 from egfuse.extract.nest import Nest

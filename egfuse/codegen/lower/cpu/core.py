@@ -8,16 +8,17 @@ from functools import partial
 from egfuse.codegen import ir
 from egfuse.codegen.lower import states
 from egfuse.codegen.lower.context import Context
-from egfuse.codegen.lower.cpu.scratch import Cells, Total, repeat
+from egfuse.codegen.lower.cpu.scratch import Cells, Total
 from egfuse.codegen.lower.cpu.transposed import load_transposed, store_transposed
 from egfuse.codegen.lower.places import Slot
-from egfuse.codegen.lower.states import State
-from egfuse.codegen.lower.team import LONGEST_CHAIN
+from egfuse.codegen.lower.states import LONGEST_CHAIN, State
 from egfuse.codegen.lower.values import Values
+from egfuse.extract.accesses import Access
 from egfuse.extract.body import Body, Combine, Field, Pass, Read, Scalar, Scattered, Write
-from egfuse.extract.cpu.schedule import CoreSchedule, Sweep, instructions, prefetched, sweeps_of
-from egfuse.extract.loops import index_at
-from egfuse.extract.nest import Access, Nest, multiple_of
+from egfuse.extract.cpu.schedule import CoreSchedule
+from egfuse.extract.cpu.sweeps import Sweep, instructions, prefetched, sweeps_of
+from egfuse.extract.loops import index_at, multiple_of
+from egfuse.extract.nest import Nest
 from egfuse.graph.dtypes import int32
 from egfuse.graph.index import Index, Loop, Variable, ceil_divide, divide, interval, minimum, substitute
 
@@ -62,8 +63,8 @@ class Core:
             with ExitStack() as loops:
                 combine, slot = write.value.operands[0], nowhere
                 if combine.loops:
-                    outer = loops.enter_context(repeat(self._context, "outer", s.outer))
-                    slot = self._step(nowhere, outer, loops.enter_context(repeat(self._context, "step", s.steps)))
+                    outer = loops.enter_context(self._context.repeat("outer", s.outer))
+                    slot = self._step(nowhere, outer, loops.enter_context(self._context.repeat("step", s.steps)))
                 states.publish(self._body, combine, carried[combine].get(slot.cell), slot)
                 self._write(values, write, [slot], part=self._block)
 
@@ -73,7 +74,7 @@ class Core:
         """Visits one share of `range(size)`, where each has `most` numbers. A long sum is added up in levels."""
         count = most if share == 0 and size == most else minimum(most, size - share * most)
         if not totals or interval(most)[1] <= 2 * LONGEST_CHAIN:
-            with repeat(self._context, hint, count, most) as number:
+            with self._context.repeat(hint, count, most) as number:
                 visit(share * most + number, totals)
             return
 
@@ -113,7 +114,7 @@ class Core:
             if s.columns:
                 outer, number = divide(self._tile, ceil_divide(s.tiled[-1].extent, s.tile))
                 count = minimum(s.strips, ceil_divide(s.tiled[-1].extent, s.vector) - number * s.strips)
-                cell = loops.enter_context(repeat(self._context, "strip", count if s.strips > 1 else 1, s.strips))
+                cell = loops.enter_context(self._context.repeat("strip", count if s.strips > 1 else 1, s.strips))
                 index, repeats = self._vector(s.tiled, outer, number * s.strips + cell)
                 strip = _Slot(index, self._lane, s.vector, (), leader=(-self._part,), cell=cell, repeats=repeats)
             else:
@@ -155,12 +156,8 @@ class Core:
         s, body = self._schedule, self._body
         for combine, total in totals.items():
             state = total.get(strip.cell)
-            states.publish(
-                self._body,
-                combine,
-                state if s.columns else states.merge(self._context, combine, [state], [s.vector]),
-                strip,
-            )
+            state = state if s.columns else states.merge(self._context, combine, [state], [s.vector])
+            states.publish(body, combine, state, strip)
         known = {
             scalar: None
             for scalar in body.scalars
@@ -199,12 +196,8 @@ class Core:
             if isinstance(left, int):
                 visit(outer, whole * s.unroll, left, totals)
             else:
-                visit(
-                    outer,
-                    whole * s.unroll + blocks.enter_context(repeat(self._context, "step", left, s.unroll)),
-                    1,
-                    totals,
-                )
+                step = blocks.enter_context(self._context.repeat("step", left, s.unroll))
+                visit(outer, whole * s.unroll + step, 1, totals)
 
     def _visit(
         self,

@@ -1,7 +1,6 @@
 """What a core keeps on its stack: values for later passes, and more accumulators than it has registers."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 from egfuse.codegen import ir
 from egfuse.codegen.lower import states
@@ -9,18 +8,6 @@ from egfuse.codegen.lower.context import Context
 from egfuse.codegen.lower.states import State
 from egfuse.extract.body import Scalar
 from egfuse.graph.index import Index, interval
-
-
-@contextmanager
-def repeat(context: Context, hint: str, count: Index, most: Index | None = None) -> Iterator[Index]:
-    """A loop. If `count` depends on the loops around it, `most` is a bound that does not."""
-    if count == 1:
-        yield 0
-        return
-    times = context.indices.value(count)
-    counter = context.builder.value(hint, times.dtype)
-    with context.builder.block(lambda body: ir.For(counter, times, body)):
-        yield context.indices.variable(counter, count if most is None else most)
 
 
 class Cells:
@@ -60,7 +47,7 @@ class Total:
         name, identity = states.monoid_of(combine).name, states.identity(combine, lanes)
         self._fields = [_Register(context, name, v) if count == 1 else Cells(context, name, v, count) for v in identity]
         if count != 1:
-            with repeat(context, "cell", count) as cell:
+            with context.repeat("cell", count) as cell:
                 self._set(cell, identity)
 
     def get(self, cell: Index) -> State:
@@ -74,7 +61,7 @@ class Total:
         return Total(self._context, self._combine, self._lanes, self._count)
 
     def absorb(self, other: "Total") -> None:
-        with repeat(self._context, "cell", self._count) as cell:
+        with self._context.repeat("cell", self._count) as cell:
             self.add(cell, [other.get(cell)])
 
     def _set(self, cell: Index, state: State) -> None:
