@@ -21,6 +21,23 @@ def temporary_cache(tmp_path_factory):
         yield
 
 
+def pytest_addoption(parser):
+    parser.addoption("--update-snapshots", action="store_true", help="write what is generated to tests/snapshots/")
+
+
+@pytest.fixture
+def snapshot(request):
+    """Compares a text with the one kept under a name, so that a change to it shows as a diff."""
+
+    def compare(name, text):
+        path = Path(__file__).parent / "snapshots" / name
+        if request.config.getoption("--update-snapshots"):
+            path.write_text(text)
+        assert text == path.read_text(), "if this change is meant, run pytest with --update-snapshots"
+
+    return compare
+
+
 def has_gpu():
     """Asks the driver and not egfuse, in which a bug would otherwise skip the tests that find it."""
     try:

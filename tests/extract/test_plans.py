@@ -33,6 +33,21 @@ def test_a_workload_moves_little_more_than_its_tensors_and_does_not_spill(name):
     assert not any(resources(kernel.source, 90).spill_bytes for kernel in program.kernels)
 
 
+def test_the_plans_of_the_workloads_are_those_that_were_measured(snapshot):
+    lines = []
+    for workload in SUITE:
+        lines.append(workload.name)
+        for kernel in compiled(workload.name)[0].kernels:
+            lines += [f"  {kernel.estimate_us:.0f} us", *(f"    {body}" for body in kernel.schedule.splitlines())]
+    snapshot("plans.txt", "\n".join(lines) + "\n")
+
+
+@pytest.mark.parametrize(("name", "shapes"), [("rmsnorm_4096", [(4096, 1024), (1024,)]), ("row_sum_12", None)])
+def test_a_kernel_reads_as_it_did(name, shapes, snapshot):
+    (kernel,) = compiled(name, shapes=shapes)[0].kernels
+    snapshot(f"{name.rpartition('_')[0]}.cu", kernel.source)
+
+
 def test_long_rows_take_clusters_only_where_there_are_any():
     (with_clusters,), without = (compiled("softmax_262144", target)[0].kernels for target in ("sm_90", "sm_80"))
     assert "clusters of" in with_clusters.schedule and "held in" in with_clusters.schedule
