@@ -41,7 +41,7 @@ def sweep_instructions(nest: Nest, s: Schedule, m: Machine) -> tuple[float, floa
 def exchange_instructions(nest: Nest, s: Schedule, m: Machine) -> float:
     """To fold the states of a team's threads."""
     shuffles, warps = s.exchanges(m.warp)
-    each = (m.shuffle_instructions * shuffles + (s.columns and warps > 1)) * (s.vector if s.columns else 1)
+    each: float = (m.shuffle_instructions * shuffles + (s.columns and warps > 1)) * (s.vector if s.columns else 1)
     table, row, message = m.column_exchange_instructions if s.columns else m.row_exchange_instructions
     each += (table + row * warps) * (warps > 1) + message * (s.cluster - 1)
     return each * sum(map(state_words, nest.body.combines))
