@@ -68,7 +68,10 @@ class Bench:
         self._set_standard(is_positive=False)
         normal = [[standard.differences() for standard in self._standards] for _ in each_run()]
         is_telling = [standard.has_numbers for standard in self._standards]
+        blank = [standard for standard in self._standards if standard.is_blank]
         self._set_standard(is_positive=True)
+        if any(standard.is_blank for standard in blank):
+            raise Error("a result is just NaNs on both sets of random inputs, so no other plan can be checked")
         return [next(self._faults(counts, is_telling), None) for _, counts in zip(each_run(), normal, strict=True)]
 
     def times(self, runs: Sequence[Run], repeats: int) -> NDArray[np.float64]:

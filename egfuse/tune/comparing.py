@@ -42,6 +42,7 @@ class Standard:
         self._tolerance = max(map(ordinary_error, [term.dtype, *rounded])) if term.dtype.is_float else 0.0
         self._typical = 0.0
         self.has_numbers = False  # it is floats, and not just NaNs, infinities and zeros
+        self.is_blank = False  # it is just NaNs, which a plan that wrote nothing would match
 
     def keep(self) -> None:
         self._device.copy(self._kept.address, self._block.address, self._block.size)
@@ -49,6 +50,7 @@ class Standard:
             sample = self._device.download(self._kept.address, _SAMPLE_BYTES).view(self._dtype.numpy)
             with np.errstate(all="ignore"):
                 sizes = abs(convert(sample, float64))
+            self.is_blank = self.elements > 0 and bool(np.isnan(sizes).all())
             sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
             self.has_numbers = bool(sizes.size)
             self._typical = max(float(np.median(sizes)) if sizes.size else 0, float(limits(self._dtype).tiny))

@@ -89,7 +89,8 @@ def fit(kernels: Sequence[Kernel], start: Machine, names: Sequence[str] = RATES,
 
     def residuals(logs: NDArray[np.float64]) -> NDArray[np.float64] | None:
         try:
-            errors = np.concatenate([_PRIOR_WEIGHT * logs, *(_errors(k, m) for m in [machine(logs)] for k in kernels)])
+            tried = machine(logs)
+            errors = np.concatenate([_PRIOR_WEIGHT * logs, *(_errors(kernel, tried) for kernel in kernels)])
         except (ArithmeticError, ValueError, TypeError):  # a share has passed 1
             return None
         return np.asarray(np.sign(errors) * np.sqrt(2 * np.sqrt(1 + (errors / _USUAL_ERROR) ** 2) - 2))

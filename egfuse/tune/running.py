@@ -141,7 +141,8 @@ class Stopwatch:
                 before()
                 work(nothing)
             before()
-            for _ in range(1 + (kernels // _KERNELS_PER_EVICTION + 3 * (n == 0)) * self._is_gpu):
+            head_start = kernels // _KERNELS_PER_EVICTION + (3 if n == 0 else 0)  # for the host, to queue the run
+            for _ in range(1 + head_start if self._is_gpu else 1):
                 self._evict(nothing)
             starts.append(len(marks))
             mark()

@@ -63,6 +63,10 @@ class _Search:
     other_forms: Future[list[Outline]] | None = None
 
     @property
+    def is_open(self) -> bool:
+        return self.entry.search == "unfinished" and not self.task.problem
+
+    @property
     def promise(self) -> tuple[bool, float]:
         """Each has one round, and then the time above the floor decides, less so with each round that gains nothing."""
         above = max(self.entry.tuned_us - self.entry.floor_us, (AT_FLOOR - 1) * self.entry.tuned_us)
@@ -121,8 +125,10 @@ class Session:
             challengers = [best] if best and best.outline != default.outline else []  # it beat another default
             found = self._timed(trials.survey, subject, default.executable, bool(samples))
             us, best = _rounded(found.default_us), default
-            measured = _rounded(found.floor_us), us, us, 0, "", plan_digest(default.outline)
-            entry = Entry(task.key, subject.name, subject.inputs, default.outline, *measured)
+            entry = Entry(
+                task.key, subject.name, subject.inputs, default.outline, floor_us=_rounded(found.floor_us),
+                default_us=us, tuned_us=us, tried=0, search="unfinished", default_plan=plan_digest(default.outline),
+            )  # fmt: skip
             if samples:
                 records.append(samples, [_row(task, default, Timing(found.default_us, found.kernels_us), us)])
         search = _Search(task, entry, default, best, Explorer(default, seed=entry.tried))
@@ -133,7 +139,7 @@ class Session:
             task.idle_rounds = row["idle_rounds"]
         self._race(search, challengers)
         self._save(search, "finished" if entry.search == "finished" else "unfinished")
-        return [search] if search.entry.search == "unfinished" and not task.problem else []
+        return [search] if search.is_open else []
 
     def _search(self, waiting: list[_Search]) -> None:
         """On a GPU, the next rounds compile while this one is timed."""
@@ -153,7 +159,8 @@ class Session:
                 for future in futures:
                     future.cancel()
                 self._judge(search, [future for future in futures if not future.cancelled()])
-                waiting += [search] * (search.entry.search == "unfinished" and not search.task.problem)
+                if search.is_open:
+                    waiting.append(search)
                 self._show("searching", min(1, 1 - self._left / self._settings.budget), search.task)
 
     @property
@@ -165,34 +172,36 @@ class Session:
         if search.other_forms is None:
             search.other_forms = self._pool.submit(building.other_forms, subject)
         if not outlines:
-            self._take_forms(search, must=True)
+            self._take_forms(search, may_wait=True)
             outlines = search.explorer.propose(count)
         default_us = sum(option.estimate_us for option in search.default.chosen)
         return [self._pool.submit(building.build, subject, outline, default_us) for outline in outlines]
 
-    def _take_forms(self, search: _Search, must: bool) -> None:
-        if (future := search.other_forms) and wait([future], max(0, self._left) * must).done and not future.exception():
+    def _take_forms(self, search: _Search, may_wait: bool) -> None:
+        future, seconds = search.other_forms, max(0, self._left) if may_wait else 0
+        if future and wait([future], seconds).done and not future.exception():
             search.explorer.offer(future.result(), first=True)
 
     def _judge(self, search: _Search, futures: Sequence[Future[Built | None]]) -> None:
-        self._take_forms(search, must=not self._is_gpu)
+        self._take_forms(search, may_wait=not self._is_gpu)
         plans: dict[Outline, Built] = {}
         for future in futures:
             if error := future.exception():
                 search.task.rejected.append(f"a plan did not compile: {error}")
             elif (built := future.result()) and built.outline not in (search.default.outline, search.best.outline):
                 plans[built.outline] = built
-        search.task.idle_rounds += 1 + (search.task.idle_rounds < 0) if plans else 0
+        if plans:
+            search.task.idle_rounds = max(0, search.task.idle_rounds) + 1  # a gain sets it back
         self._race(search, list(plans.values()))
 
     def _race(self, search: _Search, batch: list[Built]) -> None:
         default = search.default
         best = None if search.best.outline == default.outline else search.best.executable
-        how = bool(self._settings.samples), _RUN_SECONDS + _SLOWEST * search.entry.default_us / 1e6
+        by_kernel, seconds = bool(self._settings.samples), _RUN_SECONDS + _SLOWEST * search.entry.default_us / 1e6
         while batch:
-            executables = [plan.executable for plan in batch]
+            plans = default.executable, best, [plan.executable for plan in batch]
             try:
-                found = self._timed(trials.run_round, search.task.subject, default.executable, best, executables, *how)
+                found = self._timed(trials.run_round, search.task.subject, *plans, by_kernel, seconds)
             except Failure as failure:
                 if failure.step is None:  # it is no one plan's fault, so others would fare no better
                     search.task.problem = str(failure)
@@ -220,8 +229,8 @@ class Session:
         search.entry = replace(search.entry, tried=search.entry.tried + len(plans))
         if winner := found.winner:
             search.best, task.idle_rounds = plans[winner.position], 0
-            times = {"default_us": _rounded(winner.default_us), "tuned_us": _rounded(winner.us)}
-            search.entry = replace(search.entry, outline=search.best.outline, **times)  # type: ignore[arg-type]
+            default_us, tuned_us = _rounded(winner.default_us), _rounded(winner.us)
+            search.entry = replace(search.entry, outline=search.best.outline, default_us=default_us, tuned_us=tuned_us)
             search.explorer.offer_neighbours(search.best)
         self._save(search, "unfinished")
         rows = [_row(task, *pair, found.default_us) for pair in zip(plans, found.results, strict=True)]

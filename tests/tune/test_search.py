@@ -113,6 +113,15 @@ def test_a_wrong_plan_is_found(bench):
     assert "in 1 of 14,400 elements" in first and second is None and "14,400 of 14,400" in third
 
 
+def test_no_plan_passes_a_check_that_can_tell_nothing():
+    fusion = eg.Fusion()
+    fusion.output(eg.sqrt(fusion.input((64,), eg.float32) - 100))
+    plan = building.first_plans(subject := subject_of(fusion), None)[0].executable
+    bench = Bench(*trials._tools(subject.target), subject, decode(plan))
+    with pytest.raises(eg.Error, match="no other plan can be checked"):
+        bench.check([bench.load(replace(decode(plan), kernels=()))])
+
+
 def divergence(nudge):
     fusion = eg.Fusion()
     a, b = (fusion.input((64, 4000), eg.float32) / 4 for _ in range(2))
