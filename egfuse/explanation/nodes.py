@@ -37,6 +37,10 @@ class Node:
     operands: tuple["Node", ...]
     kernels: tuple[int, ...]  # that compute it; several if it is recomputed
 
+    @property
+    def definition(self) -> str:
+        return f"{self.name}: {self.type} = {self.formula}"
+
 
 def nodes_of(plan: Plan, roots: Sequence[Term]) -> list[Node]:
     """Operands first. A constant is no node: it is written into its users."""

@@ -5,7 +5,7 @@ from html import escape
 from importlib.resources import files
 
 from egfuse.explanation.drawing import colour, drawing
-from egfuse.explanation.report import KernelReport, Report, kernel_name
+from egfuse.explanation.report import KernelReport, Report, cost, kernel_name
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
@@ -20,7 +20,7 @@ def _parts(report: Report) -> Iterator[str]:
     yield '<meta name="viewport" content="width=device-width, initial-scale=1">'
     yield f"<title>egfuse: {escape(report.title)}</title>"
     yield f"<style>{files(__package__).joinpath('page.css').read_text('utf-8')}</style></head><body>"
-    yield f"<header><h1>{escape(report.title)}</h1><p>{_cost(report.estimate_us, report.traffic_bytes)}</p></header>"
+    yield f"<header><h1>{escape(report.title)}</h1><p>{cost(report, 'µs')}</p></header>"
     yield '<main><section id="graph"><h2>Graph</h2><p class="legend">'
     yield from map(_chip, range(len(report.kernels)))
     if any(len(node.kernels) > 1 for node in report.nodes):
@@ -47,10 +47,10 @@ def _parts(report: Report) -> Iterator[str]:
 def _kernel(number: int, kernel: KernelReport, report: Report) -> Iterator[str]:
     planned = kernel.planned
     yield f'<article class="{colour(number)}"><h3>{kernel.title}'
-    yield f"<span>{_cost(planned.estimate_us, planned.traffic_bytes)}</span></h3>"
+    yield f"<span>{cost(planned, 'µs')}</span></h3>"
     facts = (("reads", kernel.reads), ("writes", kernel.writes), ("schedule", planned.description))
     yield _table((name, escape(fact)) for name, fact in facts)
-    terms = [f"{node.name}: {node.type} = {node.formula}" for node in report.nodes if number in node.kernels]
+    terms = [node.definition for node in report.nodes if number in node.kernels]
     if runners_up := [(f"{estimate_us:,.1f} µs", escape(schedule)) for schedule, estimate_us in planned.runners_up]:
         yield f'<details class="runners-up"><summary>Runners-up</summary>{_table(runners_up)}</details>'
     for name, text in (("Terms", "\n".join(terms)), ("Source", kernel.source)):
@@ -66,7 +66,3 @@ def _table(rows: Iterable[Sequence[str]]) -> str:
 
 def _chip(kernel: int) -> str:
     return f'<span class="chip {colour(kernel)}">{kernel_name(kernel)}</span>'
-
-
-def _cost(estimate_us: float, traffic_bytes: int) -> str:
-    return f"about {estimate_us:,.1f} µs, {traffic_bytes:,} bytes of memory traffic"

@@ -73,6 +73,10 @@ def kernel_name(number: int) -> str:
     return f"kernel {number + 1}"
 
 
+def cost(of: Report | PlannedKernel, unit: str) -> str:
+    return f"about {of.estimate_us:,.1f} {unit}, {of.traffic_bytes:,} bytes of memory traffic"
+
+
 def _count(plan: Plan) -> str:
     return f"{len(plan.kernels)} kernel{'s' * (len(plan.kernels) != 1)}"
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from textwrap import indent
 
-from egfuse.explanation.report import Report, kernel_name
+from egfuse.explanation.report import Report, cost, kernel_name
 
 
 def text(report: Report, source: bool) -> str:
@@ -11,20 +11,20 @@ def text(report: Report, source: bool) -> str:
 
 
 def _lines(report: Report, source: bool) -> Iterator[str]:
-    yield f"{report.title}: {_cost(report.estimate_us, report.traffic_bytes)}\n"
+    yield f"{report.title}: {cost(report, 'us')}\n"
     yield from (f"input {node.name}: {node.type}" for node in report.nodes if node.role == "input")
     yield from report.notes
     for number, kernel in enumerate(report.kernels):
-        yield f"\n{kernel.title}: {_cost(kernel.planned.estimate_us, kernel.planned.traffic_bytes)}"
+        yield f"\n{kernel.title}: {cost(kernel.planned, 'us')}"
         yield f"  reads {kernel.reads}; writes {kernel.writes}"
-        yield from (f"    {n.name}: {n.type} = {n.formula}" for n in report.nodes if number in n.kernels)
+        yield from (f"    {n.definition}" for n in report.nodes if number in n.kernels)
         yield indent(kernel.planned.description, "  schedule: ")
         for schedule, estimate_us in kernel.planned.runners_up:
             yield f"  runner-up, {estimate_us:,.1f} us: {schedule}"
         if source:
             yield f"\n{indent(kernel.source.rstrip(), '    ')}"
     yield ""
-    yield from (f"{n.name}: {n.type} = {n.formula}" for n in report.nodes if n.role == "op" and not n.kernels)
+    yield from (n.definition for n in report.nodes if n.role == "op" and not n.kernels)
     yield from (f"{n.role} {n.name} = {n.formula}" for n in report.nodes if n.role in ("output", "check"))
     yield from report.views
     if report.boundaries or report.other_forms:
@@ -35,7 +35,3 @@ def _lines(report: Report, source: bool) -> Iterator[str]:
         yield f"another form, {estimate_us:,.1f} us: {form}"
     yield f"\nrules used:{' none' * (not report.rules)}"
     yield from (f"  {name} ({family}): {summary}" for name, family, summary in report.rules)
-
-
-def _cost(estimate_us: float, traffic_bytes: int) -> str:
-    return f"about {estimate_us:,.1f} us, {traffic_bytes:,} bytes of memory traffic"

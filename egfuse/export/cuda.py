@@ -11,7 +11,7 @@ from importlib.resources import files
 from egfuse.codegen.cuda import print_cuda
 from egfuse.codegen.shared import shared_bytes
 from egfuse.export.conditions import Condition
-from egfuse.export.package import ALIGNMENT, Exported, Launch, Package, Parameter, Scratch
+from egfuse.export.package import Exported, Launch, Package, Parameter, Scratch
 from egfuse.graph.dtypes import DType, bool_, float32, float64
 from egfuse.graph.index import (
     Atom,
@@ -25,6 +25,7 @@ from egfuse.graph.index import (
     row_major,
     terms_of,
 )
+from egfuse.runtime.arguments import ALIGNMENT
 
 _TYPES = {bool_: "bool", float32: "float", float64: "double"}
 _ATTRIBUTES = {

@@ -26,7 +26,6 @@ from egfuse.program import Request, symbols_of
 from egfuse.runtime.attributes import function_attributes
 from egfuse.runtime.targets import target_named
 
-ALIGNMENT = 16
 _SCRATCH_ALIGNMENT = 256
 _MAX_BLOCKS = 2**31 - 1
 
