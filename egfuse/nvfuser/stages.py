@@ -102,7 +102,9 @@ def _outputs(definition: record.Fusion, b: Builder, built: Mapping[Val, Any]) ->
         if output.alias is not None:
             with refusing("fd.add_output"):
                 functions.assign(built[output.alias], built[output.tensor])
-            found[output.tensor] = found[output.alias] = Result(definition.inputs().index(output.alias))
+            found[output.alias] = Result(definition.inputs().index(output.alias))
+            if built[output.tensor].term.type == built[output.alias].term.type:  # or it was cast, or broadcast
+                found[output.tensor] = found[output.alias]
     terms = [built[output.tensor].term for output in definition.results]
     ranks = layouts.inherited_ranks(fusion, terms, b.filled)
     for output, term in zip(definition.results, terms, strict=True):

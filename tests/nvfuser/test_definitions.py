@@ -77,6 +77,15 @@ def test_an_output_that_is_written_into_an_input_is_that_input():
     assert fd.execute([x])[1].tolist() == [0, -2]
 
 
+def test_an_output_keeps_its_dtype_beside_the_input_that_it_is_cast_into():
+    def body(fd, x):
+        fd.add_output(third := x / 3, x)
+        return third
+
+    fd = defined(body, x := torch.ones(2).half())
+    assert_close([*fd.execute([x]), x], [torch.ones(2) / 3, torch.ones(2).half() / 3])
+
+
 def test_random_ops_follow_the_seed_of_pytorch():
     fd = defined(lambda fd, x: (fd.ops.rand_like(x), fd.ops.rand_like(x)), x := torch.ones(4000))
     torch.manual_seed(1)
