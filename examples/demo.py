@@ -4,8 +4,8 @@ import os
 import sys
 from pathlib import Path
 
+import egfuse as eg
 from egfuse.cli import main
-from egfuse.runtime.driver import has_gpu
 
 SIZES = {  # on a GPU, and on the CPU
     "gather_between_reductions.py": ("m=32,n=1024", "m=32,n=1024"),
@@ -14,6 +14,15 @@ SIZES = {  # on a GPU, and on the CPU
     "rfactor.py": ("m=4099,n=4099", "m=1027,n=1027"),
     "layer_norm_backward.py": ("m=8192,n=2048", "m=512,n=2048"),
 }
+
+
+def has_gpu():
+    try:
+        eg.compile(eg.Fusion(), target="cuda")
+    except eg.Error:
+        return False
+    return True
+
 
 if __name__ == "__main__":
     failed = 0

@@ -4,19 +4,34 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from egfuse.cli import cache, explain, export, rules, run, tune
 from egfuse.graph.errors import Error
 
+__all__ = ["main"]
+
 _COMMANDS = (run, explain, tune, export, rules, cache)
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="egfuse", description="A tensor fusion compiler built on an e-graph.")
+class _Parser(argparse.ArgumentParser):
+    """It takes no abbreviation of a flag, since a script that used one could break when another flag is added."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(allow_abbrev=False, **settings)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="egfuse", description="A tensor fusion compiler built on an e-graph.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in _COMMANDS:
         command.add_to(commands)
-    given = parser.parse_args(arguments)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None, /) -> int:
+    """Runs a command, and gives its exit status. Bad usage raises `SystemExit`."""
+    given = _parser().parse_args(arguments)
     try:
         given.do(given)
         sys.stdout.flush()

@@ -12,14 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
-import numpy as np
-
 from egfuse.graph.errors import Error
 from egfuse.graph.files import load
 from egfuse.graph.fusion import Fusion
 from egfuse.graph.index import Symbol
 from egfuse.graph.signature import Numerics
-from egfuse.graph.sizes import measure
 from egfuse.pipeline import compile
 from egfuse.program import Program, symbols_of
 from egfuse.rules.catalog import load_rules
@@ -126,9 +123,7 @@ def _options(given: argparse.Namespace, own: Mapping[str, Any]) -> dict[str, Any
 def program_of(case: Case) -> Program:
     """The program, telling of the kernels that it would run for this case."""
     program = compile(case.fusion, **case.options)
-    if case.arguments is None:
-        return program.specialize(**case.sizes)
-    return program.specialize(**measure(case.fusion, [np.shape(argument) for argument in case.arguments]))
+    return program.specialize(**case.sizes) if case.arguments is None else program._for_arguments(case.arguments)
 
 
 def rules_in(path: str) -> list[Rule]:
@@ -190,7 +185,7 @@ def _users_code(path: str) -> Iterator[None]:
         yield
     except Error:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # `sys.exit()` would end the command as if it had succeeded
         lines = [f":{frame.lineno}" for frame in traceback.extract_tb(error.__traceback__) if frame.filename == path]
         raise Error(f"{path}{''.join(lines[-1:])}: {type(error).__name__}: {error}") from error
     finally:

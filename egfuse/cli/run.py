@@ -29,7 +29,7 @@ def add_to(commands: Any) -> None:
     parser = commands.add_parser("run", help="compile a fusion, run it, check its results and time it")
     cases.add_arguments(parser)
     parser.add_argument("--validate", action="store_true", help="hold each element to its own error bound")
-    parser.add_argument("--seed", type=int, default=0, help="of the random inputs")
+    parser.add_argument("--seed", type=int, default=0, metavar="N", help="of the random inputs")
     parser.add_argument("--source", action="store_true", help="print each kernel's source")
     parser.set_defaults(do=_run)
 

@@ -1,7 +1,6 @@
 """`egfuse tune`: finds the best plans by measuring, and writes them to a tuning file."""
 
 import argparse
-import json
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -67,7 +66,7 @@ def _tune(given: argparse.Namespace) -> None:
         given.usage(f"name the {'tuning files to merge' if given.merge else 'fusions to tune'}")
     if given.merge:
         count = len(records.merge(given.output, map(Path, given.fusions)).entries)
-        print(json.dumps({"entries": count}) if given.json else f"wrote {given.output}, with {count} entries")
+        tune_display.print_merged(count, given.output, given.json)
         return
     given.target = given.target or ("cuda" if driver.has_gpu() else "cpu")
     with _made(given.output):

@@ -46,8 +46,7 @@ def print_results(tasks: Sequence[Task], output: Path, as_json: bool, is_interru
         for reason in task.rejected:
             print(f"{task.subject.name}: rejected, since {reason}", file=sys.stderr)
     if as_json:
-        report = {"version": 1, "output": str(output), "interrupted": is_interrupted, **means, "fusions": rows}
-        print(json.dumps(report, indent=1))
+        _print_json(output, {"interrupted": is_interrupted, **means, "fusions": rows})
         return
     table = _table("fusion", "before, us", "after, us", "speed-up", "share of floor", "tried")
     table.add_column("search")
@@ -66,7 +65,7 @@ def print_results(tasks: Sequence[Task], output: Path, as_json: bool, is_interru
 
 def print_calibration(report: dict[str, Any], output: Path, as_json: bool) -> None:
     if as_json:
-        print(json.dumps({"version": 1, "output": str(output), **report}, indent=1))
+        _print_json(output, report)
         return
     table = _table(report["device"], "before", "after")
     for name, pair in report["rates"].items():
@@ -77,6 +76,17 @@ def print_calibration(report: dict[str, Any], output: Path, as_json: bool) -> No
             table.add_row(title, *(f"{factor - 1:.1%}" for factor in report[name]))
     _print(table)
     print(f"wrote {output}, from the times of {report['timed']} kernels")
+
+
+def print_merged(entries: int, output: Path, as_json: bool) -> None:
+    if as_json:
+        _print_json(output, {"entries": entries})
+    else:
+        print(f"wrote {output}, with {entries} entries")
+
+
+def _print_json(output: Path, report: dict[str, Any]) -> None:
+    print(json.dumps({"version": 1, "output": str(output), **report}, indent=1))
 
 
 def _row(task: Task) -> dict[str, Any]:

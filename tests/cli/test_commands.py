@@ -98,6 +98,14 @@ def test_explain_writes_a_page(egfuse):
     assert "<svg" in Path("plan.html").read_text()
 
 
+def test_explain_tells_of_the_layout_that_the_arguments_have(egfuse):
+    arguments = "def rows_arguments():\n    return np.ones((300, 64), np.float32).T"
+    Path("g.py").write_text(FUSIONS + arguments)
+    schedules = [line.strip() for line in egfuse("run g.py:rows --target cpu").splitlines() if line.startswith("    ")]
+    explained = egfuse("explain g.py:rows --target cpu")
+    assert schedules and all(f"schedule: {schedule}" in explained for schedule in schedules)
+
+
 def test_inputs_have_their_strides_and_pick_in_range(egfuse):
     fusion = eg.Fusion()
     table, short = fusion.input(("m", 6), eg.bfloat16, strides=(1, "m")), fusion.input((3,), eg.int8, strides=(-2,))
@@ -122,6 +130,7 @@ def test_inputs_have_their_strides_and_pick_in_range(egfuse):
         ("run none.json", "cannot load none.json: No such file"),
         ("run .", "Is a directory"),
         ("run broken.py", "broken.py:2: ZeroDivisionError"),
+        ("run exits.py", "exits.py:1: SystemExit"),
         ("run syntax.py", "syntax.py, line 1"),
         ("run shapes.py", "shapes.py:3"),
         ("run f.py:rows --size k=3", "--size names 'k', and the fusion's sizes are: m, n"),
@@ -139,13 +148,16 @@ def test_inputs_have_their_strides_and_pick_in_range(egfuse):
 )
 def test_an_error_is_one_line(egfuse, line, message):
     Path("broken.py").write_text("\n1 / 0")
+    Path("exits.py").write_text("raise SystemExit")
     Path("syntax.py").write_text("def")
     Path("shapes.py").write_text("import egfuse as eg\nf = eg.Fusion()\nf.input(2, 'int8') + f.input(3, 'int8')")
     (printed,) = egfuse(line, fails=True).splitlines()
     assert printed.startswith("egfuse: ") and message in printed
 
 
-@pytest.mark.parametrize("line", ["", "rules", "run f.py --size m", "run f.py --size m=-1", "cache drop"])
+@pytest.mark.parametrize(
+    "line", ["", "rules", "run f.py --size m", "run f.py --size m=-1", "cache drop", "run f --val"]
+)
 def test_bad_usage(line, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(line.split())

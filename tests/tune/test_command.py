@@ -38,7 +38,12 @@ class Here(processes.Process):
 
 def tune(capsys, command, status=0):
     assert main(["tune", *command.split(), "--target", "cpu", "--json"]) == status
-    return json.loads(capsys.readouterr().out)["fusions"]
+    report = json.loads(capsys.readouterr().out)
+    assert " ".join(report) == "version output interrupted regret floor_share fusions"
+    timed = " default_us tuned_us floor_us regret floor_share tried"
+    for row in report["fusions"]:
+        assert " ".join(row) == f"name inputs rejected problem{timed * ('tried' in row)} search"
+    return report["fusions"]
 
 
 def test_what_torch_compile_dumped_is_tuned_when_it_runs_again(capsys, monkeypatch):
@@ -126,6 +131,7 @@ def test_calibration_writes_rates_that_are_used(capsys, monkeypatch):
     centre(512).save("f.json")
     assert main(["tune", "--calibrate", "f.json", "--target", "cpu", "--budget", "0", "--json"]) == 0
     report, file = json.loads(capsys.readouterr().out), tuning.load("tuned.json")
+    assert " ".join(report) == "version output rates error regret device timed"
     assert not file.entries and file.machines == {report["device"]: {k: x for k, (_, x) in report["rates"].items()}}
     assert eg.compile(centre(512), tuning="tuned.json").estimate_us != eg.compile(centre(512)).estimate_us
 

@@ -108,11 +108,12 @@ def test_a_missing_file_is_an_error(tmp_path):
         eg.jit(abs, tuning=3)
 
 
-def test_merging_keeps_the_greater_gain_in_any_order(entry, tmp_path):
+def test_merging_keeps_the_greater_gain_in_any_order(entry, tmp_path, capsys):
     elsewhere, better = replace(entry, key=entry.key._replace(device="b")), replace(entry, default_us=20, tuned_us=6)
     files = [str(saved(tmp_path, each, name=f"{n}.json")) for n, each in enumerate([entry, better, elsewhere])]
     for name, order in (("a", files), ("b", files[::-1])):
-        assert main(["tune", "--merge", *order, "-o", str(tmp_path / name)]) == 0
+        assert main(["tune", "--merge", *order, "-o", str(tmp_path / name), "--json"]) == 0
+        assert json.loads(capsys.readouterr().out) == {"version": 1, "output": str(tmp_path / name), "entries": 2}
     assert tuning.load(tmp_path / "a").entries == {better.key: better, elsewhere.key: elsewhere}
     assert (tmp_path / "a").read_text() == (tmp_path / "b").read_text()
 
