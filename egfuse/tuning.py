@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import hashlib
 import json
-import math
 import os
+import re
+import reprlib
+import sys
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import lru_cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from egfuse.extract.machine import Machine
+from egfuse.extract.machine import H100, Machine, host_cpu
 from egfuse.extract.outline import Outline, Sketch
-from egfuse.graph.errors import Error
+from egfuse.graph.errors import Error, visible, within
+from egfuse.graph.files.records import Record, read_bytes
 from egfuse.graph.fusion import Fusion
 from egfuse.graph.variants import Variant
 
@@ -23,7 +25,8 @@ FORMAT = "egfuse tuning"
 VERSION = 1
 RATES = tuple(each.name for each in fields(Machine) if each.type in (float, "float"))
 
-_KINDS = {int: "an integer", float: "a number", str: "a string", list: "a list", dict: "an object"}
+_LEEWAY = 1000  # times, by which a rate may differ from the built-in ones
+_NARROWER = {"overlap": (0.5, 10), "cluster_loss": (1e-4, 0.24)}  # an exponent; a share that is taken up to 4 times
 
 
 class Key(NamedTuple):
@@ -71,16 +74,20 @@ class Tuning:
 
     def skip(self, entry: Entry, reason: str) -> None:
         message = f"{self.path}: the entry for {entry.name} is skipped, since {reason}; run egfuse tune again"
-        warnings.warn(message, stacklevel=2)
+        warnings.warn(visible(message), stacklevel=2)
 
     def calibrated(self, machine: Machine, device: str) -> Machine:
         rates: dict[str, Any] = {name: x for name, x in self.machines.get(device, {}).items() if name in RATES}
         return replace(machine, **rates)
 
     def to_json(self) -> str:
+        """Raises if the text would not load."""
         entries = [_written(self.entries[key]) for key in sorted(self.entries)]
         document = {"format": FORMAT, "version": VERSION, "entries": entries, "machines": self.machines}
-        return json.dumps(document, indent=1, sort_keys=True) + "\n"
+        text = json.dumps(document, indent=1, sort_keys=True) + "\n"
+        with within(f"cannot save to {self.path}"):
+            _read(text.encode())
+        return text
 
 
 NONE = Tuning()
@@ -114,62 +121,61 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
+def rate_range(name: str) -> tuple[float, float]:
+    """Within it, the cost model's arithmetic holds."""
+    known = [rate for machine in (H100, host_cpu()) if (rate := getattr(machine, name))]
+    return _NARROWER.get(name) or (min(known) / _LEEWAY, max(known) * _LEEWAY)
+
+
 def load(path: str | os.PathLike[str]) -> Tuning:
     """The same object for as long as the file stays the same."""
-    try:
-        return _parsed(os.fspath(path), Path(path).read_bytes())
-    except OSError as error:
-        raise Error(f"cannot read the tuning file {path}: {error.strerror}") from None
+    with within(f"cannot read the tuning file {path}"):
+        return _parsed(read_bytes(path), os.fspath(path))
 
 
 @lru_cache(maxsize=8)
-def _parsed(path: str, data: bytes) -> Tuning:
-    try:
-        document = json.loads(data)
-        if not isinstance(document, dict) or document.get("format") != FORMAT:
-            raise Error(f'it lacks "format": "{FORMAT}"')
-        if (version := _field(document, "version", int)) != VERSION:
-            raise Error(f"it has version {version}, and this egfuse reads version {VERSION}")
-        entries = [_entry(item) for item in _field(document, "entries", list)]
-        machines = _field(document, "machines", dict)
-        for device in machines:
-            for name in _field(machines, device, dict):
-                _positive(machines[device], name)
-    except (ValueError, OverflowError, RecursionError) as error:
-        raise Error(f"cannot read the tuning file {path}: it is not valid JSON: {error}") from None
-    except Error as error:
-        raise Error(f"cannot read the tuning file {path}: {error}") from None
+def _parsed(data: bytes, path: str) -> Tuning:
+    entries, machines = _read(data)
+    if unknown := sorted({name for rates in machines.values() for name in rates}.difference(RATES)):
+        message = f"{path}: the rates {reprlib.repr(unknown)} are not used by this egfuse; run egfuse tune --calibrate"
+        warnings.warn(visible(message), stacklevel=2)
     return Tuning(path, best_of(entries), machines)
 
 
-def _field(item: Any, name: str, kind: type) -> Any:
-    if not isinstance(item, dict) or name not in item:
-        raise Error(f"{name!r} is missing from {json.dumps(item)[:60]}")
-    value = item[name]
-    if type(value) not in ((int, float) if kind is float else (kind,)) or (kind is float and not 0 <= value < math.inf):
-        raise Error(f"{name!r} must be {_KINDS[kind]}, and is {json.dumps(value)[:60]}")
-    return value
+def _read(data: bytes) -> tuple[list[Entry], dict[str, dict[str, float]]]:
+    top = Record.document(data, FORMAT, VERSION)
+    entries = [_entry(*item) for item in top.entries("entries")]
+    machines = {device: _rates(device, rates) for device, rates in top.get("machines", dict).items()}
+    top.close()
+    return entries, machines
 
 
-def _positive(item: Any, name: str) -> float:
-    if (number := float(_field(item, name, float))) == 0:
-        raise Error(f"{name!r} must be positive")
-    return number
+def _number(record: Record, key: str, least: float = sys.float_info.min, most: float = sys.float_info.max) -> float:
+    if type(value := record.take(key)) not in (int, float) or not least <= value <= most:
+        wanted = f"from {least:g} to {most:g}" if most < sys.float_info.max else "above 0" if least else "of 0 or more"
+        raise Error(f"{reprlib.repr(key)} needs a number {wanted}, not {reprlib.repr(value)}")
+    return float(value)
 
 
-def _entry(item: Any) -> Entry:
-    return Entry(
-        Key(*(_field(item, name, str) for name in Key._fields)),
-        _field(item, "name", str),
-        _field(item, "inputs", str),
-        read_outline(_field(item, "plan", dict)),
-        _field(item, "floor_us", float),
-        _positive(item, "default_us"),
-        _positive(item, "tuned_us"),
-        _field(item, "tried", int),
-        _field(item, "search", str),
-        _field(item, "default_plan", str),
-    )
+def _rates(device: str, given: Any) -> dict[str, float]:
+    with Record.at(f"machines[{device[:80]!r}]", given) as rates:
+        return {name: _number(rates, name, *(rate_range(name) if name in RATES else ())) for name in list(rates.fields)}
+
+
+def _entry(place: str, given: Any) -> Entry:
+    with Record.at(place, given) as entry:
+        return Entry(
+            Key(*(entry.get(name, str) for name in Key._fields)),
+            entry.get("name", str),
+            entry.get("inputs", str),
+            read_outline(entry.take("plan")),
+            _number(entry, "floor_us", least=0),
+            _number(entry, "default_us"),
+            _number(entry, "tuned_us"),
+            entry.get("tried", int),
+            entry.get("search", str),
+            entry.get("default_plan", str),
+        )
 
 
 def _written(entry: Entry) -> dict[str, Any]:
@@ -186,13 +192,17 @@ def written_outline(outline: Outline) -> dict[str, Any]:
     return {"rewrites": outline.rewrites, "terms": outline.terms, "kernels": groups}
 
 
-def read_outline(item: Any) -> Outline:
-    groups = []
-    for group in _field(item, "kernels", list):
-        words = _field(group, "computes", str).split()
-        if not all(word.removesuffix("*").isdecimal() for word in words):
-            raise Error(f"'computes' must list positions, and is {group['computes']!r}")
+def read_outline(given: Any) -> Outline:
+    with Record.at("plan", given) as plan:
+        groups = tuple(_sketch(*item) for item in plan.entries("kernels"))
+        return Outline(plan.each("rewrites", str), plan.get("terms", str), groups)
+
+
+def _sketch(place: str, given: Any) -> Sketch:
+    with Record.at(place, given) as kernel:
+        words = (text := kernel.get("computes", str)).split()
+        if not all(re.fullmatch(r"[0-9]{1,9}\*?", word) for word in words):
+            raise Error(f"'computes' must list positions, and is {reprlib.repr(text)}")
         seeds = tuple(int(word.removesuffix("*")) for word in words)
         recomputed = tuple(seed for seed, word in zip(seeds, words, strict=True) if word.endswith("*"))
-        groups.append(Sketch(seeds, recomputed, schedule=_field(group, "schedule", str)))
-    return Outline(tuple(map(str, _field(item, "rewrites", list))), _field(item, "terms", str), tuple(groups))
+        return Sketch(seeds, recomputed, kernel.get("schedule", str))

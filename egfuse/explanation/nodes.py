@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from egfuse.extract.plan import Plan
+from egfuse.graph.errors import visible
 from egfuse.graph.index import Index
 from egfuse.graph.terms import (
     Cast,
@@ -73,11 +74,6 @@ def nodes_of(plan: Plan, roots: Sequence[Term]) -> list[Node]:
             for (role, name), root in zip(ends, roots, strict=True)
         ),
     ]
-
-
-def visible(name: str) -> str:
-    """A user's name, with whatever a terminal would obey, or a reader would miss, spelled out."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in name)
 
 
 def _list(indices: Sequence[Index]) -> str:

@@ -4,9 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from egfuse.explanation.nodes import Node, nodes_of, visible
+from egfuse.explanation.nodes import Node, nodes_of
 from egfuse.extract.buffers import Buffer
 from egfuse.extract.plan import Plan, PlannedKernel
+from egfuse.graph.errors import visible
 from egfuse.graph.terms import Term
 from egfuse.graph.variants import SizeClass, Variant
 from egfuse.rules.definition import Rule

@@ -16,9 +16,10 @@ from egfuse.extract.machine import Machine
 from egfuse.extract.plan import Plan
 from egfuse.graph.dtypes import DType, int32
 from egfuse.graph.errors import Error
-from egfuse.graph.extents import MAX_INTEGER, value_of
+from egfuse.graph.extents import value_of
 from egfuse.graph.fusion import Fusion, is_scalar
 from egfuse.graph.index import Index, ceil_divide, maximum, minimum, row_major, terms_of, total
+from egfuse.graph.limits import MAX_INTEGER
 from egfuse.graph.variants import Variant, bind, declared_layouts
 from egfuse.options import parse_options
 from egfuse.pipeline import Pipeline

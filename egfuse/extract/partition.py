@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 from collections.abc import Sequence
 from dataclasses import replace
-from graphlib import CycleError, TopologicalSorter
+from graphlib import CycleError
 
 from egfuse.extract.body import Refusal
 from egfuse.extract.boundaries import KEPT_APART, Boundaries
@@ -78,10 +78,10 @@ class Partition:
             return [home[need] for need in needs if need in visible and home[need] is not sketch]
 
         try:
-            TopologicalSorter({sketch: sources(sketch) for sketch in sketches}).prepare()
+            ordered = postorder(sketches, sources)
         except CycleError:
             raise Refusal("two kernels would each have to run before the other") from None
-        for sketch in postorder(sketches, sources):
+        for sketch in ordered:
             members = [terms[position] for position in sorted(sketch.seeds)]
             if len(known.pinned.intersection(members)) > 1:
                 raise Refusal(KEPT_APART)

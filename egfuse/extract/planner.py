@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import hashlib
+import json
 import random
 from collections.abc import Sequence
 from dataclasses import replace
@@ -25,6 +26,7 @@ from egfuse.extract.sideways import Bundle, bundle
 from egfuse.extract.storage import Storage
 from egfuse.extract.updates import write_back
 from egfuse.graph.errors import Error
+from egfuse.graph.files.writing import fields_of
 from egfuse.graph.lazy import cached_property
 from egfuse.graph.signature import Numerics
 from egfuse.graph.terms import Term, walk
@@ -103,9 +105,9 @@ class Form:
     def digest(self) -> str:
         """Of the terms in the order that gives them their positions, and of how the results are laid out."""
         positions = {term: position for position, term in enumerate(walk(self._storage.sinks))}
-        terms = [(term.head, [positions[operand] for operand in term.operands]) for term in positions]
+        terms = [(fields_of(term.head), [positions[operand] for operand in term.operands]) for term in positions]
         results = [(result.buffer.role, result.strides) for result in self._storage.results]
-        return hashlib.sha256(repr((terms, results)).encode()).hexdigest()[:12]
+        return hashlib.sha256(json.dumps([terms, results], default=str).encode()).hexdigest()[:12]
 
 
 class Forms:

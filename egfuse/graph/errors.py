@@ -9,6 +9,15 @@ from contextlib import contextmanager
 class Error(Exception):
     """Bad input to egfuse. The message names the cause."""
 
+    def __str__(self) -> str:
+        """A message may quote a file, which must not command the terminal."""
+        return "\n".join(map(visible, super().__str__().split("\n")))
+
+
+def visible(text: str) -> str:
+    """A user's text, with whatever a terminal would obey, or a reader would miss, spelled out."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
 
 def user_line() -> str:
     """`file:line` of the innermost caller outside egfuse. The folder is left out, since messages are saved."""
@@ -25,3 +34,12 @@ def located(action: str) -> Iterator[None]:
         yield
     except Error as error:
         raise Error(f"{action} at {user_line()}: {error}") from None
+
+
+@contextmanager
+def within(place: str) -> Iterator[None]:
+    """Adds `place` to an `Error` raised inside."""
+    try:
+        yield
+    except Error as error:
+        raise Error(f"{place}: {error}") from None

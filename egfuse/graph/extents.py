@@ -1,17 +1,17 @@
 """Extents as users write them, and the conditions on them that only a call can settle."""
 
 import keyword
+import math
 import operator
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from egfuse.graph.errors import Error
 from egfuse.graph.index import Expr, Index, Symbol, is_nonnegative, polynomial, variables
-
-MAX_RANK = 64
-MAX_INTEGER = 2**62
+from egfuse.graph.limits import MAX_DEPTH, MAX_INTEGER, MAX_LENGTH, MAX_RANK
 
 
 @dataclass(frozen=True)
@@ -22,11 +22,30 @@ class Constraint:
     message: str
 
 
+class Requirements(ABC):
+    """Takes conditions on extents. Each is settled now if it can be, and else at every call."""
+
+    @abstractmethod
+    def defer(self, constraint: Constraint) -> None: ...
+
+    def require(self, slack: Index, otherwise: str) -> None:
+        """That `slack >= 0`."""
+        if is_negative(slack):
+            raise Error(otherwise)
+        if not is_nonnegative(slack):
+            self.defer(Constraint(slack, otherwise))
+
+    def require_equal(self, a: Index, b: Index, otherwise: str) -> None:
+        self.require(a - b, otherwise)
+        self.require(b - a, otherwise)
+
+
 def symbol(name: str) -> Expr:
     """The extent called `name`. Names like `i0` belong to coordinates, and those like `_x` to the compiler."""
     if not re.fullmatch(r"(?!i\d+$)[A-Za-z]\w{0,63}", name, re.ASCII) or keyword.iskeyword(name):
         raise Error(
-            f"{name!r} cannot name an extent: use an ASCII identifier that starts with a letter, but not i0, i1, ..."
+            f"{name[:80]!r} cannot name an extent: use an ASCII identifier of at most 64 characters that starts with "
+            "a letter, but not a keyword or i0, i1, ..."
         )
     return Symbol(name).expr
 
@@ -53,6 +72,36 @@ def as_indices(values: Any, what: str) -> tuple[Index, ...]:
     if any(isinstance(index, int) and abs(index) > MAX_INTEGER for index in indices):
         raise Error(f"{what} must be at most 2**62, in {indices}")
     return indices
+
+
+def require_plain(index: Index) -> None:
+    """Expressions are worked on by recursion, and one that holds another twice doubles at each step of a chain."""
+    if isinstance(index, Expr) and (index.length > MAX_LENGTH or index.depth > MAX_DEPTH):
+        raise Error(
+            f"an expression has grown too intricate: it has at most {MAX_LENGTH:,} names, numbers and operators, "
+            f"and nests //, % and min at most {MAX_DEPTH} deep. Make some extents constant"
+        )
+
+
+def require_shape(shape: Sequence[Index]) -> None:
+    """That it is within the limits. Only constant extents count towards its elements."""
+    if len(shape) > MAX_RANK:
+        raise Error(f"a tensor has at most {MAX_RANK} axes, not {len(shape)}")
+    for extent in shape:
+        require_plain(extent)
+    known = [extent for extent in shape if isinstance(extent, int)]
+    if min(known, default=0) < 0:
+        raise Error(f"the shape {tuple(shape)} has a negative extent")
+    if math.prod(filter(None, known)) > MAX_INTEGER:
+        raise Error(f"a tensor has at most 2**62 elements, and the shape {tuple(shape)} has more")
+
+
+def require_reach(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> None:
+    if (
+        sum(abs(stride) * max(1, extent - 1) for extent, stride in zip(shape, strides, strict=True)) * itemsize
+        > MAX_INTEGER
+    ):
+        raise Error(f"the shape {tuple(shape)} with the strides {tuple(strides)} cannot fit in memory")
 
 
 def as_axis(axis: Any, rank: int) -> int:
@@ -83,12 +132,10 @@ def names_in(*indices: Index) -> list[str]:
 
 
 def value_of(index: Index, sizes: Mapping[str, int]) -> int:
-    if isinstance(index, int):
-        return index
     try:
-        return index.evaluate(**sizes)
-    except KeyError as missing:
-        raise Error(f"the extent {missing} has no size: it must be a whole axis of some input") from None
+        return index if isinstance(index, int) else index.evaluate(**sizes)
+    except Error as error:
+        raise Error(f"{error}: it must be a whole axis of some input") from None
 
 
 def values_of(indices: Sequence[Index], sizes: Mapping[str, int]) -> tuple[int, ...]:

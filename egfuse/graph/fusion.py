@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from egfuse.graph.dtypes import as_dtype
-from egfuse.graph.errors import Error, located
-from egfuse.graph.extents import Constraint, as_indices, is_negative, overlaps
+from egfuse.graph.errors import Error, located, within
+from egfuse.graph.extents import Constraint, as_indices, is_negative, overlaps, require_shape
 from egfuse.graph.index import Index, is_nonnegative, row_major
 from egfuse.graph.schedules import Loops, Step, replay, scheduled_part
 from egfuse.graph.signature import Argument, Check, Output
@@ -48,6 +48,7 @@ class Fusion:
             extents = as_indices(shape, "an extent")
             if any(map(is_negative, extents)):
                 raise Error(f"the shape {extents} has a negative extent")
+            require_shape(extents)
             head = Input(len(self.arguments), extents, as_dtype(dtype))
             return self._declare(head, row_major(extents) if strides is None else _strides(strides, extents), name)
 
@@ -131,11 +132,17 @@ class Fusion:
         return to_json(self)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        text = self.to_json()
-        try:
-            Path(path).write_text(text, encoding="utf-8", newline="\n")
-        except OSError as error:
-            raise Error(f"cannot save to {path}: {error.strerror}") from None
+        """Writes a file that `load` reads. A fusion beyond the limits of a file is refused, and nothing is written."""
+        from egfuse.graph.files import from_json
+
+        with within(f"cannot save to {path}"):
+            from_json(text := self.to_json())
+            try:
+                Path(path).write_text(text, encoding="utf-8", newline="\n")
+            except OSError as error:
+                raise Error(error.strerror) from None
+            except (TypeError, ValueError) as error:
+                raise Error(f"it is not a path: {error}") from None
 
     def __repr__(self) -> str:
         return f"<Fusion {list(self.inputs)} -> {list(self.outputs)}>"

@@ -1,11 +1,11 @@
 """Proves that a term reads only inside its operands. The functions build no other kind, but a file may hold any."""
 
-import math
 from collections.abc import Mapping, Sequence
 
 from egfuse.graph.errors import Error
-from egfuse.graph.extents import MAX_INTEGER, value_of
+from egfuse.graph.extents import require_shape, value_of
 from egfuse.graph.index import Atom, Coordinate, Index, Minimum, Quotient, Symbol, terms_of, variables
+from egfuse.graph.limits import MAX_INTEGER
 from egfuse.graph.terms import Gather, IndexMap, Iota, Scatter, Select, Term, View
 
 Span = tuple[int, int]  # both ends included
@@ -32,8 +32,7 @@ def require_in_range(term: Term, sizes: Mapping[str, int]) -> None:
 
 def _box(shape: Sequence[Index], sizes: Mapping[str, int]) -> list[Span]:
     extents = [_span(extent, (), sizes)[0] for extent in shape]
-    if min(extents, default=0) < 0 or math.prod(filter(None, extents)) > MAX_INTEGER:
-        raise Error(f"the shape {tuple(extents)} has a negative extent, or too many elements")
+    require_shape(extents)
     return [(0, extent - 1) for extent in extents]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -10,8 +11,9 @@ from egfuse.graph.axes import Axis, Inner, Merge, Outer, Root, Split, compose, d
 from egfuse.graph.bindings import BINDINGS, Binding, BoundLoop, arrangements, require_bindable
 from egfuse.graph.dtypes import Number
 from egfuse.graph.errors import Error, located
-from egfuse.graph.extents import MAX_RANK, as_axes, as_axis, as_int
-from egfuse.graph.index import Expr, terms_of
+from egfuse.graph.extents import as_axes, as_axis, as_int
+from egfuse.graph.index import Expr, interval, terms_of
+from egfuse.graph.limits import MAX_FACTOR, MAX_INTEGER, MAX_RANK, MAX_STEPS
 from egfuse.graph.monoids import MONOIDS
 from egfuse.graph.signature import Bound, Pin
 from egfuse.graph.terms import (
@@ -33,8 +35,6 @@ from egfuse.graph.terms import (
 if TYPE_CHECKING:
     from egfuse.graph.fusion import Fusion
 
-MAX_FACTOR = 2**31
-MAX_STEPS = 64
 MAX_DESCRIPTION = 4000  # characters; merging the halves of a split doubles the text of an axis
 
 _BINDS = {f"bind_{binding}": binding for binding in BINDINGS}
@@ -159,6 +159,8 @@ def replay(term: Term, steps: Sequence[Step]) -> tuple[Stage, ...]:
             stages[step.stage] = replace(stage, loops=_transform(stage.loops, step))
         if len(_describe(stages[step.stage])) > MAX_DESCRIPTION:
             raise Error("the extents have grown too intricate: merge and split the same loops less often")
+        if math.prod(max(1, interval(loop.axis.extent)[0]) for loop in stages[step.stage].loops) > MAX_INTEGER:
+            raise Error("with their padding, the loops have more than 2**62 steps")
     return tuple(stages)
 
 

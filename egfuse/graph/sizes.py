@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from egfuse.graph.errors import Error
-from egfuse.graph.extents import names_in, overlaps, value_of, values_of
+from egfuse.graph.extents import names_in, overlaps, require_reach, value_of, values_of
 from egfuse.graph.fusion import Fusion
 from egfuse.graph.index import Symbol, atom_of
 from egfuse.graph.safety import require_in_range
@@ -41,6 +41,7 @@ def measure(fusion: Fusion, shapes: Sequence[Sequence[int]]) -> dict[str, int]:
                 raise Error(
                     f"output {result.name!r} of shape {shape} has strides {strides} that are negative, or overlap"
                 )
+            require_reach(shape, strides, result.term.dtype.itemsize)
     return sizes
 
 

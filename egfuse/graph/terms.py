@@ -7,9 +7,10 @@ them, in constant time at any depth. Nothing is implicit: the operands of a poin
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
+from graphlib import CycleError
 from threading import Lock
 from typing import TypeAlias, TypeVar
 from weakref import WeakValueDictionary
@@ -277,17 +278,22 @@ def whole_of(term: Term) -> Term:
 
 
 def postorder(roots: Iterable[Node], operands: Callable[[Node], Sequence[Node]]) -> list[Node]:
-    """Every node of an acyclic graph under `roots`, once, operands first."""
+    """Every node under `roots`, once, operands first. Raises `CycleError` if one is under itself."""
     order: dict[Node, None] = {}
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        node, entered = stack.pop()
-        if entered:
+    path: dict[Node, Iterator[Node]] = {}  # from a root down, each node with its siblings that are still to come
+    pending = iter(roots)
+    while True:
+        for node in pending:
+            if node not in order:
+                if node in path:
+                    raise CycleError("a node is under itself")
+                path[node], pending = pending, iter(operands(node))
+                break
+        else:
+            if not path:
+                return list(order)
+            node, pending = path.popitem()
             order[node] = None
-        elif node not in order:
-            stack.append((node, True))
-            stack.extend((operand, False) for operand in reversed(operands(node)))
-    return list(order)
 
 
 def walk(roots: Iterable[Term], stop: Callable[[Term], bool] = lambda _: False) -> list[Term]:

@@ -9,15 +9,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 
-from egfuse.graph.errors import Error
-from egfuse.graph.extents import as_int, names_in, values_of
+from egfuse.graph.errors import Error, within
+from egfuse.graph.extents import as_int, names_in, require_reach, require_shape, value_of, values_of
 from egfuse.graph.fusion import Fusion
 from egfuse.graph.index import Expr, Index, Symbol, Variable, row_major, substitute, variables
 from egfuse.graph.scans import running
 from egfuse.graph.schedules import pin
 from egfuse.graph.signature import Argument, Check, Graph, Output, Update
 from egfuse.graph.sizes import measure
-from egfuse.graph.terms import Reduce, Scan, Term, map_indices, walk
+from egfuse.graph.terms import Reduce, Scan, Shape, Term, map_indices, walk
 
 # The ratio between the ends of a class. A plan depends most on the axis that vectors and lanes run along.
 _FASTEST, _REDUCED, _OTHER = 2, 4, 16
@@ -61,7 +61,11 @@ def declared_layouts(fusion: Fusion, /, **sizes: int) -> list[Layout]:
     for name, size in sizes.items():
         if as_int(size, f"the size of {name}") < 0:
             raise Error(f"the size of {name} cannot be {size}")
-    return [Layout(values_of(a.term.shape, sizes), values_of(a.strides, sizes), 16) for a in fusion.arguments]
+    layouts = [Layout(values_of(a.term.shape, sizes), values_of(a.strides, sizes), 16) for a in fusion.arguments]
+    for argument, layout in zip(fusion.arguments, layouts, strict=True):
+        with within(f"argument {argument.name!r}"):
+            require_reach(layout.shape, layout.strides, argument.term.dtype.itemsize)
+    return layouts
 
 
 def bind(fusion: Fusion, layouts: Sequence[Layout]) -> tuple[Variant, dict[str, int]]:
@@ -94,20 +98,23 @@ def _size_class(size: int, ratio: int, multiple: int) -> SizeClass:
 
 
 @lru_cache(maxsize=256)
-def _survey(roots: tuple[Term, ...]) -> tuple[tuple[Expr, ...], frozenset[str]]:
-    """Every symbolic extent under `roots`, and the names of the symbols in those that are reduced."""
+def _survey(roots: tuple[Term, ...]) -> tuple[tuple[Shape, ...], frozenset[str]]:
+    """Every symbolic shape under `roots`, and the names of the symbols in the extents that are reduced."""
     terms = walk(roots)
-    extents = {extent: None for term in terms for extent in term.shape if isinstance(extent, Expr)}
+    shapes = {term.shape: None for term in terms if any(isinstance(extent, Expr) for extent in term.shape)}
     reduced = (t.operands[0].shape[axis] for t in terms if isinstance(t.head, Reduce) for axis in t.head.axes)
     scanned = (t.shape[t.head.axis] for t in terms if isinstance(t.head, Scan))
-    return tuple(extents), frozenset(names_in(*reduced, *scanned))
+    return tuple(shapes), frozenset(names_in(*reduced, *scanned))
 
 
 def _classify(fusion: Fusion, layouts: Sequence[Layout], sizes: Mapping[str, int]) -> dict[str, SizeClass]:
     if not sizes:
         return {}
-    extents, reduced = _survey((*(argument.term for argument in fusion.arguments), *fusion.roots))
-    if 0 in values_of(extents, sizes):
+    shapes, reduced = _survey((*(argument.term for argument in fusion.arguments), *fusion.roots))
+    extents = {extent: value_of(extent, sizes) for extent in {e: None for shape in shapes for e in shape}}
+    for shape in shapes:
+        require_shape([extents[extent] for extent in shape])
+    if any(size == 0 and isinstance(extent, Expr) for extent, size in extents.items()):
         return {name: SizeClass(1, size, size) for name, size in sizes.items()}
     fastest = _fastest(fusion, layouts, sizes)
     return {

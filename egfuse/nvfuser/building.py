@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from egfuse.graph import functions
 from egfuse.graph.dtypes import DType, Number, convert, float64, int64
 from egfuse.graph.errors import Error
-from egfuse.graph.extents import Constraint, is_negative, symbol
+from egfuse.graph.extents import Constraint, Requirements, symbol
 from egfuse.graph.fusion import Fusion
 from egfuse.graph.index import Expr, Index, Symbol, atom_of
 from egfuse.graph.tensor import Tensor
@@ -44,7 +44,7 @@ def as_tensor(x: Operand, dtype: DType) -> Tensor:
 
 
 @dataclass
-class Builder:
+class Builder(Requirements):
     """Builds a definition for the inputs of one call."""
 
     fusion: Fusion = field(default_factory=Fusion)
@@ -63,14 +63,8 @@ class Builder:
             raise Error(f"a shape cannot hold {value}")
         return value if isinstance(value, Expr) else int(value)
 
-    def require(self, slack: Index, otherwise: str) -> None:
-        if is_negative(slack):
-            raise Error(otherwise)
-        self.fusion.assume([Constraint(slack, otherwise)])
-
-    def require_equal(self, a: Index, b: Index, otherwise: str) -> None:
-        self.require(a - b, otherwise)
-        self.require(b - a, otherwise)
+    def defer(self, constraint: Constraint) -> None:
+        self.fusion.assume([constraint])
 
     def next_draw(self) -> tuple[Tensor, int]:
         """The seed of the call, and how many random ops have used it."""

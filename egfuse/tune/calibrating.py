@@ -7,9 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from egfuse.tune import fitting, records
 from egfuse.tune.session import Session, Settings, Show, Task
-from egfuse.tuning import RATES
+from egfuse.tuning import RATES, rate_range
 
 _MOST_POINTS = 40  # of one kernel: more would only make the fit slow
 
@@ -34,6 +36,7 @@ def calibrate(tasks: Sequence[Task], settings: Settings, show: Show) -> dict[str
     fitted = fitting.fit(kernels, fitted, names) if kernels else fitted
     rates = {name: float(f"{getattr(fitted, name):.4g}") for name in RATES}
     rates = {name: rate for name, rate in rates.items() if rate != getattr(target.machine, name)}
+    rates = {name: float(np.clip(rate, *rate_range(name))) for name, rate in rates.items()}
     records.update(settings.output, machines={target.device: rates})
     report: dict[str, Any] = {"rates": {name: [getattr(target.machine, name), rate] for name, rate in rates.items()}}
     for name, judge in (("error", fitting.error), ("regret", fitting.regret)) if kernels else ():

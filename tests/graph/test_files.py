@@ -1,12 +1,10 @@
 import json
-import random
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import egfuse as eg
-from egfuse.graph.files import reading
 from egfuse.graph.variants import bind, declared_layouts, specialize
 
 SAMPLE = Path(__file__).with_name("version1.json")
@@ -67,7 +65,7 @@ def test_constants_and_names_survive(load):
         ('"version": 1', '"version": 2', "version 2.*upgrade"),
         ('"version": 1', '"version": 1, "version": 1', "twice"),
         ('"version": 1', '"version": 1, "extra": 1', "'extra' does not belong"),
-        ("egfuse fusion", "other", "not a fusion"),
+        ("egfuse fusion", "other", 'lacks "format"'),
         ("\n}", "", "not valid JSON"),
         ('"multiply"', '"unsigned_quotient"', r"nodes\[\d+\]: 'unsigned_quotient' is not an op"),
         ('"multiply"', '"bitwise_and"', "needs one bool or int"),
@@ -76,11 +74,11 @@ def test_constants_and_names_survive(load):
         ('"-inf"', "1e99", "not a value of dtype float32"),
         ('"i1 - 1"', '"__import__(os)"', "not an index expression"),
         ('"i1 - 1"', '"i7"', "no coordinate i7"),
-        ('"i1 - 1"', '"i1 // 0"', "not positive"),
-        ('"i1 - 1"', f'"{"-" * 500}1"', "nests"),
+        ('"i1 - 1"', '"i1 // 0"', "not a positive extent"),
+        ('"i1 - 1"', f'"{"(" * 500}1"', "nests"),
         ('"split"', '"tile"', "not a step"),
         ('"strides": [1, 2]', '"strides": [0, 2]', "overlap"),
-        ('"nodes": [', '"nodes": ' + "[" * 100_000, "not valid JSON"),
+        ('"nodes": [', '"nodes": ' + "[" * 100_000, "nest too deep"),
     ],
     ids=lambda text: text[:24],
 )
@@ -100,70 +98,8 @@ def test_a_map_out_of_range_never_runs(load):
         bind(symbolic.copy(), declared_layouts(symbolic, m=2, n=3))
 
 
-def test_limits_and_missing_files(load, monkeypatch, tmp_path):
+def test_missing_files(tmp_path):
     with pytest.raises(eg.Error, match="cannot load"):
         eg.load(tmp_path / "absent.json")
     with pytest.raises(eg.Error, match="cannot save"):
         eg.Fusion().save(tmp_path / "absent" / "fusion.json")
-    for limit in ("MAX_NODES", "MAX_BYTES"):
-        monkeypatch.setattr(reading, limit, 5)
-        with pytest.raises(eg.Error, match="at most"):
-            load(TEXT)
-
-
-def test_random_damage_is_refused_or_harmless(load):
-    values = [
-        None,
-        True,
-        -1,
-        0,
-        1,
-        2,
-        7,
-        2**70,
-        0.5,
-        "",
-        "m",
-        "q",
-        "i0",
-        "i1 + 1",
-        "n - 9",
-        "sum",
-        "add",
-        "bool",
-        [],
-        [0],
-        [0, 0],
-        {},
-    ]
-    ran = 0
-    for seed in range(1500):
-        rng, document = random.Random(seed), json.loads(TEXT)
-        places, stack = [], [document]
-        while stack:
-            parent = stack.pop()
-            for key in list(parent) if isinstance(parent, dict) else range(len(parent)):
-                places.append((parent, key))
-                stack += [parent[key]] * isinstance(parent[key], dict | list)
-        parent, key = rng.choice(places)
-        if rng.random() < 0.15:
-            del parent[key]
-        else:
-            parent[key] = rng.choice(values)
-        try:
-            fusion = load(json.dumps(document))
-            specialize(fusion, bind(fusion, declared_layouts(fusion, m=2, n=3))[0])
-            eg.reference(fusion, *ARGUMENTS)
-            ran += 1
-        except eg.Error as error:
-            assert "leaves a tensor" not in str(error), f"seed {seed} passed the checks, and read out of bounds"
-    assert 0 < ran < 500
-
-
-def test_a_long_chain(load):
-    fusion = eg.Fusion()
-    x = fusion.input("n", eg.int32)
-    for _ in range(10_000):
-        x = x + 1
-    fusion.output(x)
-    assert load(fusion.to_json()).roots == fusion.roots

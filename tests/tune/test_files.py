@@ -83,10 +83,10 @@ DAMAGE = {
     'lacks "format"': lambda _: centre().to_json(),
     "version 2": lambda text: text.replace('"version": 1', '"version": 2'),
     "'terms' is missing": lambda text: text.replace('"terms"', '"germs"'),
-    "'tuned_us' must be a number": lambda text: text.replace('"tuned_us": 5.0', '"tuned_us": NaN'),
-    "'tuned_us' must be positive": lambda text: text.replace('"tuned_us": 5.0', '"tuned_us": 0'),
+    "'tuned_us' needs a number above 0, not nan": lambda text: text.replace('"tuned_us": 5.0', '"tuned_us": NaN'),
+    "'tuned_us' needs a number above 0, not 0": lambda text: text.replace('"tuned_us": 5.0', '"tuned_us": 0'),
     "'computes' must list": lambda text: text.replace('"computes": "', '"computes": "-'),
-    "'overlap' must be positive": lambda text: text.replace('"machines": {}', '"machines": {"a": {"overlap": 0}}'),
+    "'overlap' needs a number from": lambda text: text.replace('"machines": {}', '"machines": {"a": {"overlap": 0}}'),
 }
 
 

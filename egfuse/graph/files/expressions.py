@@ -1,64 +1,120 @@
-"""Reads the text of an index expression. Python's parser gives the tree, and nothing in it is ever run."""
+"""Reads the text of an extent, a stride or an index.
 
-import ast
+sum     = product {("+" | "-") product}
+product = factor {("*" | "//" | "%") factor}
+factor  = {"-"} (number | name | "(" sum ")" | "min(" sum "," sum ")")
+"""
+
 import re
+import reprlib
 from functools import lru_cache
+from itertools import islice
 
 from egfuse.graph.errors import Error
-from egfuse.graph.extents import MAX_INTEGER, symbol
-from egfuse.graph.index import Coordinate, Index, divide, interval, minimum, terms_of, total
+from egfuse.graph.extents import require_plain, symbol
+from egfuse.graph.index import Coordinate, Expr, Index, divide, interval, minimum, terms_of, total, variables
+from egfuse.graph.limits import MAX_DEPTH, MAX_INTEGER, MAX_LENGTH
 
-MAX_LENGTH = 20_000
-MAX_DEPTH = 100
-MAX_TERMS = 1000
-MAX_DEGREE = 16
+_TOKEN = re.compile(r"\w+|//|\S", re.ASCII)
+_MOST_TOKENS = 4 * MAX_LENGTH  # enough for any expression within the limits, as it is saved
+_GROWTH = 32  # A few characters can multiply out to very many. This keeps time and memory in proportion to the file.
 
 
 @lru_cache(maxsize=1024)
 def parse(text: str, rank: int) -> Index:
     """An expression over symbols, and the coordinates `i0`, `i1`, ... of `rank` axes."""
-    if len(text) > MAX_LENGTH:
-        raise Error(f"an expression has at most {MAX_LENGTH} characters")
-    try:
-        # Without quotes and `#`, the parser has nothing to warn of or to skip.
-        if not re.fullmatch(r"[\w +\-*/%(),]*", text, re.ASCII):
-            raise SyntaxError
-        return _build(ast.parse(text.strip(), mode="eval").body, rank, 0)
-    except (SyntaxError, RecursionError, MemoryError):
-        raise Error(f"{text[:80]!r} is not an index expression") from None
+    parser = _Parser(text, rank)
+    index = parser.sum(0)
+    parser.expect("")
+    return index
 
 
-def _build(node: ast.expr, rank: int, depth: int) -> Index:
-    if depth > MAX_DEPTH:
-        raise Error(f"an expression nests at most {MAX_DEPTH} deep")
+def require_fit(number: int) -> None:
+    if abs(number) > 2 * MAX_INTEGER:
+        raise Error(f"{reprlib.repr(number)} does not fit 64 bits")
 
-    def build(child: ast.expr) -> Index:
-        return _build(child, rank, depth + 1)
 
-    match node:
-        case ast.Constant(value=int(value)) if type(value) is int and value <= 2 * MAX_INTEGER:
-            return value
-        case ast.Name(id=name) if re.fullmatch(r"i\d{1,9}", name):
-            if int(name[1:]) >= rank:
-                raise Error(f"there is no coordinate {name} here")
-            return Coordinate(int(name[1:])).expr
-        case ast.Name(id=name):
-            return symbol(name)
-        case ast.UnaryOp(ast.USub(), operand):
-            return -build(operand)
-        case ast.BinOp(left, ast.Add() | ast.Sub() as sign, right):
-            return total([build(left), build(right) * (1 if isinstance(sign, ast.Add) else -1)])
-        case ast.BinOp(left, ast.Mult(), right):
-            a, b = build(left), build(right)
-            scales = [x * y for x in terms_of(a).values() for y in terms_of(b).values()]
-            degree = sum(max(map(len, terms_of(factor)), default=0) for factor in (a, b))
-            if len(scales) > MAX_TERMS or degree > MAX_DEGREE or any(abs(x) > 2 * MAX_INTEGER for x in scales):
-                raise Error("a product in an expression is too large")
-            return a * b
-        case ast.BinOp(left, ast.FloorDiv() | ast.Mod() as kind, right):
-            if interval(divisor := build(right))[1] < 1:
-                raise Error(f"the divisor {divisor} is not positive")
-            return divide(build(left), divisor)[isinstance(kind, ast.Mod)]
-        case ast.Call(ast.Name(id="min"), [first, second], []):
-            return minimum(build(first), build(second))
-    raise SyntaxError
+class _Parser:
+    def __init__(self, text: str, rank: int) -> None:
+        tokens = [match[0] for match in islice(_TOKEN.finditer(text), _MOST_TOKENS + 1)]
+        if len(tokens) > _MOST_TOKENS:
+            raise Error(f"an expression has at most {MAX_LENGTH:,} names, numbers and operators")
+        self._text, self._rank, self._tokens = text, rank, ["", *reversed(tokens)]
+        self._longest = self._work_left = _GROWTH * len(self._tokens)
+
+    def expect(self, token: str) -> None:
+        if self._tokens.pop() != token:
+            raise self._malformed()
+
+    def sum(self, depth: int) -> Index:
+        if depth > 2 * MAX_DEPTH:  # as in `((a + b) // c)`
+            raise Error(f"an expression nests its parentheses at most {2 * MAX_DEPTH} deep")
+        parts = [self._product(depth)]
+        while sign := self._accept("+", "-"):
+            parts.append(self._product(depth) * (1 if sign == "+" else -1))
+        return self._checked(total(parts)) if len(parts) > 1 else parts[0]
+
+    def _product(self, depth: int) -> Index:
+        left = self._factor(depth)
+        while operator := self._accept("*", "//", "%"):
+            right = self._factor(depth)
+            if operator == "*":
+                self._spend(len(terms_of(left)) * len(terms_of(right)))
+                left = self._checked(left * right)
+            elif interval(right)[1] < 1 or any(isinstance(v, Coordinate) for v in variables(right)):
+                raise Error(f"the divisor {right} is not a positive extent")
+            else:
+                left = self._checked(divide(left, right)[operator == "%"])
+        return left
+
+    def _factor(self, depth: int) -> Index:
+        sign = 1
+        while self._accept("-"):
+            sign = -sign
+        token = self._tokens.pop()
+        if token == "(":
+            value = self.sum(depth + 1)
+            self.expect(")")
+        elif token == "min" and self._accept("("):
+            first = self.sum(depth + 1)
+            self.expect(",")
+            value = self._checked(minimum(first, self.sum(depth + 1)))
+            self.expect(")")
+        else:
+            value = self._leaf(token)
+        return value * sign
+
+    def _leaf(self, token: str) -> Index:
+        if re.fullmatch("[0-9]{1,99}", token):
+            require_fit(number := int(token))
+            return number
+        if re.fullmatch("i[0-9]{1,9}", token):
+            if int(token[1:]) >= self._rank:
+                raise Error(f"there is no coordinate {token} here")
+            return Coordinate(int(token[1:])).expr
+        if not token[:1].isalpha():
+            raise self._malformed()
+        return symbol(token)
+
+    def _accept(self, *tokens: str) -> str | None:
+        return self._tokens.pop() if self._tokens[-1] in tokens else None
+
+    def _checked(self, index: Index) -> Index:
+        for atoms, scale in terms_of(index).items():
+            require_fit(scale)
+            self._spend(1 + len(atoms))
+        require_plain(index)
+        if isinstance(index, Expr) and index.length > self._longest:
+            raise self._overgrown()
+        return index
+
+    def _spend(self, work: int) -> None:
+        self._work_left -= work
+        if self._work_left < 0:
+            raise self._overgrown()
+
+    def _malformed(self) -> Error:
+        return Error(f"{self._text[:80]!r} is not an index expression")
+
+    def _overgrown(self) -> Error:
+        return Error(f"{self._text[:80]!r} grows too much when it is multiplied out")

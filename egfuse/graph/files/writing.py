@@ -12,6 +12,7 @@ from egfuse.graph.terms import (
     Copy,
     Full,
     Gather,
+    Head,
     Input,
     Iota,
     Pointwise,
@@ -19,7 +20,6 @@ from egfuse.graph.terms import (
     Scan,
     Scatter,
     Select,
-    Term,
     View,
     walk,
 )
@@ -35,7 +35,7 @@ def to_json(fusion: Fusion) -> str:
     ids = {term: position for position, term in enumerate(terms)}
     sections = {
         "nodes": (
-            {"id": ids[term], **_fields(term, fusion)}
+            {"id": ids[term], **_named(term.head, fusion)}
             | ({"args": [ids[x] for x in term.operands]} if term.operands else {})
             for term in terms
         ),
@@ -59,16 +59,26 @@ def _lines(entries: Iterable[Any]) -> str:
     return f"[\n    {text}\n  ]" if text else "[]"
 
 
-def _fields(term: Term, fusion: Fusion) -> dict[str, Any]:
-    match term.head:
+def _named(head: Head, fusion: Fusion) -> dict[str, Any]:
+    fields = fields_of(head)
+    if not isinstance(head, Input):
+        return fields
+    argument = fusion.arguments[fields.pop("position")]
+    return {"op": fields["op"], "name": argument.name, **fields} | (
+        {} if head.scalar else {"strides": argument.strides}
+    )
+
+
+def fields_of(head: Head) -> dict[str, Any]:
+    """A head in the words of the format, which no release changes. Only plans have copies and parts."""
+    match head:
         case Pointwise(op):
             return {"op": op}
         case Input(position, _, dtype, scalar=True):
-            return {"op": "scalar", "name": fusion.arguments[position].name, "dtype": dtype}
+            return {"op": "scalar", "position": position, "dtype": dtype}
         case Input(position, shape, dtype):
-            argument = fusion.arguments[position]
-            return {"op": "input", "name": argument.name, "dtype": dtype, "shape": shape, "strides": argument.strides}
-        case Full(shape, dtype) as head:
+            return {"op": "input", "position": position, "dtype": dtype, "shape": shape}
+        case Full(shape, dtype):
             return {"op": "full", "dtype": dtype, "shape": shape, "value": _number(head)}
         case Iota(shape, value):
             return {"op": "iota", "shape": shape, "value": value}
@@ -87,13 +97,13 @@ def _fields(term: Term, fusion: Fusion) -> dict[str, Any]:
             }
         case Scan(axis, monoid):
             return {"op": "scan" if monoid == "sum" else f"scan_{monoid}", "axis": axis}
-        case Copy():
-            raise AssertionError("no fusion holds a copy")
+        case Copy(number):
+            return {"op": "copy", "number": number}
         case Select(condition, then, otherwise):
             maps = {"then": then.index, "otherwise": otherwise.index}
             return {"op": "select", "shape": then.shape, "condition": condition, **maps}
-        case Reduce(monoid, axes):
-            return {"op": "reduce", "monoid": monoid, "axes": axes}
+        case Reduce(monoid, axes, parts):
+            return {"op": "reduce", "monoid": monoid, "axes": axes} | ({} if parts is None else {"parts": True})
         case Component(position):
             return {"op": "component", "position": position}
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from egfuse.graph.dtypes import DTYPES, DType, Number, bool_, float32, int64
 from egfuse.graph.errors import Error, user_line
-from egfuse.graph.extents import MAX_RANK, Constraint, as_indices, is_negative
-from egfuse.graph.index import Expr, Index, interval, is_nonnegative, polynomial
+from egfuse.graph.extents import Constraint, Requirements, as_indices, require_shape
+from egfuse.graph.index import Expr, Index, interval, polynomial
 from egfuse.graph.signature import Check
 from egfuse.graph.tensor import Tensor
 from egfuse.graph.terms import Cast, IndexMap, Iota, Pointwise, Shape, Term, View, coordinates, full
@@ -25,7 +25,7 @@ DEFAULT_DTYPES = (bool_, int64, float32)  # by category
 FUNCTIONS: dict[str, Callable[..., Tensor]] = {}
 
 
-class Call:
+class Call(Requirements):
     """One call of a public function. Its conditions reach the fusion only if it succeeds."""
 
     def __init__(self, name: str, arguments: Sequence[Any]) -> None:
@@ -34,30 +34,21 @@ class Call:
         self.weak = False  # of the result
 
     def __str__(self) -> str:
-        shown = [*map(repr, self.tensors[:8]), *["..."] * (len(self.tensors) > 8)]
+        shown = [*(f"{tensor!r:.400}" for tensor in self.tensors[:8]), *["..."] * (len(self.tensors) > 8)]
         return f"{self.name}({', '.join(shown)}) at {user_line()}"
 
     def finish(self, term: Term) -> Tensor:
         fusions: dict[Fusion, None] = {tensor.fusion: None for tensor in self.tensors if tensor.fusion is not None}
         if len(fusions) > 1:
             raise Error("the tensors belong to different fusions")
-        if len(term.shape) > MAX_RANK:
-            raise Error(f"a tensor has at most {MAX_RANK} axes")
+        require_shape(term.shape)
         for fusion in fusions:
             fusion.assume(self.conditions)
             return Tensor(term, fusion, self.weak)
         return Tensor(term, None, self.weak, tuple(dict.fromkeys(self.conditions)))
 
-    def require(self, slack: Index, otherwise: str) -> None:
-        """`slack >= 0`: settled now if it can be, and else at each call."""
-        if is_negative(slack):
-            raise Error(otherwise)
-        if not is_nonnegative(slack):
-            self.conditions.append(Constraint(slack, f"{self}: {otherwise}"))
-
-    def require_equal(self, a: Index, b: Index, otherwise: str) -> None:
-        self.require(a - b, otherwise)
-        self.require(b - a, otherwise)
+    def defer(self, constraint: Constraint) -> None:
+        self.conditions.append(Constraint(constraint.slack, f"{self}: {constraint.message}"))
 
     def check(self, failed: Term, message: str) -> None:
         self.conditions.append(Check(failed, f"{self}: {message}"))

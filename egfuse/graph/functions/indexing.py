@@ -5,11 +5,12 @@ from typing import Any
 
 from egfuse.graph.dtypes import int64
 from egfuse.graph.errors import Error
-from egfuse.graph.extents import MAX_INTEGER, as_axis, as_index
+from egfuse.graph.extents import as_axis, as_index
 from egfuse.graph.functions.calls import Call, cast, fits, pointwise, public, replaced, term_of, view
 from egfuse.graph.functions.promotion import common_shape, stretch, stretches
 from egfuse.graph.functions.views import reshaped
 from egfuse.graph.index import Expr, Index, ceil_divide, maximum, minimum, product
+from egfuse.graph.limits import MAX_INTEGER
 from egfuse.graph.tensor import Tensor
 from egfuse.graph.terms import Gather, IndexMap, Term, coordinates
 
