@@ -10,6 +10,7 @@ from egfuse.graph.errors import Error
 from egfuse.graph.signature import Numerics
 from egfuse.rules.catalog import select_rules
 from egfuse.rules.definition import Rule
+from egfuse.runtime.forks import holding_off_forks
 from egfuse.runtime.targets import Emit
 from egfuse.tuning import NONE, Tuning, load
 
@@ -29,6 +30,7 @@ class Options:
         return self.target is not None and self.target.startswith("sm_")
 
 
+@holding_off_forks()  # it may import rules
 def parse_options(given: Mapping[str, Any]) -> Options:
     if unknown := [name for name in given if name not in _NAMES]:
         raise Error(f"there is no option {unknown[0]!r}; the options are {', '.join(_NAMES)}")

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import gc
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 from egfuse.explanation import Explanation
@@ -21,6 +23,7 @@ from egfuse.options import Options, parse_options
 from egfuse.program import Program, Request, symbols_of
 from egfuse.runtime import cache
 from egfuse.runtime.executable import Executable, Kernel
+from egfuse.runtime.forks import holding_off_forks
 from egfuse.runtime.targets import Emit, Target, build, target_named
 from egfuse.tuning import Entry, Key, fusion_digest, layout_digest
 
@@ -55,6 +58,7 @@ class Pipeline:
     def plan(self, request: Request) -> Plan:
         return self._choose(self.forms(self.egraph(request), request.target), self._entry(request))[0].plan()
 
+    @holding_off_forks()
     def executable(self, request: Request) -> Executable:
         """`compile`, through the disk cache."""
         if request.target.simulated or self.dice is not None:
@@ -80,6 +84,7 @@ class Pipeline:
         emit = options.emit if target.machine.is_gpu else "llvm"
         return Key(*digests, target.machine.name, target.device, options.numerics, emit)
 
+    @holding_off_forks()
     def explanation(self, request: Request, executable: Executable) -> Explanation:
         """Plans again, which gives the same plan, and also costs the forms that a quick search passes over."""
         from egfuse.explanation.report import report
@@ -129,14 +134,30 @@ def exactly(forms: Forms, outline: Outline) -> Form:
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """A compilation's many small objects set off full collections, each of which, beside PyTorch, outlasts it."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    """A compilation's many small objects set off full collections, each of which, beside PyTorch, outlasts it.
+
+    Only a thread that finds the collector on touches it: another might turn it off just after it was turned on again.
+    """
+    if not gc.isenabled():
+        yield
+        return
     try:
+        _pausing.add(get_ident())
+        gc.disable()
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.enable()
+        _pausing.discard(get_ident())
+
+
+def _resume_collector() -> None:
+    if _pausing:
+        _pausing.clear()
+        gc.enable()
+
+
+_pausing: set[int] = set()  # threads, which a forked child does not have
+os.register_at_fork(after_in_child=_resume_collector)
 
 
 def assemble(plan: Plan, target: Target, emit: Emit) -> Executable:

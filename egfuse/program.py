@@ -22,6 +22,7 @@ from egfuse.runtime.arrays import DLPACK
 from egfuse.runtime.arrays.library import device_name
 from egfuse.runtime.calls import MISS, miss, prepare
 from egfuse.runtime.executable import Executable, Kernel
+from egfuse.runtime.forks import holding_off_forks
 from egfuse.runtime.launchers import Call
 from egfuse.runtime.launchers.cuda import synchronize
 from egfuse.runtime.memo import Memo
@@ -166,7 +167,8 @@ class Program:
             home = self._home([*operands, *outputs])
             request, sizes = self._request(operands, home, bool(outputs))
             written = [*self.fusion.updates, *range(len(operands), len(operands) + len(outputs))]
-            call = prepare(self._executable(request), sizes, operands, home, outputs, written)
+            with holding_off_forks():
+                call = prepare(self._executable(request), sizes, operands, home, outputs, written)
             known = self._calls.keep(key, (call, request))
         call, self._shown = known
         return call

@@ -11,6 +11,7 @@ import egfuse as eg
 from egfuse.extract.dice import Dice
 from egfuse.pipeline import compile_with_dice
 from egfuse.runtime import driver
+from egfuse.runtime.compilers.llvm import compile_ptx
 
 X = np.arange(70, dtype=np.float32).reshape(7, 10)
 TARGETS = pytest.mark.parametrize("target", ["cpu", "sim"])
@@ -87,6 +88,8 @@ def test_bad_arguments_after_good_ones(arguments, cause):
         ({"without": ["nothing"]}, "nothing"),
         ({"without": 3}, "names of rules"),
         ({"rules": [len]}, "rule"),
+        ({"target": "sm_99", "emit": "ptx"}, "no architecture sm_99"),
+        ({"target": "sm_130"}, "no architecture sm_130"),
         ({"target": "sm_70"}, "sm_80 or later"),
     ],
 )
@@ -171,12 +174,13 @@ def test_bad_out(flips):
     assert (a == 1).all()
 
 
-@pytest.mark.parametrize(("target", "written_for"), [("sm_88", "sm_87"), ("sm_120", "sm_120"), ("sm_130", "sm_121")])
+@pytest.mark.parametrize(("target", "written_for"), [("sm_88", "sm_87"), ("sm_120", "sm_120")])
 def test_ptx_is_for_the_last_known_architecture(target, written_for, capfd):
     fusion = eg.Fusion()
     fusion.output(eg.sum(fusion.input((64, 100), eg.float32), axis=1))
     (kernel,) = eg.compile(fusion, target=target, emit="ptx").kernels
     assert f".target {written_for}\n" in kernel.source
+    assert ".target sm_121\n" in compile_ptx("", 130)  # for a GPU that is later than any we know
     assert not capfd.readouterr().err
 
 

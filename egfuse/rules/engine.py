@@ -7,6 +7,7 @@ it, which does not depend on the order of egglog's work. Importing egglog is slo
 from __future__ import annotations
 
 import ctypes
+import json
 import os
 import pickle
 import subprocess
@@ -14,6 +15,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Sequence
+from threading import get_native_id
 from typing import Any, NamedTuple
 
 CONSTRUCTORS = (  # a head, and how many operands it has
@@ -76,10 +78,16 @@ class Engine:
 
         self._bindings = bindings
         self._egraph = bindings.EGraph()
+        self._thread = get_native_id()
         self._numbers: dict[Query, int] = {}
         self._positions: dict[int, int] = {}
         self._relations: list[str] = []
         self._run(*_prelude())
+
+    def __del__(self) -> None:
+        """egglog complains when another thread frees an e-graph, and in a forked child freeing one waits for ever."""
+        if hasattr(self, "_thread") and self._thread != get_native_id():
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._egraph))
 
     def _run(self, *programs: str) -> None:
         for program in programs:  # parsing takes time quadratic in the length of the text
@@ -100,15 +108,20 @@ class Engine:
         rulesets = " ".join(f"query{number}" for number in self._positions)
         self._run("(push)", f"(unstable-combined-ruleset search merges {rulesets})")
 
-    def step(self, rows: Sequence[Row]) -> Step:
-        # A command costs 100 microseconds, and a line of a file one.
-        descriptor, path = tempfile.mkstemp(prefix="egfuse-", suffix=".tsv")
+    def _insert(self, rows: Sequence[Row]) -> None:
+        """A command costs 100 microseconds, and a line of a file one."""
         try:
-            with open(descriptor, "w") as file:
+            with tempfile.NamedTemporaryFile("w", prefix="egfuse-", suffix=".tsv") as file:
                 file.writelines("\t".join(map(str, row)) + "\n" for row in rows)
-            self._egraph.run_program(self._bindings.Input(self._bindings.RustSpan("egfuse", 0, 0), "Row", path))
-        finally:
-            os.unlink(path)
+                file.flush()
+                self._egraph.run_program(
+                    self._bindings.Input(self._bindings.RustSpan("egfuse", 0, 0), "Row", file.name)
+                )
+        except OSError:  # the disk is full or read-only
+            self._run(*(f"(Row {' '.join(map(json.dumps, row))})" for row in rows))
+
+    def step(self, rows: Sequence[Row]) -> Step:
+        self._insert(rows)
         self._run("(run-schedule (seq (run forget) (run load) (run search)))")
         tables, integer = self._egraph.freeze().functions, self._egraph.value_to_i64
 
@@ -128,7 +141,8 @@ class RemoteEngine:
     def __init__(self) -> None:
         program = "import sys; sys.path[:] = sys.argv[1:]; from egfuse.rules.engine import serve; serve()"
         command = [sys.executable, "-c", program, *sys.path]
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        # A session of its own keeps Ctrl-C from it.
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
 
     def _call(self, *request: Any) -> Any:
         assert self._process.stdin and self._process.stdout
@@ -184,8 +198,6 @@ def release(engine: Engine | RemoteEngine) -> None:
 def _after_fork() -> None:
     global _forked_after_egglog
     _forked_after_egglog = "egglog" in sys.modules
-    if isinstance(_idle.engine, Engine):  # freeing it, even at exit, waits for threads that the fork left behind
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(_idle.engine))
     _idle.engine = None
 
 

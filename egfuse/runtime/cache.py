@@ -6,9 +6,13 @@ a miss. It holds machine code, so an entry that another user could have written 
 
 import hashlib
 import os
+import stat
+import sys
 import tempfile
 from contextlib import suppress
 from functools import cache
+from importlib.metadata import distributions
+from itertools import islice
 from pathlib import Path
 
 import platformdirs
@@ -18,24 +22,31 @@ from egfuse.runtime.executable import Executable, decode, encode
 # Each of the 256 subfolders is bounded by itself, so that a write looks at few files.
 SHARD_BYTES = 4 << 20
 _CHECKSUM_BYTES = 32
+# Those that shape a plan, a constant or machine code. Their metadata is read, since a hit must not import them.
+_LIBRARIES = ("egglog", "llvmlite", "ml_dtypes", "numpy", "nvidia-cuda-nvrtc", "nvidia-nvvm")
+_PACKAGE = Path(__file__).parents[1]
 
 
 def folder() -> Path:
-    return Path(os.environ.get("EGFUSE_CACHE_DIR") or platformdirs.user_cache_dir("egfuse"))
+    return Path(os.path.expanduser(os.environ.get("EGFUSE_CACHE_DIR") or platformdirs.user_cache_dir("egfuse")))
 
 
 def key(*parts: str) -> str:
-    """The name of the entry for what `parts` describe, as compiled by this very code."""
-    return hashlib.sha256(ascii((_own_code(), parts)).encode()).hexdigest()
+    """The name of the entry for what `parts` describe, as compiled by this very code and these libraries."""
+    return hashlib.sha256(ascii((_compiler(), parts)).encode()).hexdigest()
 
 
 def read(name: str) -> Executable | None:
     try:
-        with _path(name).open("rb") as file:
-            status, checksum, data = os.fstat(file.fileno()), file.read(_CHECKSUM_BYTES), file.read()
-        if status.st_uid != os.geteuid() or status.st_mode & 0o022 or checksum != _checksum(name, data):
-            return None
+        # Opening a pipe that has taken an entry's name would wait for ever.
+        with open(_path(name), "rb", opener=lambda path, flags: os.open(path, flags | os.O_NONBLOCK)) as file:
+            status = os.fstat(file.fileno())
+            if not stat.S_ISREG(status.st_mode) or status.st_uid != os.geteuid() or status.st_mode & 0o022:
+                return None
+            checksum, data = file.read(_CHECKSUM_BYTES), file.read()
     except OSError:
+        return None
+    if checksum != _checksum(name, data):
         return None
     with suppress(OSError):
         os.utime(_path(name))  # the least recently used go first
@@ -71,7 +82,11 @@ def _checksum(name: str, data: bytes) -> bytes:
 
 
 def _trim(newest: Path) -> None:
-    others = [(path.stat(), path) for path in newest.parent.glob("*.egfuse") if path != newest]
+    """A draft that a killed process has left behind goes like any entry."""
+    others = []
+    for path in newest.parent.glob("*.egfuse"):
+        with suppress(FileNotFoundError):  # another process may drop or rename a file at any time
+            others += [(path.lstat(), path)] if path != newest else []
     used = newest.stat().st_size
     for status, path in sorted(others, key=lambda other: -other[0].st_mtime_ns):
         used += status.st_size
@@ -80,8 +95,12 @@ def _trim(newest: Path) -> None:
 
 
 @cache
-def _own_code() -> str:
-    digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
-        digest.update(path.read_bytes())
+def _compiler() -> str:
+    versions = [(name, found.version) for name in _LIBRARIES for found in islice(distributions(name=name), 1)]
+    digest = hashlib.sha256(ascii((sys.version_info[:2], versions)).encode())
+    for parent, folders, files in os.walk(_PACKAGE):
+        folders[:] = sorted(set(folders) - {"__pycache__"})
+        for path in (Path(parent, name) for name in sorted(files)):
+            with suppress(FileNotFoundError):  # an editor's own files come and go
+                digest.update(bytes(path.relative_to(_PACKAGE)) + b"\0" + path.read_bytes() + b"\0")
     return digest.hexdigest()

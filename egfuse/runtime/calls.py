@@ -9,9 +9,10 @@ For one tensor, one kernel and one result the function is:
             p0 = c3(a0)
             if p0 & 15 != c4 or not p0: return MISS
         except Exception: return MISS
-        b1 = c5()
-        q1 = c6(b1)
-        c7(state, p0, q1)
+        try: b1 = c5()
+        except Exception as error: raise c6(error) from None
+        q1 = c7(b1)
+        c8(state, p0, q1)
         return b1
 
 Its text holds nothing of the user's, and no size: those are among the constants, so the text is compiled once.
@@ -31,7 +32,7 @@ from egfuse.runtime import driver, scalars
 from egfuse.runtime.arguments import ALIGNMENT, Home, Operand
 from egfuse.runtime.arrays import DLPACK, NUMPY
 from egfuse.runtime.arrays.dlpack import STREAM
-from egfuse.runtime.arrays.library import Description, Library, NativeLibrary
+from egfuse.runtime.arrays.library import Description, Library, NativeLibrary, allocation_failure
 from egfuse.runtime.destinations import Overlaps
 from egfuse.runtime.executable import Executable
 from egfuse.runtime.launchers import Body, Call, Launcher
@@ -85,9 +86,11 @@ class _Writer:
         if any(self.size(kernel.blocks) > _MAX_BLOCKS for kernel in kernels):
             raise Error(f"the arguments are too large: a kernel would need more than {_MAX_BLOCKS} blocks")
         last_use = {argument: step for step, kernel in enumerate(kernels) for argument in kernel.arguments}
-        for kernel in kernels:  # a scalar that does not fit must raise before anything is launched
+        # A scalar may not fit, and memory may run out. Neither must come to light after an argument has been changed.
+        changes_arguments = any(position < len(self.operands) - len(self.outputs) for position in updated)
+        for kernel in kernels:
             for argument in kernel.arguments:
-                if isinstance(argument, Buffer) and argument.role == "scalar":
+                if isinstance(argument, Buffer) and (changes_arguments or argument.role == "scalar"):
                     self.value(argument)
         for step, kernel in enumerate(kernels):
             values = [self.value(argument) for argument in kernel.arguments]
@@ -164,7 +167,10 @@ class _Writer:
                 array, value = f"a{position}", f"p{position}"
             case _:
                 library, wanted = self.allocation(argument)
-                self.lines.append(f"{array} = {self.constant(library.allocator(wanted, self.home.like))}()")
+                allocate = self.constant(library.allocator(wanted, self.home.like))
+                failure = self.constant(partial(allocation_failure, self.describe(argument)))
+                self.lines.append(f"try: {array} = {allocate}()")
+                self.lines.append(f"except Exception as error: raise {failure}(error) from None")
                 self.lines.append(f"{value} = {self.constant(library.address)}({array})")
                 if lead := self.lead(argument):
                     self.lines.append(f"{value} += {self.constant(lead)}")
@@ -221,7 +227,7 @@ def _factory(constants: int, lines: tuple[str, ...]) -> Callable[..., Body]:
         *(f"        {line}" for line in lines),
         "    return body",
     ]
-    namespace: dict[str, Any] = {"MISS": MISS}
+    namespace: dict[str, Any] = {"MISS": MISS, "__name__": __name__}
     exec(compile("\n".join(text), "<egfuse call>", "exec"), namespace)
     factory: Callable[..., Body] = namespace["factory"]
     return factory

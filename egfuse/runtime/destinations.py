@@ -6,7 +6,6 @@ reason, an argument that overlaps an updated one is copied first.
 """
 
 from collections.abc import Collection, Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from itertools import combinations
 from types import SimpleNamespace
@@ -19,7 +18,7 @@ from egfuse.graph.extents import overlaps
 from egfuse.runtime import driver
 from egfuse.runtime.arguments import ALIGNMENT, Operand
 from egfuse.runtime.arrays import DEVICE
-from egfuse.runtime.arrays.library import Description, NativeLibrary, row_major
+from egfuse.runtime.arrays.library import Description, NativeLibrary, allocation_failure, row_major
 from egfuse.runtime.transfer import overwrite, to_numpy
 
 _OVERLAP_WORK: Any = 10_000  # candidate solutions; the problem is NP-complete
@@ -107,8 +106,12 @@ def drafts(outputs: Sequence[Operand]) -> list[Operand]:
     for output in outputs:
         assert output.library is not None
         found = output.describe()
-        with nullcontext() if found.gpu is None else driver.on_gpu(found.gpu):
-            array = output.library.allocator(replace(found, strides=row_major(found.shape)), output.value)()
+        wanted = replace(found, strides=row_major(found.shape))
+        with driver.on_device(found.gpu):
+            try:
+                array = output.library.allocator(wanted, output.value)()
+            except Exception as error:
+                raise allocation_failure(wanted, error) from None
         made.append(Operand(output.name, array))
     return made
 
@@ -118,8 +121,7 @@ def copy(sources: Sequence[Operand], outputs: Sequence[Operand]) -> None:
         if output.library is DEVICE:
             overwrite(output.value, to_numpy(source.value))
             continue
-        gpu = output.describe().gpu
-        with nullcontext() if gpu is None else driver.on_gpu(gpu):
+        with driver.on_device(output.describe().gpu):
             output.value[...] = source.value
 
 

@@ -1,18 +1,42 @@
 """The CUDA driver: its errors, its devices and their primary contexts."""
 
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from importlib import import_module
 from typing import Any
 
 from egfuse.extract.machine import Machine, gpu
 from egfuse.graph.errors import Error
+from egfuse.runtime.forks import holding_off_forks
+
+_FORKED = "CUDA cannot be used in a child forked after its parent used it: start processes with 'spawn'"
+_is_inherited = False
+
+
+def api() -> Any:
+    """`cuda.bindings.driver`, initialised."""
+    if _is_inherited:
+        raise Error(_FORKED)
+    return _initialised()
+
+
+def is_inherited() -> bool:
+    return _is_inherited
+
+
+def _in_child() -> None:
+    global _is_inherited
+    _is_inherited = _initialised.cache_info().currsize > 0
+
+
+os.register_at_fork(after_in_child=_in_child)
 
 
 @cache
-def api() -> Any:
-    """`cuda.bindings.driver`, initialised."""
+@holding_off_forks()
+def _initialised() -> Any:
     try:
         driver = import_module("cuda.bindings.driver")
     except ImportError as error:
@@ -22,12 +46,12 @@ def api() -> Any:
     except RuntimeError as error:
         raise Error(f"there is no GPU to run on: the CUDA driver did not load ({error})") from error
     if status:
-        raise Error(f"there is no GPU to run on: cuInit failed with {status.name}")
+        raise Error(f"there is no GPU to run on: {failure('cuInit', status)}")
     return driver
 
 
 def failure(function: str, status: Any) -> Error:
-    forked = " (CUDA cannot be used in a forked child)" * (status.name == "CUDA_ERROR_NOT_INITIALIZED")
+    forked = f" ({_FORKED})" * (status.name == "CUDA_ERROR_NOT_INITIALIZED")
     return Error(f"{function} failed with {status.name}{forked}")
 
 
@@ -85,6 +109,10 @@ def on_gpu(ordinal: int) -> Iterator[None]:
         yield
     finally:
         call("cuCtxPopCurrent")
+
+
+def on_device(gpu: int | None) -> AbstractContextManager[None]:
+    return nullcontext() if gpu is None else on_gpu(gpu)
 
 
 @contextmanager

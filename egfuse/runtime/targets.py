@@ -11,10 +11,11 @@ from egfuse.extract.machine import SIMULATED, Machine, gpu, host_cpu
 from egfuse.graph.errors import Error
 from egfuse.runtime import driver
 from egfuse.runtime.executable import Binary
-from egfuse.runtime.parallel import map_distinct
+from egfuse.runtime.parallel import interruptible, map_distinct
 
 Emit = Literal["cuda", "ptx"]
-_OLDEST = 80
+# Those of CUDA 13.0. A GPU that is in the machine may be a later one.
+_ARCHITECTURES = (80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121)
 
 
 @dataclass(frozen=True)
@@ -50,12 +51,15 @@ def target_named(name: str, ordinal: int | None = None) -> Target:
         case _:
             capability = int(name.removeprefix("sm_"))
             machine, ordinal = gpu(capability), None
-    if capability < _OLDEST:
-        raise Error(f"egfuse needs a GPU of sm_{_OLDEST} or later, and the target is sm_{capability}")
+    if capability < _ARCHITECTURES[0]:
+        raise Error(f"egfuse needs a GPU of sm_{_ARCHITECTURES[0]} or later, and the target is sm_{capability}")
+    if ordinal is None and capability not in _ARCHITECTURES:
+        raise Error(f"there is no architecture {name}; there are {', '.join(f'sm_{n}' for n in _ARCHITECTURES)}")
     return Target(machine, capability, ordinal=ordinal)
 
 
 @cache
+@interruptible
 def _host() -> Target:
     from egfuse.runtime.compilers.llvm import host
 
@@ -80,7 +84,8 @@ def build(kernels: Sequence[ir.Kernel], target: Target, emit: Emit) -> list[tupl
     ]
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=256)
+@interruptible
 def _compile(text: str, capability: int | None, emit: Emit, simulated: bool) -> tuple[str, bytes]:
     """The source that users see, and the image. A compiler takes long to import, so none is before it is needed."""
     if capability is not None and emit == "cuda":

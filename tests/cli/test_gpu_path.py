@@ -12,7 +12,7 @@ import egfuse as eg
 from egfuse.cli import main
 from egfuse.runtime import driver
 from egfuse.runtime.arrays import device
-from egfuse.runtime.launchers import cuda, faults
+from egfuse.runtime.launchers import cuda, faults, modules
 from egfuse.runtime.transfer import to_gpu, to_numpy
 from tests.conftest import has_gpu
 from tests.runtime.test_cuda_launcher import OK, Driver
@@ -42,8 +42,16 @@ class Gpu(Driver):
     @like_the_real_one
     def cuMemAlloc(self, size):
         assert size > 0
+        if size + sum(block.size for block in self.blocks) > self.room:
+            return bindings.CUresult.CUDA_ERROR_OUT_OF_MEMORY, None
         self.blocks.append(np.empty(size, np.uint8))
         return OK, bindings.CUdeviceptr(self.blocks[-1].ctypes.data)
+
+    @like_the_real_one
+    def cuMemFree(self, address):
+        assert self.waited
+        self.blocks = [block for block in self.blocks if block.ctypes.data != address]
+        return (OK,)
 
     @like_the_real_one
     def cuMemcpyHtoD(self, target, source, size):
@@ -101,7 +109,7 @@ class Gpu(Driver):
 def gpu(monkeypatch):
     fake = Gpu()
     monkeypatch.setattr(driver, "api", lambda: fake)
-    monkeypatch.setattr(cuda, "_FUNCTIONS", {})
+    monkeypatch.setattr(cuda, "MODULES", modules.Modules())
     monkeypatch.setattr(cuda, "FAULTS", faults.Faults())
     monkeypatch.setattr(device, "_SPARE", device.defaultdict(list))
     monkeypatch.setitem(sys.modules, "cupy", None)
@@ -136,6 +144,15 @@ def test_a_wrong_kernel_fails(gpu, negation, capsys):
     gpu.sign = 1
     assert main(["run", negation]) == 1
     assert capsys.readouterr().err.startswith("egfuse: wrong: output 'out0' is outside its bounds in 64 of 64")
+
+
+def test_spare_memory_is_given_back_before_running_out_is_an_error(gpu):
+    f, x, gpu.room = eg.jit(lambda x: -x), to_gpu(np.ones(64, np.float32), 0), 600
+    other = to_gpu(np.ones(80, np.float32), 0)
+    with pytest.raises(eg.Error, match=r"cannot allocate 256 bytes on cuda:0.*OUT_OF_MEMORY"):
+        f(x)
+    del other
+    assert (to_numpy(f(x)) == -1).all()
 
 
 def test_arrays_keep_their_strides_and_their_memory(gpu):

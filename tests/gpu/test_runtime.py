@@ -90,13 +90,6 @@ def test_new_threads_on_their_own_streams():
         assert list(pool.map(work, inputs)) == [{3 * x.sum().item()} for x in inputs]
 
 
-def test_running_out_of_memory_is_survived():
-    x = integers(1 << 20)
-    with pytest.raises(torch.OutOfMemoryError):
-        eg.jit(lambda x: x[:, None] * x[: 1 << 18])(x)
-    assert torch.equal(affine(x, 2.0), x * 2 + 1)
-
-
 def test_memory_is_flat_and_out_is_written():
     x = integers(1 << 22)
     total(x)

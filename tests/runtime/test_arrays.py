@@ -149,3 +149,12 @@ def test_a_library_that_narrows_a_result_is_not_overrun():
 def test_libraries_mix_on_the_cpu():
     total, view = eg.jit(lambda x, y: (x + y, y.T))(torch.from_numpy(X), X)
     assert torch.equal(total, torch.from_numpy(2 * X)) and torch.equal(view, torch.from_numpy(X.T))
+
+
+@pytest.mark.parametrize(("make", "kind"), [(np.asarray, MemoryError), (torch.from_numpy, RuntimeError)])
+def test_a_result_too_large_for_memory_is_an_error(make, kind):
+    x, fusion = make(np.ones(9, np.float32)), eg.Fusion()
+    fusion.output(-fusion.input(9, eg.float32), strides=(1 << 54,))  # beyond any address space
+    with pytest.raises(eg.Error, match=r"cannot allocate [\d,]+ bytes on cpu for float32\[9\]") as caught:
+        eg.compile(fusion)(x)
+    assert isinstance(caught.value, kind) and double(x)[0] == 2

@@ -1,7 +1,9 @@
-import errno
+import json
 import os
+import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +12,11 @@ import pytest
 import egfuse as eg
 from egfuse.extract.buffers import Buffer, Result
 from egfuse.graph.index import Symbol, minimum
-from egfuse.runtime import cache
+from egfuse.runtime import cache, targets
+from egfuse.runtime.compilers import llvm
 from egfuse.runtime.executable import Binary, Executable, Kernel, encode
+from tests.processes import finish, run, start
+from tests.runtime import scenarios
 
 
 @pytest.fixture(autouse=True)
@@ -37,16 +42,6 @@ def test_an_executable_comes_back_whole(folder):
     assert all(not path.stat().st_mode & 0o077 for path in (folder, *folder.rglob("*")))
 
 
-@pytest.mark.parametrize("damage", [lambda d: b"", lambda d: d[:-1], lambda d: d.replace(b"128", b"256")])
-def test_a_damaged_entry_is_a_miss_and_is_replaced(damage):
-    cache.write(KEY, EXECUTABLE)
-    (path,) = cache.entries()
-    path.write_bytes(damage(path.read_bytes()))
-    assert cache.read(KEY) is None
-    cache.write(KEY, EXECUTABLE)
-    assert cache.read(KEY) is not None
-
-
 def test_an_entry_that_was_renamed_or_that_others_may_write_is_a_miss():
     cache.write(KEY, EXECUTABLE)
     (path,) = cache.entries()
@@ -57,13 +52,79 @@ def test_an_entry_that_was_renamed_or_that_others_may_write_is_a_miss():
     assert cache.read("ab" + "cd" * 31) is None
 
 
-def test_a_full_disk_leaves_nothing_behind(monkeypatch):
-    def fail(*_):
-        raise OSError(errno.ENOSPC, "No space left on device")
+def test_a_program_is_right_after_any_change_to_its_entry():
+    scenarios.compile_and_check(2)
+    (path,) = cache.entries()
+    whole, name = path.read_bytes(), path.parent.name + path.stem
+    for position in range(0, len(whole), 97):
+        for damaged in (whole[:position], whole[:position] + bytes([whole[position] ^ 1]) + whole[position + 1 :]):
+            path.write_bytes(damaged)
+            assert cache.read(name) is None
+    path.unlink()
+    os.mkfifo(path, 0o600)
+    scenarios.compile_and_check(2)
+    assert path.read_bytes() == whole and json.loads(whole[32:])
 
-    monkeypatch.setattr(os, "replace", fail)
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+def test_an_entry_of_another_user_is_a_miss():
     cache.write(KEY, EXECUTABLE)
-    assert cache.entries() == [] and cache.read(KEY) is None
+    os.chown(*cache.entries(), 12345, -1)
+    assert cache.read(KEY) is None
+
+
+def test_a_kill_in_the_middle_of_a_write_leaves_a_draft_that_is_never_read(monkeypatch):
+    finish(start(scenarios.die_while_writing), status=-signal.SIGKILL)
+    (draft,) = cache.entries()
+    assert draft.stat().st_size == 1000
+    scenarios.compile_and_check(2)
+    assert len(cache.entries()) == 2
+    monkeypatch.setattr(cache, "SHARD_BYTES", 0)
+    cache.write(draft.parent.name * 32, EXECUTABLE)
+    assert not draft.exists()
+
+
+def test_programs_run_on_a_full_disk_and_leave_nothing_behind(tmp_path):
+    run(scenarios.with_no_room, TMPDIR=str(tmp_path))
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+
+
+def test_a_read_only_folder_is_read_and_programs_run(folder):
+    scenarios.compile_and_check(2)
+    for path in (*folder.iterdir(), folder):
+        path.chmod(0o500)
+    assert run(scenarios.with_no_right_to_write) == "right\n" and len(cache.entries()) == 1
+
+
+@pytest.mark.parametrize(("processes", "programs"), [(3, 3), pytest.param(8, 40, marks=pytest.mark.slow)])
+def test_processes_fill_one_cache_at_once(processes, programs):
+    for process in [start(scenarios.fill_the_cache, number // 2, programs) for number in range(processes)]:
+        finish(process)
+    assert len(cache.entries()) == programs
+    assert all(cache.read(path.parent.name + path.stem) for path in cache.entries())
+
+
+def test_every_file_of_the_package_and_each_library_is_in_the_key(tmp_path, monkeypatch):
+    def change(name, text):
+        (path := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+        return cache._compiler.__wrapped__()
+
+    monkeypatch.setattr(cache, "_PACKAGE", tmp_path / "package")
+    keys = [change("package/a.py", "1"), change("package/a.py", "2"), change("package/deep/b.ll", "3")]
+    for library in ("llvmlite", "nvidia_cuda_nvrtc"):
+        monkeypatch.syspath_prepend(tmp_path / library)
+        keys.append(change(f"{library}/{library}-99.dist-info/METADATA", "Version: 99"))
+    assert len(set(keys)) == len(keys) and change("package/__pycache__/a.pyc", "4") == keys[-1]
+
+
+def test_code_for_one_processor_is_not_given_to_another(monkeypatch):
+    scenarios.compile_and_check(2)
+    here = targets._host()
+    assert llvm.host().name in here.processor and llvm.host().features in here.processor
+    monkeypatch.setattr(targets, "_host", lambda: replace(here, processor=here.processor + "+newer"))
+    scenarios.compile_and_check(2)
+    assert len(cache.entries()) == 2
 
 
 def test_programs_run_where_the_folder_cannot_be_made(folder):
@@ -104,9 +165,9 @@ print(eg.compile(fusion)(np.ones((3, 8), np.int32)).tolist(), "egglog" in sys.mo
 
 
 def test_a_hit_imports_no_compiler():
-    def run():
+    def printed():
         root = Path(eg.__file__).parents[1]
         return subprocess.run([sys.executable, "-c", SCRIPT], cwd=root, capture_output=True, text=True, check=True)
 
-    assert run().stdout == "True True True False\n[8, 8, 8] True\n"
-    assert run().stdout == "False False False False\n[8, 8, 8] False\n"
+    assert printed().stdout == "True True True False\n[8, 8, 8] True\n"
+    assert printed().stdout == "False False False False\n[8, 8, 8] False\n"

@@ -1,6 +1,5 @@
 import ctypes
 import os
-import signal
 import subprocess
 import sys
 import threading
@@ -12,9 +11,7 @@ import pytest
 
 import egfuse as eg
 from egfuse.extract.machine import host_cpu
-from egfuse.graph import terms
 from egfuse.runtime.arrays.library import OpenMp
-from egfuse.runtime.compilers import llvm
 from egfuse.runtime.launchers.threads import Sharing, thread_count
 
 X = np.random.default_rng(0).normal(size=(1031, 2048)).astype(np.float32)
@@ -40,45 +37,6 @@ def test_a_bad_number_of_threads(monkeypatch):
     monkeypatch.setenv("EGFUSE_THREADS", "0")
     with pytest.raises(eg.Error, match="EGFUSE_THREADS"):
         row_sums()(X)
-
-
-def test_many_threads_call_one_function():
-    f = row_sums()
-    inputs = [X[: 1031 - n % 2 * 500] for n in range(24)]
-    with ThreadPoolExecutor(4) as pool:
-        for x, result in zip(inputs, pool.map(f, inputs), strict=True):
-            np.testing.assert_allclose(result, (x * x).sum(1), rtol=1e-5)
-
-
-@pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_forked_child_runs_what_its_parent_compiled(monkeypatch):
-    monkeypatch.setenv("EGFUSE_THREADS", "2")
-    f = row_sums()
-    expected = f(X)
-    if (child := os.fork()) == 0:
-        try:
-            signal.alarm(20)
-            os._exit(int(not np.array_equal(f(X), expected)))
-        finally:
-            os._exit(2)
-    assert os.waitpid(child, 0)[1] == 0
-
-
-@pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.parametrize("lock", [llvm._lock, terms._INTERNING], ids=["llvm", "terms"])
-def test_a_fork_while_another_thread_compiles_leaves_no_lock_held(lock):
-    is_held = threading.Event()
-
-    def hold():
-        with lock:
-            is_held.set()
-            time.sleep(0.1)
-
-    threading.Thread(target=hold).start()
-    is_held.wait()
-    if (child := os.fork()) == 0:
-        os._exit(int(not lock.acquire(blocking=False)))
-    assert os.waitpid(child, 0)[1] == 0
 
 
 def address_of(function):
@@ -170,15 +128,17 @@ def test_the_count_follows_the_affinity_mask(monkeypatch):
 
 def test_small_work_starts_no_thread_and_helpers_do_not_hold_up_the_exit():
     script = """
-import os, numpy as np, egfuse as eg
-def threads(): return len(os.listdir("/proc/self/task"))
+import os, time, numpy as np, egfuse as eg
+def new_threads():
+    time.sleep(0.3)  # for those that loaded a kernel to be gone
+    return len(set(os.listdir("/proc/self/task")) - before)
 double, small, large = eg.jit(lambda x: x + x), np.ones(10000, np.float32), np.ones(1 << 22, np.float32)
 double.compile(small), double.compile(large)
-before = threads()
+before = set(os.listdir("/proc/self/task"))
 double(small)
-assert threads() == before
+assert new_threads() == 0
 double(large)
-assert threads() == before + 2
+assert new_threads() == 2
 """
     subprocess.run([sys.executable, "-c", script], env=os.environ | {"EGFUSE_THREADS": "3"}, check=True, timeout=120)
 

@@ -1,11 +1,17 @@
 """The CUDA launcher against a driver that records its calls, and a CuPy whose memory is the host's."""
 
 import ctypes
+import functools
+import gc
+import math
+import os
+import pickle
 import struct
 import sys
 import threading
 import types
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -19,9 +25,9 @@ from egfuse.runtime import arrays, driver
 from egfuse.runtime.arguments import Operand, home_of
 from egfuse.runtime.calls import MISS, prepare
 from egfuse.runtime.executable import Binary, Executable, Kernel
-from egfuse.runtime.launchers import cuda, faults
+from egfuse.runtime.launchers import cuda, faults, modules
 
-OK = bindings.CUresult.CUDA_SUCCESS
+OK, API = bindings.CUresult.CUDA_SUCCESS, driver.api
 H100 = {
     "COMPUTE_CAPABILITY_MAJOR": 9,
     "COMPUTE_CAPABILITY_MINOR": 0,
@@ -44,7 +50,7 @@ class Driver:
 
     def __init__(self):
         self.thread, self.launches, self.loads, self.attributes, self.waits = Thread(), [], [], {}, 0
-        self.launch_status, self.live = OK, weakref.WeakSet()
+        self.launch_status, self.live, self.unloads, self.room = OK, weakref.WeakSet(), [], 1 << 30
 
     def __getattr__(self, name):
         assert not name.startswith("cu"), f"{name} is not expected"
@@ -86,10 +92,21 @@ class Driver:
     def cuModuleLoadData(self, image):
         assert self.thread.mode.name.endswith("RELAXED")
         self.loads.append(image)
-        return OK, self.context()
+        return OK, (self.context(), image)
 
     def cuModuleGetFunction(self, module, name):
-        return OK, (module, name.decode())
+        return OK, (module[0], name.decode())
+
+    def cuModuleUnload(self, module):
+        assert module[0] == self.context() and self.waits > len(self.unloads)
+        self.unloads.append(module[1].decode())
+        return (OK,)
+
+    def cuStreamIsCapturing(self, stream):
+        return OK, bindings.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
+
+    def cuStreamSynchronize(self, stream):
+        return self.cuCtxSynchronize()
 
     def cuFuncSetAttribute(self, function, which, value):
         self.attributes[which.name.removeprefix("CU_FUNC_ATTRIBUTE_")] = value
@@ -112,12 +129,19 @@ class Driver:
         return (self.launch_status,)
 
 
+class OutOfMemoryError(MemoryError):
+    def __init__(self, size, total):
+        super().__init__(f"{size} bytes of {total}")
+
+
 @pytest.fixture
 def gpu(monkeypatch):
     fake = Driver()
 
     class ndarray:
         def __init__(self, shape, dtype, device=None):
+            if (size := math.prod(shape) * np.dtype(dtype).itemsize) > fake.room:
+                raise OutOfMemoryError(size, fake.room)
             self.host = np.empty(shape, dtype)
             self.shape, self.dtype, self.strides = shape, self.host.dtype, self.host.strides
             self.itemsize = self.host.itemsize
@@ -130,7 +154,7 @@ def gpu(monkeypatch):
     cupy.cuda = SimpleNamespace(get_current_stream=lambda: SimpleNamespace(ptr=fake.thread.stream))
     monkeypatch.setitem(sys.modules, "cupy", cupy)
     monkeypatch.setattr(driver, "api", lambda: fake)
-    monkeypatch.setattr(cuda, "_FUNCTIONS", {})
+    monkeypatch.setattr(cuda, "MODULES", modules.Modules())
     monkeypatch.setattr(cuda, "FAULTS", faults.Faults())
 
     def forget():
@@ -229,6 +253,87 @@ def test_a_failed_check_raises_once_at_any_later_call_or_at_synchronize(gpu):
             later()
         later()
     assert gpu.waits == 2
+
+
+def test_a_failed_check_is_raised_in_the_thread_that_caused_it(gpu):
+    x = gpu.array((8,), np.float32, 0)
+    call = call_for(x, kernel("k", X, Y, FAULTS), checks=("first", "second"))
+
+    def fail():
+        call((x, 1.0))
+        ctypes.c_int32.from_address(gpu.launches[-1].words[2]).value = 1
+
+    def raises(later, *arguments):
+        with pytest.raises(eg.Error, match=r"GPU: first$"):
+            later(*arguments)
+        later(*arguments)
+
+    with ThreadPoolExecutor(1) as other:
+        other.submit(fail).result()
+        call((x, 1.0))
+        other.submit(raises, call, (x, 1.0)).result()
+        other.submit(fail).result()
+        raises(eg.synchronize)
+        other.submit(raises, eg.synchronize).result()
+        other.submit(fail).result()
+    raises(call, (x, 1.0))  # that thread has ended
+
+
+@pytest.mark.parametrize("role", ["output", "scratch"])
+def test_running_out_of_memory_is_an_error_of_both_libraries(gpu, role):
+    x, scratch = gpu.array((1000,), np.float32, 0), Buffer("a", "scratch", eg.float64, (N,), (1,))
+    call = call_for(x, kernel("k", X, Y), kernel("k", Y, scratch))
+    gpu.room, size = (3999, "4,000") if role == "output" else (4000, "8,000")
+    with pytest.raises(eg.Error, match=rf"{size} bytes on cuda:0 .* at test_cuda_launcher.py:\d+: .* of") as caught:
+        call((x, 1.0))
+    assert isinstance(caught.value, OutOfMemoryError) and pickle.loads(pickle.dumps(caught.value)).args
+    del caught
+    gc.collect()
+    gpu.room = 8000
+    assert len(gpu.live) == 1 and call((x, 1.0)).shape == (1000,) and gpu.thread.contexts == []
+
+
+def test_no_argument_is_changed_by_a_call_that_runs_out_of_memory(gpu):
+    operands = [Operand("x", x := gpu.array((8,), np.float32, 0))]
+    executable = Executable((X, Y), (kernel("update", X), kernel("k", X, Y)), (Result(Y, (N,), (1,)),), ())
+    call, gpu.room = prepare(executable, {"n": 8}, operands, home_of(operands, True), (), updated=[0]), 0
+    with pytest.raises(eg.Error, match="cannot allocate"):
+        call((x,))
+    assert not gpu.launches
+
+
+def test_kernels_are_unloaded_unless_they_are_recent_in_use_or_may_be_in_a_graph(gpu, monkeypatch):
+    monkeypatch.setattr(cuda, "MODULES", modules.Modules(recent=2))
+    x = gpu.array((8,), np.float32, 0)
+    in_use, gpu.thread.stream = call_for(x, kernel("in use", X, Y)), 77
+    call_for(x, kernel("captured", X, Y))((x, 1.0))
+    gpu.thread.stream = 0
+    for name in "abcd":
+        call_for(x, kernel(name, X, Y))((x, 1.0))
+    gpu.thread.stream = 77
+    call_for(x, kernel("d", X, Y))
+    assert gpu.unloads == ["a"]
+    gpu.thread.stream = 0
+    call_for(x, kernel("a", X, Y))((x, 1.0))
+    assert gpu.unloads == ["a", "b"] and gpu.loads[2:] == [b"a", b"b", b"c", b"d", b"a"] and in_use((x, 1.0))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_forked_after_cuda_was_used_is_told_so(gpu, monkeypatch):
+    monkeypatch.setattr(driver, "api", API)
+    monkeypatch.setattr(driver, "_initialised", functools.cache(lambda: gpu))
+    monkeypatch.setattr(cuda, "FAULTS", faults.FAULTS)
+    x = gpu.array((8,), np.float32, 0)
+    call = call_for(x, kernel("k", X, Y))
+    if (child := os.fork()) == 0:
+        try:
+            for use in (lambda: call((x, 1.0)), lambda: call_for(x, kernel("new", X, Y)), eg.synchronize):
+                with pytest.raises(eg.Error, match=r"forked.*spawn"):
+                    use()
+            os._exit(int(driver.has_gpu()))
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0 and call((x, 1.0))
 
 
 def test_threads_do_not_share_parameters(gpu):

@@ -9,11 +9,13 @@ from egfuse.runtime.arrays.device import Device, DeviceArray
 from egfuse.runtime.arrays.dlpack import DLPack
 from egfuse.runtime.arrays.library import Library, NativeLibrary
 from egfuse.runtime.arrays.numpy import NumPy
+from egfuse.runtime.forks import holding_off_forks
 
 NUMPY, DLPACK, DEVICE = NumPy(), DLPack(), Device()
 
 
 @cache
+@holding_off_forks()
 def torch_library() -> NativeLibrary:
     from egfuse.runtime.arrays.torch import Torch
 
@@ -21,6 +23,7 @@ def torch_library() -> NativeLibrary:
 
 
 @cache
+@holding_off_forks()
 def cupy_library() -> NativeLibrary:
     from egfuse.runtime.arrays.cupy import CuPy
 

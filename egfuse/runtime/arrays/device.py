@@ -1,15 +1,17 @@
 """GPU arrays that need no library but the driver, so that the command line can run without PyTorch or CuPy.
 
 All work on them is on one stream. So memory that is let go may be handed out again at once, and a warm call asks the
-driver for none.
+driver for none. It goes back to the driver when that has no more.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from dataclasses import dataclass
 from operator import attrgetter
 
 from egfuse.graph.dtypes import DType
+from egfuse.graph.errors import Error
 from egfuse.runtime import driver
 from egfuse.runtime.arrays.dlpack import STREAM
 from egfuse.runtime.arrays.library import Array, Description, NativeLibrary
@@ -22,12 +24,26 @@ class Memory:
 
     def __init__(self, gpu: int, size: int) -> None:
         spare = _SPARE[gpu, size]
-        self.address = spare.pop() if spare else int(driver.call("cuMemAlloc", max(size, 1)))
+        try:
+            self.address = spare.pop()
+        except IndexError:
+            self.address = _allocate(gpu, size)
         self._spare = spare
 
     def __del__(self) -> None:
         if hasattr(self, "_spare"):
             self._spare.append(self.address)
+
+
+def _allocate(gpu: int, size: int) -> int:
+    with suppress(Error):
+        return int(driver.call("cuMemAlloc", max(size, 1)))
+    driver.call("cuStreamSynchronize", STREAM)  # kernels may still be using what is spare
+    for (owner, _), spare in list(_SPARE.items()):
+        with suppress(IndexError):
+            while owner == gpu:
+                driver.call("cuMemFree", spare.pop())
+    return int(driver.call("cuMemAlloc", max(size, 1)))
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,11 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeAlias
 
 from egfuse.graph.dtypes import DTYPES, DType
-from egfuse.graph.errors import Error
+from egfuse.graph.errors import Error, user_line
 
 Array: TypeAlias = Any
 Ints: TypeAlias = tuple[int, ...]
@@ -90,6 +91,24 @@ class NativeLibrary(Library):
     def stream(self, gpu: int) -> Callable[[], int]:
         """Gives the caller's current stream. It runs in the GPU's context."""
         raise NotImplementedError
+
+
+def allocation_failure(wanted: Description, error: Exception) -> Error:
+    """It is of the library's own class too, so that code which handles that library's lack of memory handles ours."""
+    size = wanted.span * wanted.dtype.itemsize
+    kind = next(kind for kind in type(error).__mro__ if not kind.__name__.startswith("_"))
+    return _error_that_is(kind)(
+        f"cannot allocate {size:,} bytes on {device_name(wanted.gpu)} for {wanted.dtype}{list(wanted.shape)}, "
+        f"in the call at {user_line()}: {error}"
+    )
+
+
+@cache
+def _error_that_is(kind: type) -> type[Error]:
+    if issubclass(Error, kind) or issubclass(kind, Error):
+        return Error
+    methods = {"__init__": Exception.__init__, "__reduce__": lambda self: (Error, self.args), "__module__": "egfuse"}
+    return type(kind.__name__, (Error, kind), methods)
 
 
 def row_major(shape: Ints) -> Ints:

@@ -1,8 +1,8 @@
 """LLVM IR to PTX or to the CPU's object code, and object code into this process, by llvmlite."""
 
 import itertools
-import os
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,6 +13,7 @@ from typing import Any
 from llvmlite import binding
 
 from egfuse.graph.errors import Error
+from egfuse.runtime.parallel import interruptible, stop_if_abandoned
 
 _PTX_TRIPLE = "nvptx64-nvidia-cuda"
 # The architectures that PTX is written for, each with the first PTX ISA that has all we use. CUDA 13.0 takes up to 9.0.
@@ -21,8 +22,8 @@ _PTX_VERSIONS = {80: 81, 86: 81, 87: 81, 89: 81, 90: 81, 100: 87, 103: 88, 110: 
 
 _lock = threading.RLock()  # target machines and the JIT are shared; llvmlite runs one call at a time in any case
 _library_numbers = itertools.count()
-# A fork waits for a compilation on another thread, or the child would inherit a lock that nobody will release.
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+# Unloading takes llvmlite's lock, so it waits for the next load: code may die on any thread, at any moment.
+_unused_trackers: list[Any] = []
 
 
 @dataclass(frozen=True)
@@ -34,34 +35,42 @@ class Processor:
 
 @dataclass(frozen=True)
 class Loaded:
-    """The code at `address` is freed when this object dies."""
+    """The code at `address` is freed some time after this object dies."""
 
     address: int
     tracker: Any
 
 
 @cache
+@interruptible
 def host() -> Processor:
     return Processor(
         binding.get_process_triple(), binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
     )
 
 
+@interruptible
 def compile_cpu(llvm_ir: str, processor: Processor | None = None, effort: int = 2) -> bytes:
     with _module(llvm_ir, processor or host(), effort) as (module, machine, _):
         return bytes(machine.emit_object(module))
 
 
+@interruptible
 def load_cpu(object_code: bytes, name: str, *more: str) -> Loaded:
     """The tracker gives the addresses of `more` functions, by name."""
     library = binding.JITLibraryBuilder().add_object_img(object_code).add_current_process()
     for symbol in (name, *more):
         library.export_symbol(symbol)
     with _lock:
+        while _unused_trackers:
+            _unused_trackers.pop().close()
         tracker = library.link(_jit(), f"egfuse{next(_library_numbers)}")
-    return Loaded(tracker[name], tracker)
+    loaded = Loaded(tracker[name], tracker)
+    weakref.finalize(loaded, _unused_trackers.append, tracker)
+    return loaded
 
 
+@interruptible
 def compile_ptx(llvm_ir: str, capability: int) -> str:
     """The driver's assembler does the optimising, so no pass runs here. Effort 0 would leave copies in loops."""
     known = max(each for each in _PTX_VERSIONS if each <= capability)
@@ -76,6 +85,7 @@ def compile_ptx(llvm_ir: str, capability: int) -> str:
 def _module(llvm_ir: str, processor: Processor, effort: int) -> Iterator[tuple[Any, Any, Any]]:
     """A context of its own frees the module's types and constants with it."""
     with _lock, binding.create_context() as context:
+        stop_if_abandoned()
         machine = _machine(processor, effort)
         target = f'target triple = "{processor.triple}"\ntarget datalayout = "{machine.target_data}"\n'
         with binding.parse_assembly(target + llvm_ir, context) as module:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from egfuse.graph.errors import Error
+from egfuse.runtime.parallel import interruptible
 
 try:
     from cuda.bindings import nvrtc
@@ -30,6 +31,7 @@ def resources(source: str, capability: int) -> Resources:
     return Resources(*(max(map(int, re.findall(pattern, log))) for pattern in patterns))
 
 
+@interruptible
 def _compile(source: str, capability: int, *more: str) -> tuple[bytes, str]:
     options = [f"--gpu-architecture=sm_{capability}", "--fmad=false", "--minimal", "--disable-warnings", *more]
     program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))

@@ -1,12 +1,18 @@
 """The words by which GPU kernels report failed checks.
 
 They lie side by side in host memory that every GPU has mapped, so that one comparison, with no call to the driver,
-tells whether any check of any program has failed.
+tells whether any check of any program has failed. Each thread has words of its own: if another took its failure from
+it, it would go on with wrong results.
 """
 
 import ctypes
-from threading import Lock
-from typing import Any
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from egfuse.graph.errors import Error
 from egfuse.runtime import driver
@@ -17,42 +23,93 @@ _CLEAR = bytes(_WORD_BYTES * _WORDS)
 is_clear = _CLEAR.startswith
 
 
+class _Check(NamedTuple):
+    thread: int
+    message: str
+
+
 class Faults:
     def __init__(self) -> None:
         self.watched: Any = b""  # the words in use: a failure shows as `not is_clear(watched)`
         self._host = 0
-        self._starts: dict[tuple[str, ...], int] = {}
-        self._messages: dict[int, list[str]] = {}
+        self._starts: dict[tuple[int, tuple[str, ...]], int] = {}
+        self._checks: dict[int, list[_Check]] = {}  # by word
         self._next = 0
-        self._lock = Lock()
+        self._owed: defaultdict[int, dict[str, None]] = defaultdict(dict)  # by thread: what another's wait has raised
+        self._lock = threading.Lock()
 
     def address(self, checks: tuple[str, ...], gpu: int) -> int:
-        """Where kernels on `gpu` find a word for each of `checks`. A captured graph may use it for ever."""
+        """Where this thread's kernels on `gpu` find a word for each check. A captured graph may use it for ever."""
         if len(checks) > _WORDS:
             raise Error(f"a fusion may check at most {_WORDS} gathers, and this one has {len(checks)}")
+        thread = threading.get_ident()
         with driver.setting_up(gpu), self._lock:
             if not self._host:
                 flags = driver.api().CU_MEMHOSTALLOC_PORTABLE | driver.api().CU_MEMHOSTALLOC_DEVICEMAP
-                self._host = int(driver.call("cuMemHostAlloc", len(_CLEAR), flags))
-                ctypes.memset(self._host, 0, len(_CLEAR))
-            if checks not in self._starts:
+                host = int(driver.call("cuMemHostAlloc", len(_CLEAR), flags))
+                self._host = ctypes.memset(host, 0, len(_CLEAR))
+            if (start := self._starts.get((thread, checks))) is None:
                 # When the words run out they are shared, and a failure names each check that it may be.
-                start = self._starts[checks] = self._next if self._next + len(checks) <= _WORDS else 0
+                start = self._next if self._next + len(checks) <= _WORDS else 0
                 self._next = start + len(checks)
                 for word, message in enumerate(checks, start):
-                    self._messages.setdefault(word, []).append(message)
-                self.watched = (ctypes.c_int32 * len(self._messages)).from_address(self._host)
-            return int(driver.call("cuMemHostGetDevicePointer", self._host, 0)) + _WORD_BYTES * self._starts[checks]
+                    self._checks.setdefault(word, []).append(_Check(thread, message))
+                self.watched = (ctypes.c_int32 * len(self._checks)).from_address(self._host)
+                self._starts[thread, checks] = start
+            return int(driver.call("cuMemHostGetDevicePointer", self._host, 0)) + _WORD_BYTES * start
 
     def raise_failed(self) -> None:
-        """Raises for the checks that have failed since they were last raised."""
-        words = self.watched
-        failed = [] if is_clear(words) else [word for word, value in enumerate(words) if value]
-        for word in failed:
-            words[word] = 0
-        if failed:
-            messages = dict.fromkeys(", or ".join(self._messages[word]) for word in failed)
-            raise Error(f"in an earlier call on the GPU: {'; '.join(messages)}")
+        """Raises for the failures of this thread, and of threads that have ended or that Python did not start."""
+        if not is_clear(self.watched):
+            others = {thread.ident for thread in threading.enumerate() if not _is_foreign(thread)}
+            others.discard(threading.get_ident())
+            _raise(check.message for check in self._take(lambda check: check.thread not in others))
+
+    def raise_all_failed(self) -> None:
+        """Raises for every thread's. Each of the others hears of its own too, if it comes here."""
+        thread = threading.get_ident()
+        living = {each.ident for each in threading.enumerate()} - {thread}
+        failed = [] if is_clear(self.watched) else self._take(lambda _: True, owed_to=living)
+        with self._lock:
+            owed = self._owed.pop(thread, {})
+        _raise([*owed, *(check.message for check in failed)])
+
+    def _take(self, is_wanted: Callable[[_Check], bool], owed_to: Container[int | None] = ()) -> list[_Check]:
+        driver.api()  # raises in a forked child
+        taken: list[_Check] = []
+        with self._lock:
+            for word in np.flatnonzero(self.watched).tolist():
+                if any(map(is_wanted, self._checks[word])):
+                    self.watched[word] = 0
+                    taken += self._checks[word]
+            for check in taken:
+                if check.thread in owed_to:
+                    self._owed[check.thread][check.message] = None
+        return taken
+
+    def after_fork(self) -> None:
+        """The words are not mapped in a child. Seeming set, they stop its calls before those reach the driver."""
+        self._lock = threading.Lock()
+        if driver.is_inherited():
+            self.watched = b"\1"
+
+
+class Words(threading.local):
+    """The address of the calling thread's words for some checks."""
+
+    def __init__(self, faults: Faults, checks: tuple[str, ...], gpu: int) -> None:
+        self.address = faults.address(checks, gpu)
+
+
+def _is_foreign(thread: threading.Thread) -> bool:
+    """Such as the one on which PyTorch runs a backward pass. It never seems to end."""
+    return thread.name.startswith("Dummy-")
+
+
+def _raise(messages: Iterable[str]) -> None:
+    if distinct := dict.fromkeys(messages):
+        raise Error(f"in an earlier call on the GPU: {'; '.join(distinct)}")
 
 
 FAULTS = Faults()
+os.register_at_fork(after_in_child=FAULTS.after_fork)

@@ -9,6 +9,7 @@ from egfuse.extract.buffers import Buffer
 from egfuse.graph.index import Index
 from egfuse.runtime.arrays.library import Description
 from egfuse.runtime.executable import Executable, Kernel
+from egfuse.runtime.forks import holding_off_forks
 from egfuse.runtime.launchers import Body, Call, Launch, Launcher
 from egfuse.runtime.launchers.cpu import checked
 from egfuse.runtime.simulator import Region, simulate
@@ -39,6 +40,7 @@ class SimLauncher(Launcher):
         return regions[argument]
 
     def wrap(self, body: Body) -> Call:
+        @holding_off_forks()  # NumPy imports parts of itself as they are first used
         def call(arguments: tuple[Any, ...]) -> Any:
             regions: dict[Buffer, Region] = {}
             results = checked(body, self.checks, regions)(arguments)

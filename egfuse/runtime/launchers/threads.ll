@@ -10,6 +10,7 @@
 ; Its job, whether a caller has it, the helpers still wanted, those that have finished, a mutex, a condition.
 %Pool = type { ptr, i64, i64, i64, %Line, %Line }
 
+declare ptr @calloc(i64, i64)
 declare i32 @pthread_mutex_init(ptr, ptr)
 declare i32 @pthread_mutex_lock(ptr)
 declare i32 @pthread_mutex_unlock(ptr)
@@ -141,13 +142,22 @@ release:
   ret i64 0
 }
 
-; `pool` is zeros until then.
-define void @open_pool(ptr %pool) nounwind {
+; It is never freed.
+define ptr @new_pool() nounwind {
+entry:
+  %end = getelementptr %Pool, ptr null, i64 1
+  %size = ptrtoint ptr %end to i64
+  %pool = call ptr @calloc(i64 1, i64 %size)
+  %is.refused = icmp eq ptr %pool, null
+  br i1 %is.refused, label %done, label %open
+open:
   %mutex = getelementptr %Pool, ptr %pool, i64 0, i32 4
   %condition = getelementptr %Pool, ptr %pool, i64 0, i32 5
   call i32 @pthread_mutex_init(ptr %mutex, ptr null)
   call i32 @pthread_cond_init(ptr %condition, ptr null)
-  ret void
+  br label %done
+done:
+  ret ptr %pool
 }
 
 ; A thread of Python's may have a small stack, or be a greenlet, which `serve` would never leave. If the system refuses

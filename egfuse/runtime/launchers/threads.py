@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 from ctypes import CFUNCTYPE, c_char_p, c_int32, c_int64, c_void_p
 from functools import cache
@@ -14,7 +13,6 @@ from typing import Any
 from egfuse.graph.errors import Error
 from egfuse.runtime.arrays.library import OpenMp
 
-_POOL_WORDS = 36  # the size of %Pool
 _PIECE_US = 10.0  # the least work that is worth taking at once
 _MOST_PIECES = 64  # for each thread
 _STALL_US = 2000.0  # less than a time slice
@@ -36,17 +34,12 @@ def _native() -> dict[str, Any]:
 
     types = {
         "share": CFUNCTYPE(c_int64, c_void_p, c_char_p, c_int64, c_int64, c_int64, c_void_p, c_void_p, c_int32),
-        "open_pool": CFUNCTYPE(None, c_void_p),
+        "new_pool": CFUNCTYPE(c_void_p),
         "add_helper": CFUNCTYPE(None, c_void_p),
     }
     code = load_cpu(compile_cpu(Path(__file__).with_suffix(".ll").read_text(), effort=0), *types)
-    _keep_for_ever(code)
+    code.tracker.detach()  # it is never unloaded: helpers still run while the interpreter takes its modules apart
     return {name: type_(code.tracker[name]) for name, type_ in types.items()}
-
-
-def _keep_for_ever(thing: object) -> None:
-    """Helpers still run while the interpreter takes its modules apart."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
 
 
 class _Pool:
@@ -63,10 +56,9 @@ class _Pool:
         """The address of the pool, for which so many have now been asked of the system."""
         if self._size < count:
             with self._lock:
+                self._address = self._address or _native()["new_pool"]()
                 if not self._address:
-                    _keep_for_ever(words := (c_int64 * _POOL_WORDS)())
-                    _native()["open_pool"](ctypes.addressof(words))
-                    self._address = ctypes.addressof(words)
+                    raise MemoryError
                 while self._size < count:
                     _native()["add_helper"](self._address)
                     self._size += 1
