@@ -96,7 +96,7 @@ class NativeLibrary(Library):
 def allocation_failure(wanted: Description, error: Exception) -> Error:
     """It is of the library's own class too, so that code which handles that library's lack of memory handles ours."""
     size = wanted.span * wanted.dtype.itemsize
-    kind = next(kind for kind in type(error).__mro__ if not kind.__name__.startswith("_"))
+    kind = next(kind for kind in type(error).__mro__ if "._" not in kind.__module__)  # NumPy's own is private
     return _error_that_is(kind)(
         f"cannot allocate {size:,} bytes on {device_name(wanted.gpu)} for {wanted.dtype}{list(wanted.shape)}, "
         f"in the call at {user_line()}: {error}"
