@@ -6,7 +6,7 @@ DEMO_EXTRAS := $(if $(shell command -v nvidia-smi),[cuda])
 # The tests start many processes, each of which would compile every module that it imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo lint pytest stress test
+.PHONY: demo fuzz lint pytest stress test
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/demo.py
@@ -25,6 +25,10 @@ pytest: .venv/test.installed
 
 stress: .venv/test.installed
 	$(BIN)/pytest -m slow
+
+# As in: make fuzz ARGS="--target sim --seconds 600"
+fuzz: .venv/test.installed
+	$(BIN)/python -m tests.fuzz $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

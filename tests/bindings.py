@@ -6,7 +6,7 @@ import re
 import numpy as np
 
 import egfuse as eg
-from tests.generate import random_steps
+from tests.fuzz.schedules import random_bindings, random_steps
 
 # Inputs are small whole numbers, so every order of a sum gives the same result.
 FUNCTIONS = [
@@ -19,35 +19,6 @@ FUNCTIONS = [
     lambda x: (narrow := eg.astype(x.T, eg.float16), narrow),
     lambda x: (doubled := x + x, eg.sum(doubled[1:], axis=1)),
 ]
-FACTORS = {
-    "grid": [2, 3, 5],
-    "cluster": [1, 2, 4],
-    "unroll": [1, 2, 3, 4],
-    "thread": [2, 4, 8, 32, 32, 64, 96],
-    "vector": [1, 2, 4, 8],
-}
-
-
-def random_bindings(rng, loops):
-    """Splits off some loops and binds them, mostly in an order that has a kernel. Gives (kind, extent, reduced)s."""
-    asked = []
-    for reduced in rng.sample([False, True], 2):
-        side = [k for k, text in enumerate(repr(loops).split(", ")) if text.startswith("reduce") == reduced]
-        for kind in reversed(FACTORS) if side and loops.extents else ():
-            is_likely = kind != ("grid" if reduced else "cluster") and not any(a[0] == kind == "vector" for a in asked)
-            if rng.random() < (0.45 if is_likely else 0.03):
-                factor, is_outer = rng.choice(FACTORS[kind]), kind in ("grid", "cluster") and rng.random() < 0.5
-                loops.split(side[-1], factor, inner=not is_outer)
-                try:
-                    loops.bind(side[-1] + (not is_outer), kind)
-                except eg.Error:
-                    break
-                asked.append((kind, factor, reduced))
-                if is_outer:
-                    break
-    if rng.random() < 0.1:
-        loops.reorder(rng.sample(range(len(loops.extents)), len(loops.extents)))
-    return asked
 
 
 def obeys(loops, schedule, asked, on_cpu):

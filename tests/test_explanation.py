@@ -10,7 +10,7 @@ import pytest
 
 import egfuse as eg
 from tests.founding import compiled, example
-from tests.generate import generate
+from tests.fuzz.generate import generate
 
 NAME = "é</style></title></pre></svg><img src=x onerror=alert(1)><script>\"'&amp; */ é"
 CHROMIUM = shutil.which("chromium")

@@ -216,7 +216,13 @@ def _float_op(op: Op, values: Sequence[Array], errors: Sequence[Array], dtype: D
     if op.monotonic and not op.ulps and op.arity == 1:  # a step, such as `floor`
         spread = _spread(op, ideal, values, [_of_number(errors[0])])
         return Bounded(ideal, np.where(errors[0] > 0, _either_zero(ideal, spread), 0))
-    if op.predicate or op.name == "copysign":
+    if op.sees_sign and not op.ulps:
+        # The sign of a NaN is left open, as is that of a zero with a bound.
+        flipped = np.asarray(op.numpy(*(np.where(np.isnan(x), -x, x) for x in values)))
+        spread = np.maximum(_spread(op, ideal, values, errors), distance(flipped, ideal))
+        is_open = (errors[-1] > 0) | np.isnan(values[-1])
+        return Bounded(ideal, spread if op.predicate else np.where(is_open, _either_zero(ideal, spread), spread))
+    if op.predicate:
         return Bounded(ideal, _spread(op, ideal, values, errors))
     if op.name in ("add", "subtract", "multiply") and np.isfinite(ideal).all():
         (a, b), (first, second) = values, errors

@@ -13,7 +13,7 @@ from egfuse.options import parse_options
 from egfuse.pipeline import Pipeline
 from egfuse.program import Request
 from egfuse.runtime.targets import target_named
-from tests.generate import generate
+from tests.fuzz.generate import generate
 
 
 def forms_of(fusion, target, **sizes):

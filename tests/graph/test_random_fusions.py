@@ -12,8 +12,9 @@ from egfuse.graph.reference import evaluate, evaluate_term
 from egfuse.graph.terms import Cast, Input, Pointwise, Scan, View, walk
 from egfuse.graph.variants import Layout, bind, specialize
 from egfuse.validation.bounds import Bounded
-from tests.generate import Case, generate
-from tests.tolerance import assert_close, expectations
+from tests.fuzz.case import Call, Case
+from tests.fuzz.generate import generate
+from tests.fuzz.oracle import assert_close, expectations
 
 
 def outputs_of(fusion, arguments):
@@ -106,7 +107,7 @@ def test_comparison_allows_another_order_but_not_a_dropped_element(dtype):
     fusion = eg.Fusion()
     fusion.output(eg.sum(eg.exp(fusion.input((8, 1030), dtype)), axis=1))
     x = convert(np.random.default_rng(0).uniform(-1, 1, (8, 1030)), dtype)
-    ((expected, error),) = expectations(Case(fusion, [x], {}))
+    ((expected, error),) = expectations(Case(fusion, (Call.of(x),)))
     assert_close(np.cumsum(np.exp(x), axis=1)[:, -1], expected, error, "serial")
     with pytest.raises(AssertionError, match="8 of 8"):
         assert_close(convert(np.exp(convert(x, float64))[:, 1:].sum(1), dtype), expected, error, "short")

@@ -8,7 +8,7 @@ from egfuse.graph.reference import evaluate
 from egfuse.graph.schedules import pin
 from egfuse.graph.terms import Reduce, walk
 from egfuse.graph.variants import bind, declared_layouts, specialize
-from tests.generate import random_steps
+from tests.fuzz.schedules import random_steps
 
 
 def test_rfactor_counts_each_factor_once():

@@ -13,7 +13,7 @@ from egfuse.graph.terms import Reduce, View, walk
 from egfuse.graph.variants import bind, declared_layouts, specialize
 from egfuse.rules.catalog import select_rules
 from egfuse.rules.saturate import saturate
-from tests.generate import generate
+from tests.fuzz.generate import generate
 from tests.rules.graphs import assert_sound, first_terms, graph_of, saturated
 
 

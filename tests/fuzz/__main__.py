@@ -1,0 +1,53 @@
+"""Checks random fusions, and shrinks and saves each that fails."""
+
+import argparse
+import math
+import os
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.fuzz.campaign import Campaign
+from tests.fuzz.case import Case
+from tests.fuzz.check import ROUTES
+
+
+def parse(words):
+    parser = argparse.ArgumentParser("python -m tests.fuzz", description=__doc__)
+    add = parser.add_argument
+    add("--target", default="cpu", help="cpu, sim, cuda, or sm_90 and the like to compile only (default: cpu)")
+    add("--emit", choices=ROUTES, help="one route to a GPU (default: each graph takes both)")
+    add("--seed", type=int, default=0, help="of the first graph (default: 0)")
+    add("--count", type=int, default=1000, help="of graphs (default: 1000)")
+    add("--jobs", type=int, default=os.cpu_count(), help="worker processes (default: one for each core)")
+    add("--seconds", type=float, default=math.inf, help="stop after so long")
+    add("--patience", type=float, default=120, help="seconds until one graph counts as hung (default: 120)")
+    add("--shrink", type=float, default=60, help="seconds to spend on shrinking each failure (default: 60)")
+    add("--folder", type=Path, default=Path("build/fuzz"), help="where failures are saved (default: build/fuzz)")
+    add("--replay", type=Path, metavar="FOLDER", help="check a saved failure, and no random graphs")
+    return parser.parse_args(words)
+
+
+def main(words=None):
+    given = parse(words)
+    campaign = Campaign(
+        given.target, given.folder, (given.emit,) if given.emit else ROUTES, given.patience, given.shrink
+    )
+    if given.replay:
+        failure = campaign.worker().run(Case.load(given.replay))
+        print(failure or f"{given.replay} passes on {given.target}")
+        return int(failure is not None)
+    try:
+        campaign.run(range(given.seed, given.seed + given.count), given.jobs, given.seconds)
+    finally:
+        print(campaign, flush=True)
+    return int(bool(campaign.failed))
+
+
+if __name__ == "__main__":
+    for ending in signal.SIGINT, signal.SIGTERM:  # a shell starts its background jobs deaf to the first
+        signal.signal(ending, signal.default_int_handler)
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["EGFUSE_CACHE_DIR"] = cache
+        sys.exit(main())

@@ -1,0 +1,116 @@
+"""The steps that compute. Each takes a draft and one of its tensors, and gives a new tensor, or None."""
+
+import egfuse as eg
+from egfuse.graph.dtypes import DTYPES
+from egfuse.graph.ops import PUBLIC_OPS
+from tests.fuzz.draft import COMMON_DTYPES
+
+_COMMON = ["add", "subtract", "multiply", "divide", "maximum", "exp", "square", "tanh", "greater", "negative", "pow"]
+_OPS = [op for op in PUBLIC_OPS if op.name != "where"]
+_COMMON_OPS = [op for op in _OPS if op.name in _COMMON]
+_FLOATS = [dtype for dtype in COMMON_DTYPES if dtype.is_float]
+# Little can be said of a longer product of floats.
+_LONGEST_PRODUCT = 32
+
+
+def elementwise(draft, x):
+    op = draft.rng.choice(_COMMON_OPS if draft.chance(0.5) else _OPS)
+    dtypes = [dtype for dtype in DTYPES.values() if dtype.kind in op.kinds]
+    if x.dtype not in dtypes and ("float" not in op.kinds or x.dtype is eg.bool):
+        x = eg.astype(x, draft.rng.choice(dtypes))
+    operands = [x, *(draft.partner(x) for _ in range(op.arity - 1))]
+    if "float" not in op.kinds:
+        operands = [eg.astype(each, x.dtype) if _is_float(each) else each for each in operands]
+    draft.rng.shuffle(operands)
+    return getattr(eg, op.name)(*operands)
+
+
+def _is_float(operand):
+    return isinstance(operand, eg.Tensor) and operand.dtype.is_float
+
+
+def composite(draft, x):
+    """The elementwise functions that are not rows of the op table."""
+    match draft.rng.choice(["where"] * 6 + ["clip"] * 2 + ["logical"] * 2 + ["inverse"]):
+        case "where":
+            mask = x > 0 if draft.chance(0.5) else draft.input(x.shape[-2:], eg.bool)
+            return eg.where(mask, x, draft.partner(x))
+        case "clip":
+            return eg.clip(eg.positive(x), draft.partner(x), 2)
+        case "logical" if draft.chance(0.25):
+            return eg.logical_not(x)
+        case "logical":
+            return draft.rng.choice([eg.logical_and, eg.logical_or, eg.logical_xor])(x, draft.partner(x))
+        case "inverse" if draft.count(x.shape) < 1000:  # the reference takes erf one element at a time
+            return draft.rng.choice([eg.erfinv, eg.erfcinv])(x)
+
+
+def cast(draft, x):
+    return eg.astype(x, draft.rng.choice(COMMON_DTYPES))
+
+
+def reduce(draft, x, keepdims=None):
+    names = ["sum"] * 5 + ["mean", "mean", "var", "std", "prod", "any", "all"]
+    if 0 not in draft.actual(x.shape):
+        names += ["max", "max", "min", "argmax", "argmin"]
+    name, axes = draft.rng.choice(names), draft.axes(x)
+    count = draft.count(x.shape if axes is None else [x.shape[axis] for axis in axes])
+    if name == "prod" and x.dtype.is_float and count > _LONGEST_PRODUCT:
+        name = "sum"
+    elif name in ("var", "std") and count == 1 and draft.chance(0.8):  # nor of what follows from a variance of 0
+        name = "mean"
+    options = {"keepdims": draft.chance(0.5) if keepdims is None else keepdims}
+    if name in ("var", "std"):
+        options["correction"] = draft.rng.choice([0, 1, 1, 0.5])
+    elif name == "sum" and draft.chance(0.1):
+        options["dtype"] = draft.rng.choice([dtype for dtype in COMMON_DTYPES if dtype is not eg.bool])
+    return getattr(eg, name)(x, axis=axes and (axes[0] if name.startswith("arg") else axes), **options)
+
+
+def normalise(draft, x):
+    """A reduction whose result meets its operand again."""
+    if x.dtype is eg.bool or 0 in draft.actual(x.shape):
+        return None
+    if draft.chance(0.3):
+        axes = draft.axes(x)
+        weights = eg.exp(x - eg.max(x, axis=axes, keepdims=True))
+        total = eg.sum(weights, axis=axes, keepdims=True)
+        return weights / total if draft.chance(0.5) else eg.log(total)
+    reduced = reduce(draft, x, keepdims=True)
+    draft.pool.append(reduced)
+    draft.used.add(reduced.term)
+    return draft.rng.choice([eg.subtract, eg.multiply, eg.add, eg.divide])(x, reduced)
+
+
+def scan(draft, x):
+    if not x.ndim:
+        return None
+    axis, functions = draft.rng.randrange(x.ndim), [eg.cumulative_sum] * 2
+    if x.dtype is not eg.bool:
+        functions += [eg.cumulative_max, eg.cumulative_min]
+    if not x.dtype.is_float or draft.actual(x.shape)[axis] <= _LONGEST_PRODUCT:
+        functions.append(eg.cumulative_prod)
+    return draft.rng.choice(functions)(x, axis=axis)
+
+
+def random(draft, x):
+    seed, counter = draft.input([], eg.int64), eg.reshape(eg.arange(x.size), x.shape)
+    if draft.chance(0.3):
+        return x + eg.normal(seed, counter, dtype=draft.rng.choice(_FLOATS))
+    return eg.where(eg.uniform(seed, counter, dtype=draft.rng.choice(_FLOATS)) > 0.3, x, 0)
+
+
+def create(draft, x):
+    if x.ndim > 1 and draft.chance(0.3):
+        return eg.where(eg.arange(x.shape[-1]) <= eg.arange(x.shape[-2])[:, None], x, 0)
+    if x.ndim and draft.chance(0.4):
+        return x + eg.arange(x.shape[-1])
+    if draft.chance(0.33):
+        number = draft.number(x.dtype)
+        return eg.full_like(x, number) if draft.chance(0.5) else eg.full(x.shape, number)
+    if draft.chance(0.5):
+        return draft.rng.choice([eg.zeros_like, eg.ones_like])(x)
+    return draft.rng.choice([eg.zeros, eg.ones])(x.shape)
+
+
+WEIGHTS = {elementwise: 13, composite: 2, cast: 2, reduce: 5, normalise: 3, scan: 1, random: 0.4, create: 1}

@@ -1,0 +1,115 @@
+"""Random cases, each a pure function of its seed."""
+
+import random
+from contextlib import suppress
+
+import egfuse as eg
+from egfuse.graph.fusion import is_scalar
+from egfuse.graph.index import row_major
+from egfuse.graph.terms import Reduce, Scan, Scatter, walk
+from egfuse.rules.catalog import select_rules
+from tests.fuzz import computing, moving
+from tests.fuzz.calls import first_call, later_calls
+from tests.fuzz.case import Case, Settings
+from tests.fuzz.draft import SMALL, Draft, Traits
+from tests.fuzz.schedules import random_bindings, random_steps
+
+# By target: the share of cases that are large, and the most elements in them. The simulated machine is tiny.
+LARGE = {"cpu": (0.02, 400_000), "sim": (0.02, 60_000), "cuda": (0.08, 1_500_000)}
+_WEIGHTS = computing.WEIGHTS | moving.WEIGHTS
+_LARGE_WEIGHTS = _WEIGHTS | {computing.reduce: 12, computing.normalise: 12, moving.permute: 6}
+# `x + a + b` as `x + (a + b)` is outside the bounds of the sums as they were written, where `x + a` cancels.
+_NOT_JUDGED = ("merge_constants",)
+
+
+def generate(seed, updates=False):
+    """A small case with one call, which neither compiling nor calling refuses."""
+    rng = random.Random(seed)
+    draft = _draft(rng, Traits(SMALL, rng.choice(["plain"] * 7 + ["special"]), **_common(rng), updates=updates))
+    return Case(draft.fusion, (first_call(draft, seed),))
+
+
+def draw(seed, target):
+    """Any case. The target decides only how often it is large, and how large."""
+    rng = random.Random(seed)
+    share, most = LARGE.get(target, LARGE["cuda"])
+    traits = Traits(
+        most if rng.random() < share else SMALL,
+        rng.choices(["plain", "special", "extreme"], [7, 2, 1])[0],
+        **_common(rng),
+        updates=rng.random() < 0.3,
+        aliased=rng.random() < 0.3,
+        bad_index=rng.random() < 0.1,
+        bindings=rng.random() < 0.5,
+    )
+    draft = _draft(rng, traits)
+    calls = first_call(draft, seed), *later_calls(draft, seed)
+    return Case(draft.fusion, calls, _settings(draft, seed))
+
+
+def _common(rng):
+    return {"symbolic": rng.random() < 0.35, "strided": rng.random() < 0.5, "hand_schedule": rng.random() < 0.18}
+
+
+def _draft(rng, traits):
+    draft, is_large = Draft(rng, traits), traits.elements > SMALL
+    pool, weights = draft.pool, _LARGE_WEIGHTS if is_large else _WEIGHTS
+    pool.append(draft.input(draft.first_shape()))
+    count = rng.choice([1, 2, 3, 4] if is_large else [1, 2, 2, 3, 3, 4, 5, 6, 8, 12])
+    for step in rng.choices(list(weights), list(weights.values()), k=count):
+        x = pool[-1] if draft.chance(0.6) else rng.choice(pool)
+        if (result := step(draft, x)) is not None:
+            draft.used.add(x.term)
+            pool.append(result)
+    others = [x for x in pool[:-1] if x.term not in draft.used or draft.chance(0.15)]
+    for x in [pool[-1], *others[-3:]]:
+        draft.fusion.output(x, strides=_strides(rng, x) if draft.chance(0.2) else None)
+    if traits.updates:
+        _update(draft)
+    if traits.hand_schedule:
+        _schedule(draft)
+    return draft
+
+
+def _strides(rng, x):
+    order = rng.sample(range(x.ndim), x.ndim)
+    strides = row_major(tuple(x.shape[axis] + rng.choice([0, 0, 0, 1]) for axis in order))
+    return [strides[order.index(axis)] for axis in range(x.ndim)]
+
+
+def _update(draft):
+    for argument, target in zip(draft.fusion.arguments, draft.fusion.inputs, strict=True):
+        alike = [x for x in draft.pool if x.shape == target.shape and (x.dtype is target.dtype or draft.chance(0.3))]
+        if alike and not is_scalar(argument) and draft.chance(0.6):
+            eg.assign(target, draft.rng.choice([*alike, alike[-1]]))
+
+
+def _schedule(draft):
+    for x in draft.rng.sample(draft.pool, len(draft.pool)):
+        with suppress(eg.Error):  # a view or an input has no loops
+            loops = draft.fusion.schedule(x)
+            most = 2 if draft.traits.bindings or draft.count(x.shape) > 2000 else 5
+            for stage in random_steps(draft.rng, loops, draft.rng.randint(0, most)):
+                if draft.traits.bindings:
+                    random_bindings(draft.rng, stage)
+            return
+
+
+def _settings(draft, seed):
+    rng, numerics = draft.rng, draft.rng.choices(["default", "strict", "fast"], [6, 3, 1])[0]
+    folds = (term for term in walk(draft.fusion.roots) if isinstance(term.head, Reduce | Scan | Scatter))
+    if draft.traits.values == "extreme" and (numerics == "fast" or any(term.dtype.is_float for term in folds)):
+        numerics = "strict"  # the other modes may move an overflow, by taking work out of a reduction
+    rules = select_rules(numerics)
+    names, families = [rule.name for rule in rules], list(dict.fromkeys(rule.family for rule in rules))
+    subsets = [
+        [],
+        [],
+        [],
+        families,
+        [rng.choice(families)],
+        rng.sample(families, 3),
+        rng.sample(names, len(names) // 3),
+    ]
+    without = (*rng.choice(subsets), *_NOT_JUDGED * (numerics == "fast"))
+    return Settings(numerics, without, draft.chance(0.3), draft.chance(0.45), seed, draft.chance(0.15))

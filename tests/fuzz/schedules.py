@@ -1,0 +1,56 @@
+"""Random hand schedules."""
+
+import egfuse as eg
+
+FACTORS = {
+    "grid": [2, 3, 5],
+    "cluster": [1, 2, 4],
+    "unroll": [1, 2, 3, 4],
+    "thread": [2, 4, 8, 32, 32, 64, 96],
+    "vector": [1, 2, 4, 8],
+}
+
+
+def random_steps(rng, loops, count):
+    """Takes random steps, on `loops` and on the stages that rfactor adds. Illegal ones are refused, and skipped."""
+    stages = [loops]
+    for _ in range(count):
+        stage = rng.choice(stages)
+        if not (rank := len(stage.extents)):
+            continue
+        order = rng.sample(range(rank), rank)
+        try:
+            match rng.choice(["split", "split", "merge", "reorder", "rfactor", "rfactor"]):
+                case "split":
+                    stage.split(order[0], rng.choice([1, 2, 3, 4, 5, 8]), inner=rng.random() < 0.6)
+                case "merge":
+                    stage.merge(order[0], order[-1])
+                case "reorder":
+                    stage.reorder(order)
+                case "rfactor":
+                    stages.append(stage.rfactor(order[: rng.randint(1, 2)]))
+        except eg.Error:
+            pass
+    return stages
+
+
+def random_bindings(rng, loops):
+    """Splits off some loops and binds them, mostly in an order that has a kernel. Gives (kind, extent, reduced)s."""
+    asked = []
+    for reduced in rng.sample([False, True], 2):
+        side = [k for k, text in enumerate(repr(loops).split(", ")) if text.startswith("reduce") == reduced]
+        for kind in reversed(FACTORS) if side and loops.extents else ():
+            is_likely = kind != ("grid" if reduced else "cluster") and not any(a[0] == kind == "vector" for a in asked)
+            if rng.random() < (0.45 if is_likely else 0.03):
+                factor, is_outer = rng.choice(FACTORS[kind]), kind in ("grid", "cluster") and rng.random() < 0.5
+                loops.split(side[-1], factor, inner=not is_outer)
+                try:
+                    loops.bind(side[-1] + (not is_outer), kind)
+                except eg.Error:
+                    break
+                asked.append((kind, factor, reduced))
+                if is_outer:
+                    break
+    if rng.random() < 0.1:
+        loops.reorder(rng.sample(range(len(loops.extents)), len(loops.extents)))
+    return asked

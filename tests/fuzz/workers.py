@@ -1,0 +1,84 @@
+"""A process that checks cases, and whose crash or hang is one more kind of failure."""
+
+import gc
+import multiprocessing
+import signal
+import traceback
+
+from tests.fuzz.case import Case
+from tests.fuzz.check import check
+from tests.fuzz.generate import draw
+from tests.fuzz.oracle import Failure
+
+# A process keeps every kernel that it has loaded onto a GPU.
+_CASES_PER_PROCESS = 5000
+
+
+def outcome(case, target, routes):
+    """The failure of a case, or of the case of a seed, or None."""
+    try:
+        check(case if isinstance(case, Case) else draw(case, target), target, routes)
+    except Failure as failure:
+        return Failure(failure.kind, " ".join([failure.detail, *getattr(failure, "__notes__", ())]))
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        return Failure(f"{type(error).__name__} in {place.name}", "".join(traceback.format_exception(error)).strip())
+    return None
+
+
+def _serve(connection, function, arguments):
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    gc.set_threshold(50_000)  # a compilation makes very many small objects
+    try:
+        while True:
+            connection.send(function(connection.recv(), *arguments))
+    except (EOFError, BrokenPipeError):
+        return  # the campaign is over
+
+
+class Worker:
+    """Gives `function(case, *arguments)` from another process."""
+
+    def __init__(self, patience, function, *arguments):
+        self._patience, self._function, self._arguments = patience, function, arguments
+        self._process, self._served = None, 0
+
+    def run(self, case):
+        if self._process is None:
+            self._start()
+        try:
+            self._connection.send(case)
+            if not self._connection.poll(self._patience):
+                self.close()
+                return Failure("hang", f"there was no answer in {self._patience} s")
+            failure = self._connection.recv()
+        except (EOFError, ConnectionError):
+            self._process.join(self._patience)
+            return Failure("crash", f"the process ended with the status {self.close()}")
+        self._served += 1
+        # After an error of CUDA's, its context cannot be used again.
+        if self._served >= _CASES_PER_PROCESS or (failure and "CUDA_ERROR" in failure.detail):
+            self.close()
+        return failure
+
+    def _start(self):
+        context = multiprocessing.get_context("spawn")  # neither CUDA nor egglog survives a fork
+        self._connection, theirs = context.Pipe()
+        process = context.Process(target=_serve, args=(theirs, self._function, self._arguments), daemon=True)
+        process.start()
+        theirs.close()
+        self._process, self._served = process, 0
+
+    def kill(self):
+        """May be called from another thread, to end the wait in `run`."""
+        if (process := self._process) is not None:
+            process.kill()
+
+    def close(self):
+        self.kill()
+        process, self._process = self._process, None
+        if process is None:
+            return None
+        process.join()
+        self._connection.close()
+        return process.exitcode
