@@ -26,7 +26,8 @@ VERSION = 1
 RATES = tuple(each.name for each in fields(Machine) if each.type in (float, "float"))
 
 _LEEWAY = 1000  # times, by which a rate may differ from the built-in ones
-_NARROWER = {"overlap": (0.5, 10), "cluster_loss": (1e-4, 0.24)}  # an exponent; a share that is taken up to 4 times
+# Exponents, and a share that is taken away up to 4 times.
+_NARROWER = {"overlap": (0.5, 10), "code_exponent": (1e-3, 2), "cluster_loss": (1e-4, 0.24)}
 
 
 class Key(NamedTuple):
@@ -64,12 +65,17 @@ class Tuning:
     def find(self, key: Key) -> Entry | None:
         """A key with no device, of a target that only compiles, takes any. Warns of entries that just miss."""
         near = sorted(other for other in self.entries if other[:2] == key[:2])
-        for other in near:
-            if other == key._replace(device=key.device or other.device):
-                return self.entries[other]
-        if near:
-            found, wanted = zip(*((a, b) for a, b in zip(near[0], key, strict=True) if b and a != b), strict=True)
-            self.skip(self.entries[near[0]], f"it is for {', '.join(found)}, and not for {', '.join(wanted)}")
+        if not near:
+            return None
+
+        def differences(other: Key) -> list[tuple[str, str]]:
+            return [(found, wanted) for found, wanted in zip(other, key, strict=True) if wanted and found != wanted]
+
+        nearest = min(near, key=lambda other: len(differences(other)))
+        if not differences(nearest):
+            return self.entries[nearest]
+        found, wanted = map(", ".join, zip(*differences(nearest), strict=True))
+        self.skip(self.entries[nearest], f"it is for {found}, and not for {wanted}")
         return None
 
     def skip(self, entry: Entry, reason: str) -> None:
