@@ -14,7 +14,7 @@ from egfuse.graph.errors import Error, located
 from egfuse.graph.extents import overlaps
 from egfuse.graph.fusion import Fusion
 from egfuse.torch.decompositions import decompositions
-from egfuse.torch.nodes import drop_assertions, example, examples, is_view, op_name, writes_in_place
+from egfuse.torch.nodes import base_of, drop_assertions, example, examples, op_name, writes_in_place
 from egfuse.torch.ops import dtype_of
 from egfuse.torch.sizes import Sizes
 from egfuse.torch.translation import Builder
@@ -29,12 +29,13 @@ def capture(fn: Callable[..., Any], /, *tensors: torch.Tensor) -> Fusion:
             graph = _trace(fn, tensors)
         except RuntimeError as error:
             raise Error(f"PyTorch cannot trace the function: {error}") from error
+        _require_one_device(graph)
         builder = Builder(Sizes(graph))
         for node in graph.nodes:
             if node.op == "placeholder":
                 builder.declare(node)
             elif node.op == "get_attr":
-                builder.values[node] = _constant(getattr(graph.owning_module, str(node.target)))
+                builder.values[node] = _constant(node)
             elif node.op == "output":
                 for result in node.args[0]:
                     _output(builder, result)
@@ -64,8 +65,18 @@ def _trace(fn: Callable[..., Any], tensors: tuple[torch.Tensor, ...]) -> Graph:
     return module.graph
 
 
-def _constant(tensor: torch.Tensor) -> eg.Tensor:
-    if tensor.numel() != 1:
+def _require_one_device(graph: Graph) -> None:
+    """A tensor with no axes may stay on the host, unless it is a result."""
+    results = graph.output_node().all_input_nodes
+    placed = [t for node in graph.nodes for t in examples(node) if t.dim() or not t.is_cpu or node in results]
+    if len(devices := sorted({str(tensor.device) for tensor in placed})) > 1:
+        raise Error(f"a fusion runs on one device, and the function has tensors on {' and '.join(devices)}")
+
+
+def _constant(node: Node) -> eg.Tensor:
+    """A `torch.tensor(2.5)` in the function. One from outside may change later, and the fusion would not follow."""
+    tensor = getattr(node.graph.owning_module, str(node.target))
+    if tensor.numel() != 1 or any(user.target is not torch.ops.aten.lift_fresh_copy.default for user in node.users):
         raise Error(f"the function uses a tensor of shape {list(tensor.shape)} that is not among its arguments")
     return eg.full(tuple(tensor.shape), tensor.item(), dtype=dtype_of(tensor.dtype))
 
@@ -73,11 +84,8 @@ def _constant(tensor: torch.Tensor) -> eg.Tensor:
 def _output(builder: Builder, result: object) -> None:
     if not isinstance(result, Node) or not isinstance(example(result), torch.Tensor):
         raise Error(f"the function must return tensors, and returns {result!r}")
-    base = result
-    while is_view(base):
-        base = base.all_input_nodes[0]
     value = example(result)
-    if base.op == "placeholder" or overlaps(value.shape, value.stride()):
+    if base_of(result).op == "placeholder" or overlaps(value.shape, value.stride()):
         builder.fusion.output(builder.values[result])  # with no strides, a view of an argument stays one
     else:
         builder.output(result)

@@ -8,6 +8,7 @@ An op whose parts egfuse lacks stays whole: one call of PyTorch's kernel is fast
 import operator
 from collections.abc import Callable
 from functools import cache, partial
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -55,7 +56,7 @@ def _in_float32(decomposition: Callable[..., Tensor], x: Tensor, target: Tensor,
 
 def _split_with_sizes(x: Tensor, sizes: list[int], dim: int = 0) -> list[Tensor]:
     """As slices: PyTorch's own decomposition uses `as_strided`, which would pin the layout of `x`."""
-    ends = [sum(sizes[: part + 1]) for part in range(len(sizes))]
+    ends = accumulate(sizes)
     torch._check(sum(sizes) == x.shape[dim])  # type: ignore[no-untyped-call]
     return [aten.slice.Tensor(x, dim, end - size, end) for size, end in zip(sizes, ends, strict=True)]
 

@@ -16,6 +16,7 @@ from egfuse.options import parse_options
 from egfuse.runtime.launchers.threads import thread_count
 from egfuse.torch.counts import count
 from egfuse.torch.decompositions import decompositions
+from egfuse.torch.guards import differentiable_once, guarded
 from egfuse.torch.nodes import drop_assertions, examples, is_item, is_library_call, is_tensor_work, op_name, user_line
 from egfuse.torch.passes.attention import drop_known_masks
 from egfuse.torch.passes.convolutions import multiply_patches
@@ -51,7 +52,8 @@ def backend(
     with closing(Workers(_worker_count(gm))) as workers:
         compilation = _Compilation(settings, fallback, workers)
         compiler = aot_autograd(
-            fw_compiler=compilation.compile,
+            fw_compiler=compilation.compile_forward,
+            bw_compiler=compilation.compile_backward,
             inference_compiler=compilation.compile_inference,
             partition_fn=compilation.partition,
             decompositions=decompositions(),
@@ -59,8 +61,9 @@ def backend(
         )
         forward: Callable[..., Any] = compiler(gm, example_inputs)
     # Compiled autograd traces the backward graph again, and needs every gradient.
-    is_plain = not has_subclasses(example_inputs) and not torch._dynamo.config.compiled_autograd
-    return without_zeros(forward) if compilation.takes_none and is_plain else forward
+    if compilation.takes_none and not has_subclasses(example_inputs) and not torch._dynamo.config.compiled_autograd:
+        forward = without_zeros(forward)
+    return guarded(forward, gm, example_inputs, compilation.written(len(example_inputs)), fallback)
 
 
 def _worker_count(module: GraphModule) -> int:
@@ -79,6 +82,11 @@ class _Prepared:
     compiled: int
     refused: dict[Node, str]
 
+    def finish(self, module: GraphModule) -> Callable[[list[Any]], Any]:
+        programs = self.batch.finish()
+        count(self.compiled, [(op_name(node), reason) for node, reason in self.refused.items()])
+        return wrap(module, self.steps, programs, self.sizes)
+
 
 @dataclass
 class _Compilation:
@@ -89,30 +97,39 @@ class _Compilation:
     workers: Workers
     backward: GraphModule | None = None  # until the forward graph is compiled
     takes_none: bool = False  # for the gradient of an unused output
+    changes: Sequence[bool] = ()  # for each argument of the forward graph, whether it is written to
 
     def partition(self, joint: GraphModule, inputs: Any, **settings: Any) -> tuple[GraphModule, GraphModule]:
         forward, backward = partition(joint, inputs, **settings)
         self.backward, self.takes_none = backward, bool(optional_tangents(backward.graph))
         return forward, backward
 
+    def written(self, arguments: int) -> set[int]:
+        """The positions of the arguments that may change. AOTAutograd has fewer if it merged some that overlap."""
+        if any(self.changes) and len(self.changes) != arguments:
+            return set(range(arguments))
+        return {position for position, changes in enumerate(self.changes) if changes}
+
     def compile_inference(self, module: GraphModule, inputs: object) -> Callable[[list[Any]], Any]:
         pad_products(module.graph)
         put_channels_last(module.graph)
-        return self.compile(module, inputs)
+        return self.compile_forward(module, inputs)
 
-    def compile(self, module: GraphModule, _: object) -> Callable[[list[Any]], Any]:
-        if (context := TracingContext.try_get()) and context.fw_metadata:
+    def compile_forward(self, module: GraphModule, _: object) -> Callable[[list[Any]], Any]:
+        if (context := TracingContext.try_get()) and (metadata := context.fw_metadata):
+            self.changes = [argument.mutates_data for argument in metadata.input_info]
             # No saved value is overwritten here. PyTorch would refuse `retain_graph`, in case one were.
-            context.fw_metadata.bw_donated_idxs = []
+            metadata.bw_donated_idxs = []
         prepared = self._prepare(module.graph)
         backward, self.backward = self.backward, None
         if backward is not None and self.workers.count:
             # AOTAutograd asks for the backward graph when it is first run. By then its fusions are in the cache.
             with suppress(Error):
                 self._prepare(copy.deepcopy(backward.graph))
-        programs = prepared.batch.finish()
-        count(prepared.compiled, [(op_name(node), reason) for node, reason in prepared.refused.items()])
-        return wrap(module, prepared.steps, programs, prepared.sizes)
+        return prepared.finish(module)
+
+    def compile_backward(self, module: GraphModule, _: object) -> Callable[[list[Any]], Any]:
+        return differentiable_once(self._prepare(module.graph).finish(module))
 
     def _prepare(self, graph: Graph) -> _Prepared:
         drop_assertions(graph)

@@ -12,7 +12,9 @@ _LIBRARY = re.compile(
     r"aten\.(_(scaled_|int_|grouped_|scaled_grouped_))?(add|badd)?(mm|bmm|mv|dot|vdot|mm_v2)\..*"
     r"|aten\..*(convolution|attention).*"
     r"|_?c10d\w*\..*"
+    r"|\w*run_\w+_rng_state"
 )
+_COSTLY = re.compile(r"aten\.(cumsum|cumprod|scatter|(_unsafe_)?index_(put|add|copy|fill)|embedding_dense).*")
 
 
 def example(node: Node) -> Any:
@@ -34,6 +36,18 @@ def op_name(node: Node) -> str:
     return str(node.target) if isinstance(node.target, OpOverload) else getattr(node.target, "__name__", node.name)
 
 
+def family_of(node: Node) -> object:
+    """`aten.add` for each of its overloads, and None for a node that is no op."""
+    return getattr(node.target, "overloadpacket", None)
+
+
+def is_plain(value: object) -> bool:
+    """Whether it is a tensor with strides and memory of its own, and of no subclass."""
+    if not isinstance(value, torch.Tensor) or type(value) not in (torch.Tensor, torch.nn.Parameter):
+        return False
+    return value.layout is torch.strided and not value.is_nested and torch._C._has_storage(value)
+
+
 def is_item(node: Node) -> bool:
     """Whether the node picks one result of an op that has several."""
     return node.target is operator.getitem
@@ -49,12 +63,28 @@ def is_view(node: Node) -> bool:
     )
 
 
+def base_of(node: Node) -> Node:
+    """What the node is a view of, through any number of views, or the node itself."""
+    while is_view(node):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def with_views(node: Node) -> list[Node]:
+    """The node, and all that are views of it, each after its operand."""
+    found = [node]
+    for alias in found:
+        found += [user for user in alias.users if is_view(user) and user.all_input_nodes[0] is alias]
+    return found
+
+
+def is_random(node: Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
 def is_costly(node: Node) -> bool:
     """Whether the node takes kernels of its own, or might not give the same bits twice, so must not be repeated."""
-    return (
-        re.match(r"aten\.(cumsum|cumprod|scatter|(_unsafe_)?index_(put|add|copy|fill)|embedding_dense)", op_name(node))
-        is not None
-    )
+    return _COSTLY.fullmatch(op_name(node)) is not None
 
 
 def is_update(node: Node) -> bool:
@@ -67,7 +97,7 @@ def writes_in_place(node: Node) -> bool:
 
 
 def is_library_call(node: Node) -> bool:
-    """Matrix products, convolutions, attention, collectives and transfers between devices."""
+    """Matrix products, convolutions, attention, collectives, transfers between devices, and replayed random ops."""
     if node.target in (torch.ops.aten._to_copy.default, torch.ops.aten.copy.default):
         return any(device_of(operand) != device_of(node) for operand in node.all_input_nodes)
     return _LIBRARY.fullmatch(op_name(node)) is not None

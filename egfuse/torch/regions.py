@@ -18,12 +18,31 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Graph, Node
 
-from egfuse.torch.nodes import device_of, example, examples, is_costly, is_item, is_update, is_view, writes_in_place
+from egfuse.torch.extremes import compared_with_their_extremes, products_under_maxima
+from egfuse.torch.nodes import (
+    device_of,
+    example,
+    examples,
+    is_costly,
+    is_item,
+    is_update,
+    is_view,
+    with_views,
+    writes_in_place,
+)
 from egfuse.torch.sizes import Sizes
 
 _MOST_RECOMPUTED = 24  # ops in a chain that a later region may repeat
 _SIBLING_REACH = 4  # calls that work may move back over; its results are held for that long
 _SMALL_READS = 1.1  # a recomputed value may read this many times its own bytes: room for a bias or a statistic
+
+
+@dataclass(frozen=True)
+class _Cheap:
+    """A value that costs less to compute again than to store and load."""
+
+    reads: frozenset[Node]  # the values that it is computed from, which are not cheap themselves
+    depth: int
 
 
 @dataclass(frozen=True)
@@ -49,16 +68,14 @@ def update_refusal(node: Node) -> str | None:
     """Why the write of an argument cannot be part of a region."""
     if any(user.op != "output" for user in node.users):
         return "its result is read"
-    pending = [node.all_input_nodes[0]]
-    for alias in pending:
-        pending += filter(is_view, alias.users)
-        if any(examples(user) and device_of(user) != device_of(node) for user in alias.users):
-            return "another device reads the old value"
+    readers = [user for alias in with_views(node.all_input_nodes[0]) for user in alias.users]
+    if any(examples(reader) and device_of(reader) != device_of(node) for reader in readers):
+        return "another device reads the old value"
     return None
 
 
 def _may_alias(call: Node) -> bool:
-    """Whether a call's operands may still be read after it: through its result, or by a collective under way."""
+    """Whether a call's operands may be read after it: through its result, by a collective, or by the graph's caller."""
     schema = getattr(call.target, "_schema", None)
     return schema is None or "c10d" in schema.name or any(result.alias_info for result in schema.returns)
 
@@ -95,7 +112,7 @@ class _Cutter:
         self._join_siblings()
         self.updates = {self.operands[node][0]: node for node in self.work if is_update(node)}  # by argument
         self._delay_updates()
-        self.cheap = self._find_cheap()
+        self.cheap = self._find_cheap(compared_with_their_extremes(graph) | products_under_maxima(graph))
 
     def _inputs(self, node: Node) -> list[Node]:
         return [operand for operand in node.all_input_nodes if not is_size(operand, self.sizes)]
@@ -178,39 +195,33 @@ class _Cutter:
                         (read, self.updates[read]) for read in self.operands[update][1:] if read in self.updates
                     ]
 
+    def _layout(self, node: Node) -> tuple[object, ...]:
+        tensor = example(node)
+        return tensor.dtype, tensor.device, *map(self.sizes.convert_all, (tensor.shape, tensor.stride()))
+
     def _holder(self, node: Node) -> Node | None:
         """The argument that `node` is written into by its own region, if that can stand for it from then on."""
         for update in filter(is_update, node.users):
-            if (
-                update in self.fusible
-                and self.slot[update] == self.slot[node]
-                and self.calls[-1] not in self.users[node]
-            ):
-                argument, calls = self.operands[update][0], [u for u in self.users[node] if u not in self.fusible]
-                ours, theirs = (
-                    (t.dtype, t.device, *map(self.sizes.convert_all, (t.shape, t.stride())))
-                    for t in (example(node), example(argument))
-                )
-                if ours == theirs and not any(map(_may_alias, calls)):
-                    return argument
+            if update not in self.fusible or self.slot[update] != self.slot[node]:
+                continue
+            argument = self.operands[update][0]
+            calls = [user for user in self.users[node] if user not in self.fusible]
+            if self._layout(node) == self._layout(argument) and not any(map(_may_alias, calls)):
+                return argument
         return None
 
-    def _find_cheap(self) -> dict[Node, tuple[frozenset[Node], int]]:
-        """The values that cost less to compute again than to store and load: what each reads, and its depth."""
-        cheap: dict[Node, tuple[frozenset[Node], int]] = {}
+    def _find_cheap(self, computed_once: Collection[Node]) -> dict[Node, _Cheap]:
+        cheap: dict[Node, _Cheap] = {}
         for node in self.work:
-            if not self.updates.keys().isdisjoint(self.operands[node]) or is_costly(node):
+            if node in computed_once or is_costly(node) or not self.updates.keys().isdisjoint(self.operands[node]):
                 continue
             if isinstance(example(node), torch.Tensor) and not is_item(node) and not self._shrinks(node):
-                below = [cheap.get(operand, (frozenset([operand]), 0)) for operand in self.operands[node]]
-                reads = frozenset[Node]().union(*(leaves for leaves, _ in below))
-                depth = 1 + max((depth for _, depth in below), default=0)
-                light = (
-                    sum(map(self.sizes.bytes, reads)) <= _SMALL_READS * self.sizes.bytes(node)
-                    or example(node).dim() == 0
-                )
-                if light and depth <= _MOST_RECOMPUTED:
-                    cheap[node] = reads, depth
+                below = [cheap.get(operand, _Cheap(frozenset([operand]), 0)) for operand in self.operands[node]]
+                reads = frozenset[Node]().union(*(each.reads for each in below))
+                depth = 1 + max((each.depth for each in below), default=0)
+                reads_little = sum(map(self.sizes.bytes, reads)) <= _SMALL_READS * self.sizes.bytes(node)
+                if (reads_little or example(node).dim() == 0) and depth <= _MOST_RECOMPUTED:
+                    cheap[node] = _Cheap(reads, depth)
         return cheap
 
     def steps(self) -> list[Region | Node]:
@@ -234,7 +245,7 @@ class _Cutter:
                     by_device[device_of(node)].append(node)
                 for outputs in by_device.values():
                     steps.append(region := self._grow(outputs, slot, stored))
-                    store(region.inputs)
+                    store(self.base[node] for node in region.inputs)
         return steps[::-1]
 
     def _grow(self, outputs: list[Node], slot: int, stored: dict[tuple[int, bool], dict[Node, None]]) -> Region:
@@ -243,14 +254,14 @@ class _Cutter:
         def belongs(node: Node, user: Node) -> bool:
             if node not in self.fusible:
                 return False
-            if is_view(node) or (self.slot[node], device_of(node)) == (slot, device):
+            if is_view(node):  # an element of a vector on the host is taken there, and passed by value
+                return device_of(node) == device or example(self.base[node]).dim() == 0
+            if (self.slot[node], device_of(node)) == (slot, device):
                 return True
             if node not in self.cheap or self.writes_before[node] != bisect_left(self.writes, slot):
                 return False
-            if not self.cheap[node][0] or device_of(node) != device:
-                return not self.cheap[node][0] or all(
-                    example(leaf).dim() == 0 for leaf in self.cheap[node][0] if examples(leaf)
-                )
+            if not (reads := self.cheap[node].reads) or device_of(node) != device:
+                return all(tensor.dim() == 0 for leaf in reads for tensor in examples(leaf))
             is_stored = node in stored[self.slot[node], device.type == "cpu"]
             return not is_stored and self.sizes.elements(user) <= self.sizes.elements(node)
 

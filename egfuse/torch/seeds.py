@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import torch
 from torch.fx import Graph, Node
 
-from egfuse.torch.nodes import device_of, examples
+from egfuse.torch.nodes import device_of, examples, is_random
 from egfuse.torch.ops import row_for
 
 aten = torch.ops.aten
@@ -17,8 +17,7 @@ def add_seeds(graph: Graph) -> set[Node]:
     """Passes it as the keyword `seed`. The result is the nodes that draw the seeds, which PyTorch is to run."""
     users: dict[torch.device, list[Node]] = defaultdict(list)
     for node in graph.nodes:
-        is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-        if is_random and row_for(node.target) and node.kwargs.get("generator") is None:
+        if is_random(node) and row_for(node.target) and node.kwargs.get("generator") is None:
             users[device_of(node)].append(node)
     added = set()
     for device, nodes in users.items():

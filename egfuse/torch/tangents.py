@@ -11,10 +11,8 @@ import torch
 from torch.autograd.function import BackwardCFunction
 from torch.fx import Graph, Node
 
-from egfuse.torch.nodes import example, examples
+from egfuse.torch.nodes import example, examples, is_plain
 from egfuse.torch.sizes import Sizes
-
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def optional_tangents(graph: Graph) -> list[Node]:
@@ -42,7 +40,7 @@ def expect_zeros(graph: Graph) -> None:
 
 def has_subclasses(tensors: Sequence[Any]) -> bool:
     """AOTAutograd takes a subclass apart, and its gradient too, which therefore must exist."""
-    return any(isinstance(each, torch.Tensor) and type(each) not in _PLAIN for each in tensors)
+    return any(isinstance(each, torch.Tensor) and not is_plain(each) for each in tensors)
 
 
 def without_zeros(forward: Callable[..., Any]) -> Callable[..., Any]:

@@ -56,7 +56,9 @@ def structure(region: Region, sizes: Sizes) -> str:
         return sizes.convert(example(node)) if is_size(node, sizes) else numbers[node]
 
     steps = [(op_name(node), map_arg((node.args, node.kwargs), operand), layout(node)) for node in region.nodes]
-    return repr((region.device, [*map(layout, region.inputs)], steps, [numbers[node] for node in region.outputs]))
+    inputs, outputs = [*map(layout, region.inputs)], [numbers[node] for node in region.outputs]
+    # The default dtype is that in which an integer is compared with a float.
+    return repr((region.device, torch.get_default_dtype(), inputs, steps, outputs))
 
 
 def translate(region: Region, sizes: Sizes) -> Translation:

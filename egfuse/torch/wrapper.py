@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from egfuse.torch.nodes import example, is_item, is_view
 from egfuse.torch.programs import Compiled, describe, failure
@@ -18,6 +18,11 @@ from egfuse.torch.translation import is_number
 
 # Skips the dispatcher, and takes an offset from the tensor's own, which Dynamo does not guard.
 _reinterpret = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
+
+
+def _lasting_view(x: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> torch.Tensor:
+    """Unlike `_reinterpret`'s, it shares the count of writes with `x`, by which autograd knows a stale saved value."""
+    return x.as_strided(shape, strides, x.storage_offset() + offset).detach()
 
 
 @cache
@@ -56,24 +61,34 @@ def wrap(
     return function
 
 
+def _returned_or_viewed(graph: Graph) -> set[Node]:
+    """The graph's results, and all that they are views of."""
+    found = set(graph.output_node().all_input_nodes)
+    for node in reversed(graph.nodes):
+        if node in found and is_view(node):
+            found.add(node.all_input_nodes[0])
+    return found
+
+
 class _Writer:
     def __init__(self, module: GraphModule, sizes: Sizes) -> None:
         self.module, self.sizes = module, sizes
-        self.scope: dict[str, Any] = {f.__name__: f for f in (_witness, _restride)} | {
-            "_view": _reinterpret,
-            "_OutOfMemory": torch.OutOfMemoryError,
-        }
-        self.statements: list[list[str]] = [["", "arguments.clear()"]]
+        helpers = (_lasting_view, _restride, _witness)
+        self.scope: dict[str, Any] = {helper.__name__: helper for helper in helpers}
+        self.scope |= {"_reinterpret": _reinterpret, "_OutOfMemory": torch.OutOfMemoryError}
+        lines: list[str] = []
+        self.statements = [lines]  # the lines of each step; what it was the last to use is deleted after them
         self.names: dict[Node, str] = {}
         self.last_use: dict[Node, int] = {}
         self.laid_out: set[Node] = set()  # the values that surely have their traced strides
-        self.statements[0][0] = f"[{self._define(module.graph.find_nodes(op='placeholder'))}] = arguments"
-        self.statements[0] += [f"{name} = {self.names[n]}{access}" for name, (n, access) in sizes.sources.items()]
+        self.lasting = _returned_or_viewed(module.graph)
+        lines += [f"[{self._define(module.graph.find_nodes(op='placeholder'))}] = arguments", "arguments.clear()"]
+        lines += [f"{name} = {self.names[node]}{access}" for name, (node, access) in sizes.sources.items()]
         self.maybe_broadcast = optional_tangents(module.graph)
         for node in self.maybe_broadcast:
             name, like = self.names[node], example(node)
             zeros = self._constant(partial(_zeros, dtype=like.dtype, device=like.device))
-            self.statements[0].append(f"if {name} is None: {name} = {zeros}({sizes.convert_all(like.shape)})")
+            lines.append(f"if {name} is None: {name} = {zeros}({sizes.convert_all(like.shape)})")
 
     def _define(self, nodes: Sequence[Node]) -> str:
         for node in nodes:
@@ -119,7 +134,8 @@ class _Writer:
         if shape is None or strides is None or offsets is None or base_strides is None or base.op == "get_attr":
             text = self._invocation(node)
         else:
-            text = f"_view({self._laid_out(base, base_strides)}, {shape}, {strides}, {offsets[0] - offsets[1]})"
+            function = "_lasting_view" if node in self.lasting else "_reinterpret"
+            text = f"{function}({self._laid_out(base, base_strides)}, {shape}, {strides}, {offsets[0] - offsets[1]})"
             self.laid_out.add(node)
         self.statements[-1].append(f"{self._define([node])} = {text}")
         return self.names[node]
@@ -149,12 +165,13 @@ class _Writer:
             text = self._invocation(node)
             lines.append(f"{self._define([node])} = {text}")
 
+    def _argument(self, node: Node, device: torch.device) -> str:
+        is_on_host = is_number(node, device) and isinstance(example(node), torch.Tensor)
+        return f"{self._node(node)}.item()" if is_on_host else self._node(node)
+
     def region(self, region: Region, compiled: Compiled) -> None:
         self.statements.append(lines := [])
-        arguments = [
-            self._node(node) + ".item()" * (is_number(node, region.device) and isinstance(example(node), torch.Tensor))
-            for node in region.inputs
-        ]
+        arguments = [self._argument(node, region.device) for node in region.inputs]
         arguments += [f"_witness({length}, {self._constant(region.device)})" for length in compiled.witnesses]
         fail = self._constant(partial(failure, fusion=compiled.program.fusion, description=describe(region)))
         call = f"{self._constant(compiled.program.__call__)}({', '.join(arguments)})"

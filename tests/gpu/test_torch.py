@@ -4,9 +4,12 @@ import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import egfuse as eg
+from tests.torch import hazards
 from tests.torch.compiling import assert_like_eager, compiled, ints, rnd
 from tests.torch.test_backend import Language
 
@@ -44,7 +47,60 @@ def test_numbers_on_the_host_and_regions_with_no_input():
         assert_like_eager(forward(x, torch.tensor(3.0), scale), function(x, torch.tensor(3.0), scale), 2e-2)
 
 
+@pytest.mark.parametrize("check", hazards.CHECKS, ids=lambda check: check.__name__)
+def test_agrees_with_eager_or_raises(check):
+    check("cuda")
+
+
+def test_elements_of_a_vector_on_the_host():
+    def function(x, levels):
+        return x * levels[1] + (levels * 2)[2].sqrt()
+
+    x, levels = rnd(5, 4).cuda(), torch.tensor([1.0, 2.0, 8.0])
+    assert_like_eager(compiled(function)(x, levels), function(x, levels))
+
+
+def test_channels_last_stays_between_the_convolutions():
+    def block(x, weight):
+        image = F.conv2d(x, weight)
+        return image.clone() * 2, image.flatten(2) @ image.flatten(2).mT, image, image.detach()
+
+    x, weight = rnd(2, 4, 5, 6).bfloat16().cuda(), rnd(4, 4, 3, 3, seed=1).bfloat16().cuda() / 6
+    for trains in False, True:
+        results = compiled(block)(x.requires_grad_(trains), weight)
+        assert_like_eager(results, block(x, weight), 5e-2)
+        assert results[2].data_ptr() == results[3].data_ptr()
+
+
+def test_masks_that_are_causal_or_written():
+    def attend(x):
+        causal, through_a_view, by_foreach = (torch.ones(8, 8, dtype=torch.bool, device=x.device) for _ in range(3))
+        through_a_view[:, 1:].logical_and_(x[0, 0, :, :7] > 0)
+        torch._foreach_zero_([by_foreach[0, 1:]])
+        masks = causal.tril(), through_a_view, by_foreach
+        return torch.cat([F.scaled_dot_product_attention(x, x, x, mask) for mask in masks])
+
+    x = rnd(2, 3, 8, 16).cuda() / 2
+    assert_like_eager(compiled(attend, fallback=True)(x), attend(x), 1e-2)
+
+
+def test_checkpointed_attention_may_be_retained_after_a_pass_that_was_not():
+    def attend(x):
+        return F.scaled_dot_product_attention(x.sin(), x, x).sin()
+
+    def function(x):
+        return checkpoint(attend, x, use_reentrant=False).sum()
+
+    forward = compiled(function)
+    for passes in 1, 2:
+        mine, eager = (rnd(2, 3, 8, 16).cuda().requires_grad_() for _ in range(2))
+        for loss in forward(mine), function(eager):
+            for left in reversed(range(passes)):
+                loss.backward(retain_graph=left > 0)
+        torch.testing.assert_close(mine.grad, eager.grad, rtol=1e-2, atol=1e-2)
+
+
 def test_a_bad_index_raises_later():
-    compiled(lambda ids, table: nn.functional.embedding(ids, table))(torch.tensor([0, -1]).cuda(), rnd(4, 3).cuda())
+    compiled(lambda ids, table: F.embedding(ids, table))(torch.tensor([0, -1]).cuda(), rnd(4, 3).cuda())
     with pytest.raises(eg.Error, match=r"embedding.*out of range"):
         eg.synchronize()

@@ -29,7 +29,7 @@ def test_writes_to_intermediates_and_constants_of_one_element():
     assert_like_eager(eg.compile(capture(function, rnd(3, 5)))(rnd(3, 5)), function(rnd(3, 5)))
 
 
-OUTSIDE = rnd(3, 3)
+OUTSIDE, WEIGHT = rnd(3, 3), rnd(1)
 
 
 @pytest.mark.parametrize(
@@ -37,6 +37,8 @@ OUTSIDE = rnd(3, 3)
     [
         (lambda x: x @ x, OUTSIDE, r"aten.mm.default of \[3, 3\]"),
         (lambda x: x + OUTSIDE, OUTSIDE, "not among its arguments"),
+        (lambda x: x + WEIGHT, OUTSIDE, "not among its arguments"),
+        (lambda x: x.to("meta") * 2, OUTSIDE, "on cpu and meta"),
         (lambda x: x.add_(1), OUTSIDE, "writes to an argument"),
         (lambda x: (x, 3), OUTSIDE, "must return tensors"),
         (lambda x: x, 2.0, "must be a tensor"),

@@ -231,6 +231,15 @@ def test_the_user_s_copy_of_an_image_is_not_taken_for_the_one_in_its_old_layout(
     assert_like_eager(compiled(block)(x, weight), block(x, weight), 5e-2)
 
 
+def test_an_image_and_its_alias_share_their_memory(calls):
+    def block(x, weight):
+        image = F.conv2d(x, weight)
+        return image, image.detach()
+
+    image, alias = compiled(block)(rnd(2, 4, 5, 6).bfloat16(), rnd(4, 4, 3, 3, seed=1).bfloat16())
+    assert image.is_contiguous() and image.data_ptr() == alias.data_ptr()
+
+
 @pytest.mark.parametrize(
     "pool",
     [

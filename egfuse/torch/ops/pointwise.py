@@ -141,11 +141,11 @@ def _frexp(out: Result, x: Tensor) -> tuple[Tensor, Tensor]:
     guess = eg.where(eg.isfinite(wide) & (wide != 0), eg.floor(eg.log2(abs(wide))) + 1, 0)
     scaled = _ldexp(Result(out.shape, eg.float64), wide, -guess)
     is_low = (abs(scaled) < 0.5) & (wide != 0)  # the logarithm was rounded up to an integer
-    return convert(eg.where(is_low, 2 * scaled, scaled), out.dtype), convert(
-        eg.where(is_low, guess - 1, guess), eg.int32
-    )
+    mantissa, exponent = eg.where(is_low, 2 * scaled, scaled), eg.where(is_low, guess - 1, guess)
+    return convert(mantissa, out.dtype), convert(exponent, eg.int32)
 
 
+# Eager computes these so too, and `sqrt` differs from `pow` at -0.0 and -inf.
 _POWERS: dict[float, Callable[[Tensor], Tensor]] = {
     0: lambda x: eg.ones_like(x),
     1: lambda x: x,
@@ -171,6 +171,7 @@ def _where(out: Result, condition: Tensor, a: Any, b: Any) -> Tensor:
 
 
 row("masked_fill")(lambda out, x, mask, value: _where(out, mask, value, x))
+row("nextafter")(lambda out, x, goal: eg.nextafter(convert(x, out.dtype), convert(goal, out.dtype)))
 row("relu")(lambda out, x: _apply("maximum", out, x, 0))
 row("threshold")(lambda out, x, limit, value: _where(out, _widen(x, out.dtype) <= _widen(limit, out.dtype), value, x))
 row("threshold_backward")(lambda out, dy, x, limit: _where(out, _widen(x, x.dtype) <= _widen(limit, x.dtype), 0, dy))

@@ -54,9 +54,13 @@ def _moments(
     return convert(deviation, out.dtype), convert(eg.mean(wide, axes, keepdims=keepdim), out.dtype)
 
 
+def _spread(*args: Any, **kwargs: Any) -> Tensor:
+    return _moments(*args, **kwargs)[0]
+
+
 for _name in ("var", "std"):
     row(f"{_name}_mean.correction")(functools.partial(_moments, _name))
-    row(f"{_name}.correction")(functools.partial(lambda *args, **kwargs: _moments(*args, **kwargs)[0], _name))
+    row(f"{_name}.correction")(functools.partial(_spread, _name))
 
 
 def _running(name: str, out: Result, x: Tensor, dim: int, dtype: Any = None) -> Any:

@@ -56,10 +56,8 @@ def _hurwitz(s: Tensor, q: Tensor) -> Tensor:
     far = q + _SHIFT
     tail, rising = far / (s - 1) + 0.5, s / far
     for k, bernoulli in enumerate(_BERNOULLI, 1):
-        tail, rising = (
-            tail + rising * (bernoulli / math.factorial(2 * k)),
-            rising * (s + 2 * k - 1) * (s + 2 * k) / far**2,
-        )
+        tail = tail + rising * (bernoulli / math.factorial(2 * k))
+        rising = rising * (s + 2 * k - 1) * (s + 2 * k) / far**2
     last = far**-s
     return eg.where(last == 0, 0, tail * last) + sum((q + k) ** -s for k in range(_SHIFT))
 

@@ -7,10 +7,12 @@ for arguments that it cannot translate, and the op then runs in PyTorch.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
 from torch._ops import OpOverload
+from torch.utils._python_dispatch import _disable_current_modes
 
 import egfuse as eg
 from egfuse.graph.dtypes import DTYPES, DType
@@ -63,10 +65,27 @@ def convert(value: Any, dtype: DType) -> Tensor:
     if isinstance(value, complex):
         raise Error("egfuse has no complex numbers")
     if isinstance(value, Tensor):
-        return Tensor(eg.astype(value, dtype).term, value.fusion, conditions=value.conditions)
+        return Tensor(_cast(value, dtype).term, value.fusion, conditions=value.conditions)
     if isinstance(value, bool | int | float) and (dtype.is_float or dtype.lowest <= value <= dtype.highest):
         return eg.full((), value if dtype.is_float or dtype is eg.bool else int(value), dtype=dtype)
     return eg.astype(value, dtype)
+
+
+def _cast(x: Tensor, dtype: DType) -> Tensor:
+    """`eg.astype`, but where PyTorch defines another result for a float that does not fit."""
+    if dtype is eg.uint8 and x.dtype.is_float:
+        x = eg.astype(x, eg.int32)
+    elif dtype is eg.float8_e4m3fn and x.dtype is not dtype and _float8_saturates():
+        largest = torch.finfo(torch.float8_e4m3fn).max
+        x = eg.clip(eg.astype(x, eg.float32), -largest, largest)
+    return eg.astype(x, dtype)
+
+
+@cache
+def _float8_saturates() -> bool:
+    """In older versions of PyTorch an overflow gives NaN, as it does in egfuse."""
+    with _disable_current_modes():
+        return not torch.tensor(1e9, device="cpu").to(torch.float8_e4m3fn).isnan()
 
 
 def axis_of(dim: int, x: Tensor) -> int:

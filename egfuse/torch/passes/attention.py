@@ -15,6 +15,7 @@ from egfuse.torch.passes.editing import named_arguments, traced
 
 _ATTENTION = torch.nn.functional.scaled_dot_product_attention
 _NAMES = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+_LAYOUT_BLIND = ("transpose", "permute", "reshape", "contiguous")  # methods that work with any strides
 
 
 def drop_known_masks(graph: Graph) -> None:
@@ -94,13 +95,12 @@ def _is_causal(mask: Node, constants: dict[Node, None]) -> bool | None:
 
 def _hides_layout(node: Node) -> bool:
     """Whether the value is made contiguous before anything could tell its strides."""
-    return all(
-        user.op == "call_method"
-        and user.target in ("transpose", "permute", "reshape", "contiguous")
-        and not _is_written(traced(user))
-        and (user.target == "contiguous" or _hides_layout(user))
-        for user in node.users
-    )
+    pending = list(node.users)
+    for user in pending:
+        if user.op != "call_method" or user.target not in _LAYOUT_BLIND or _is_written(traced(user)):
+            return False
+        pending += user.users if user.target != "contiguous" else ()
+    return True
 
 
 def _keep_layout(call: Node) -> None:

@@ -18,10 +18,15 @@ def put_channels_last(graph: Graph) -> None:
     copies: dict[Node, Node] = {}  # of a value, in the other layout
 
     def copy(operand: Node, user: Node) -> Node:
-        if operand not in copies:
+        if operand in copies:
+            return copies[operand]
+        if operand in moved and operand.target is aten.alias.default:  # the copies must share their memory too
+            copies[operand] = emit(user, aten.alias.default, copy(operand.all_input_nodes[0], user))
+        elif operand in moved:
+            copies[operand] = emit(user, aten.clone.default, operand)
+            copies[operand].meta["val"] = moved[operand]
+        else:
             copies[operand] = emit(user, aten.clone.default, operand, memory_format=_LAST)
-            if operand in moved:
-                copies[operand].kwargs, copies[operand].meta["val"] = {}, moved[operand]
         return copies[operand]
 
     for node in list(graph.nodes):

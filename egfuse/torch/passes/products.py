@@ -5,7 +5,7 @@ import math
 import torch
 from torch.fx import Graph, Node
 
-from egfuse.torch.nodes import example, is_view
+from egfuse.torch.nodes import example, is_view, with_views
 from egfuse.torch.passes.editing import emit, recomputed, uses_tensor_cores
 from egfuse.torch.sizes import Sizes
 
@@ -122,4 +122,4 @@ def widen_products(graph: Graph) -> None:
 
 
 def _is_returned(node: Node) -> bool:
-    return all(user.op == "output" or (is_view(user) and _is_returned(user)) for user in node.users)
+    return all(user.op == "output" or is_view(user) for alias in with_views(node) for user in alias.users)

@@ -1,0 +1,57 @@
+"""Values that must have the same bits wherever they are used, so that no second fusion may compute them again.
+
+Two fusions may round one expression differently: only one may contract it to a fused multiply-add, say. That is
+harmless, but for a value that meets its own maximum. `y == y.amax()` could then hold nowhere, as in the gradient of
+`amax`; and `exp(y - y.amax())` could overflow, as in a softmax over a row that is masked with -1e30.
+"""
+
+import torch
+from torch.fx import Graph, Node
+
+from egfuse.torch.nodes import examples, family_of, is_item, is_view
+
+aten = torch.ops.aten
+
+_MAXIMA = (aten.amax, aten.amin, aten.max, aten.min)
+_RANKS = (aten.median, aten.nanmedian, aten.kthvalue, aten.mode, aten.topk, aten.sort)
+_WINDOWS = (aten.cummax, aten.cummin, aten.max_pool2d_with_indices, aten.max_pool3d_with_indices)
+_SELECTIONS = (*_MAXIMA, *_RANKS, *_WINDOWS)  # their results are some of their operand's elements
+_COMPARISONS = (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)
+# These give the same bits for the same operands in any fusion.
+_EXACT = (aten._to_copy, aten.clone, aten.abs, aten.neg, aten.relu, aten.where, aten.masked_fill, aten.clamp)
+
+
+def compared_with_their_extremes(graph: Graph) -> set[Node]:
+    found: set[Node] = set()
+    for node in graph.nodes:
+        if family_of(node) in _COMPARISONS and len(node.all_input_nodes) == 2:
+            sources = _rounded_sources(node.all_input_nodes)
+            if selections := [source for source in sources if family_of(source) in _SELECTIONS]:
+                found |= sources.difference(selections)
+                found |= _rounded_sources([selection.all_input_nodes[0] for selection in selections])
+    return found
+
+
+def products_under_maxima(graph: Graph) -> set[Node]:
+    """A 16-bit product is safe: the cast that follows it insists on its rounding."""
+    operands = [node.all_input_nodes[0] for node in graph.nodes if family_of(node) in _MAXIMA]
+    return {
+        source
+        for source in _rounded_sources(operands)
+        if family_of(source) in (aten.mul, aten.div) and examples(source)[0].itemsize > 2
+    }
+
+
+def _rounded_sources(nodes: list[Node]) -> set[Node]:
+    """The nearest nodes that compute floats, from which `nodes` follow exactly."""
+    sources, seen, pending = set[Node](), set[Node](), list(nodes)
+    while pending:
+        node = pending.pop()
+        if node in seen or not any(tensor.is_floating_point() for tensor in examples(node)):
+            continue
+        seen.add(node)
+        if is_view(node) or is_item(node) or family_of(node) in _EXACT:
+            pending += node.all_input_nodes
+        elif node.op == "call_function":
+            sources.add(node)
+    return sources
