@@ -14,7 +14,6 @@ from egfuse.graph.sizes import measure
 from egfuse.graph.terms import Gather, Scatter, Term, walk
 from egfuse.graph.variants import declared_layouts
 from egfuse.runtime.arrays.library import Description
-from egfuse.runtime.transfer import reach
 
 _SMALL = 8  # integers that pick nothing are below this
 
@@ -33,7 +32,7 @@ def make_inputs(fusion: Fusion, sizes: Mapping[str, int], seed: int) -> list[Any
         if is_scalar(argument):
             inputs.append(float(values[0]) if dtype.is_float else values.item())
         elif description.span:
-            before, _ = reach(description)
+            before = description.lead_bytes
             inputs.append(
                 np.ndarray(layout.shape, dtype.numpy, values.view(np.uint8), before, description.byte_strides)
             )

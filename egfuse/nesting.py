@@ -10,11 +10,24 @@ from egfuse.graph.errors import Error
 Structure: TypeAlias = "tuple[type, tuple[Any, ...] | None, tuple[Structure, ...]] | None"
 
 
+class _Keys(tuple[Any, ...]):
+    """Keys that a function can tell apart although they are equal, as 1, 1.0 and True are, make another structure."""
+
+    __hash__ = tuple.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return super().__eq__(other) is True and repr(self) == repr(other)
+
+
 def flatten(value: Any, leaves: list[Any]) -> Structure:
     """Appends the leaves of `value` to `leaves`."""
     kind, parts = type(value), []
     if kind is dict or kind is OrderedDict:
         keys, items = tuple(value), value.values()
+        for key in keys:
+            if type(key) is not str:
+                keys = _Keys(keys)
+                break
     elif kind is list or isinstance(value, tuple):
         keys, items = None, value
     else:

@@ -2,12 +2,7 @@
 
 from __future__ import annotations
 
-import gc
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 from egfuse.explanation import Explanation
@@ -22,8 +17,8 @@ from egfuse.graph.variants import specialize
 from egfuse.options import Options, parse_options
 from egfuse.program import Program, Request, symbols_of
 from egfuse.runtime import cache
+from egfuse.runtime.compiling import compiling
 from egfuse.runtime.executable import Executable, Kernel
-from egfuse.runtime.forks import holding_off_forks
 from egfuse.runtime.targets import Emit, Target, build, target_named
 from egfuse.tuning import Entry, Key, fusion_digest, layout_digest
 
@@ -58,7 +53,7 @@ class Pipeline:
     def plan(self, request: Request) -> Plan:
         return self._choose(self.forms(self.egraph(request), request.target), self._entry(request))[0].plan()
 
-    @holding_off_forks()
+    @compiling()
     def executable(self, request: Request) -> Executable:
         """`compile`, through the disk cache."""
         if request.target.simulated or self.dice is not None:
@@ -69,6 +64,7 @@ class Pipeline:
                 cache.write(key, executable)
         return executable
 
+    @compiling()
     def compile(self, request: Request) -> Executable:
         return self._compiled(request)[0]
 
@@ -84,7 +80,7 @@ class Pipeline:
         emit = options.emit if target.machine.is_gpu else "llvm"
         return Key(*digests, target.machine.name, target.device, options.numerics, emit)
 
-    @holding_off_forks()
+    @compiling()
     def explanation(self, request: Request, executable: Executable) -> Explanation:
         """Plans again, which gives the same plan, and also costs the forms that a quick search passes over."""
         from egfuse.explanation.report import report
@@ -97,10 +93,9 @@ class Pipeline:
         return Explanation(facts)
 
     def _compiled(self, request: Request) -> tuple[Executable, bool]:
-        with _collector_paused():
-            entry = self._entry(request)
-            form, followed = self._choose(self.forms(self.egraph(request), request.target), entry)
-            return assemble(form.plan(), request.target, self.options.emit), followed is entry
+        entry = self._entry(request)
+        form, followed = self._choose(self.forms(self.egraph(request), request.target), entry)
+        return assemble(form.plan(), request.target, self.options.emit), followed is entry
 
     def _machine(self, target: Target) -> Machine:
         tuning = self.options.tuning
@@ -130,34 +125,6 @@ def exactly(forms: Forms, outline: Outline) -> Form:
     if missing := [group.schedule for group in outline.groups if found.get(group.seeds) != group.schedule]:
         raise Refusal(f"the schedule {missing[0]!r} is no longer on offer")
     return form
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A compilation's many small objects set off full collections, each of which, beside PyTorch, outlasts it.
-
-    Only a thread that finds the collector on touches it: another might turn it off just after it was turned on again.
-    """
-    if not gc.isenabled():
-        yield
-        return
-    try:
-        _pausing.add(get_ident())
-        gc.disable()
-        yield
-    finally:
-        gc.enable()
-        _pausing.discard(get_ident())
-
-
-def _resume_collector() -> None:
-    if _pausing:
-        _pausing.clear()
-        gc.enable()
-
-
-_pausing: set[int] = set()  # threads, which a forked child does not have
-os.register_at_fork(after_in_child=_resume_collector)
 
 
 def assemble(plan: Plan, target: Target, emit: Emit) -> Executable:

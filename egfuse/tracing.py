@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import enum
 import functools
 import inspect
-import types
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, overload
@@ -13,48 +11,36 @@ from typing import Any, overload
 import numpy as np
 
 from egfuse import nesting
-from egfuse.graph.dtypes import DTYPES, DType, float64, int64
+from egfuse.graph.dtypes import int64
 from egfuse.graph.errors import Error
 from egfuse.graph.fusion import Fusion
 from egfuse.graph.index import Expr
 from egfuse.graph.tensor import StandIn, Tensor
 from egfuse.graph.terms import full
 from egfuse.instances import is_instance
+from egfuse.leaves import (
+    STATIC,
+    Array,
+    Leaf,
+    Scalar,
+    Static,
+    is_number,
+    key_of,
+    kind_of,
+    leaf_of,
+    numbers_of,
+    static,
+    with_symbols,
+)
 from egfuse.nesting import Structure
 from egfuse.options import parse_options
 from egfuse.pipeline import Pipeline
 from egfuse.program import Program
-from egfuse.runtime.arguments import Operand
-from egfuse.runtime.arrays import DLPACK, library_of
 from egfuse.runtime.calls import MISS, miss
+from egfuse.runtime.compiling import keeping_interrupts
 from egfuse.runtime.launchers import Call
 from egfuse.runtime.memo import Memo
-
-# A mutable object could change behind a compiled program's back.
-_STATIC = (int, str, bytes, type, enum.Enum, DType, np.dtype, types.NoneType, types.EllipsisType, types.FunctionType)
-_NUMPY_SCALARS = {dtype.numpy.type: dtype for dtype in DTYPES.values()}
-
-
-@dataclass(frozen=True)
-class _Array:
-    dtype: DType
-    shape: tuple[int | str, ...]
-    strides: tuple[int, ...] | None = field(default=None, compare=False)
-
-
-@dataclass(frozen=True)
-class _Scalar:
-    dtype: DType
-    kind: type
-
-
-@dataclass(frozen=True)
-class _Static:
-    key: object
-    value: Any = field(compare=False)
-
-
-_Leaf = _Array | _Scalar | _Static
+from egfuse.surroundings import Read, Surroundings, has_changed
 
 
 @dataclass(frozen=True)
@@ -71,6 +57,7 @@ class _Entry:
 
     trace: _Trace
     is_direct: bool  # the function takes and returns just what its program does
+    reads: tuple[Read, ...]  # it holds while these do not change
     warm: Call = miss
 
 
@@ -78,9 +65,9 @@ class _Entry:
 class _History:
     """The calls that differ only in their extents and their ints."""
 
-    first: tuple[_Leaf, ...]
+    first: tuple[Leaf, ...]
     changed: set[tuple[int, int]] = field(default_factory=set)  # a leaf, and an axis of it (0 for an int)
-    traces: Memo[tuple[_Leaf, ...], _Trace | None] = field(default_factory=lambda: Memo(16))  # None: it cannot be
+    traces: Memo[tuple[Leaf, ...], _Trace | None] = field(default_factory=lambda: Memo(16))  # None: it cannot be
 
 
 class Jitted:
@@ -102,8 +89,8 @@ class Jitted:
         out = kwargs.pop("out") if "out" in kwargs and "out" not in self._signature.parameters else None
         leaves: list[Any] = []
         structure = nesting.flatten((args, kwargs), leaves)
-        key = (structure, *map(_key, leaves))
-        if (entry := self._entries.get(key)) is None:
+        key = (structure, *map(key_of, leaves))
+        if (entry := self._entries.get(key)) is None or (entry.reads and has_changed(entry.reads)):
             if any(isinstance(leaf, Tensor) for leaf in leaves):
                 return self._function(*args, **kwargs)  # it becomes part of the fusion that is being built
             entry = self._entry(structure, leaves, key)
@@ -116,7 +103,7 @@ class Jitted:
         elif (results := entry.warm(arguments)) is MISS:
             entry.warm, results = trace.program._call_anew(arguments)
         if entry.is_direct:
-            self._warm = entry.warm
+            self._warm = functools.partial(_unless_changed, entry.reads, entry.warm) if entry.reads else entry.warm
             return results
         if trace.structure is None and isinstance(trace.returned[0], Tensor):
             return results
@@ -128,8 +115,8 @@ class Jitted:
         """The program for such a call. It takes the call's arrays and scalars, in order and not nested."""
         leaves: list[Any] = []
         structure = nesting.flatten((args, kwargs), leaves)
-        key = (structure, *map(_key, leaves))
-        trace = (self._entries.get(key) or self._entry(structure, leaves, key)).trace
+        key = (structure, *map(key_of, leaves))
+        trace = self._entry(structure, leaves, key).trace
         if any(type(leaves[position]) is int for position in trace.inputs):
             trace, _ = self._plain_trace(structure, leaves)
         return trace.program._for_arguments([leaves[position] for position in trace.inputs])
@@ -144,30 +131,40 @@ class Jitted:
         trace, _ = self._plain_trace(nesting.flatten((args, kwargs), leaves), leaves)
         return trace.program.fusion, [leaves[position] for position in trace.inputs]
 
+    @keeping_interrupts()
     def _entry(self, structure: Structure, leaves: Sequence[Any], key: Hashable) -> _Entry:
-        by_value = (key, *(_static(leaf) for leaf in leaves if _is_scalar(leaf)))
-        if (known := self._entries.get(by_value)) is not None:
-            return known
+        by_value = (key, *(static(leaf) for leaf in leaves if is_number(leaf)))
+        if (known := self._entries.get(key) or self._entries.get(by_value)) is not None:
+            if not has_changed(known.reads):
+                return known
+            self._entries.clear()
+            self._histories.clear()
+        surroundings = Surroundings(self._function, leaves)
         plain, given = self._plain_trace(structure, leaves)
+        # `type(p) is float and p > 0` can be told from a tensor's answer only at some values, so each is traced.
+        checks_each = surroundings.asks_types and any(map(is_number, leaves))
         is_tuned = self._options.tuning.knows(plain.program.fusion)  # at just these sizes
         trace = (None if is_tuned else self._general_trace(structure, given, plain)) or plain
+        if checks_each and trace is plain:
+            self._history(structure, given).traces.keep(given, plain)  # for the next value to share its program
         count = len(plain.returned)
         is_direct = (
-            structure == (tuple, None, ((tuple, None, (None,) * len(leaves)), (dict, (), ())))
+            not checks_each
+            and structure == (tuple, None, ((tuple, None, (None,) * len(leaves)), (dict, (), ())))
             and len(plain.inputs) == len(leaves)
             and plain.structure == (None if count == 1 else (tuple, None, (None,) * count))
             and len(plain.program.fusion.results) == count
         )
-        fixes_scalars = any(_is_scalar(leaf) and n not in plain.inputs for n, leaf in enumerate(leaves))
-        entry = _Entry(replace(plain, program=trace.program, inputs=trace.inputs), is_direct)
-        return self._entries.keep(by_value if fixes_scalars else key, entry)
+        fixes_scalars = any(is_number(leaf) and n not in plain.inputs for n, leaf in enumerate(leaves))
+        entry = _Entry(replace(plain, program=trace.program, inputs=trace.inputs), is_direct, surroundings.unchanged())
+        return self._entries.keep(by_value if fixes_scalars or checks_each else key, entry)
 
-    def _plain_trace(self, structure: Structure, leaves: Sequence[Any]) -> tuple[_Trace, tuple[_Leaf, ...]]:
+    def _plain_trace(self, structure: Structure, leaves: Sequence[Any]) -> tuple[_Trace, tuple[Leaf, ...]]:
         """The trace with every extent and int as it is, which defines what the call means."""
-        given = tuple(map(_leaf, self._names(structure), leaves))
-        if not any(isinstance(leaf, _Scalar) for leaf in given):
+        given = tuple(map(leaf_of, self._names(structure), leaves))
+        if not any(isinstance(leaf, Scalar) for leaf in given):
             return self._trace(structure, given), given
-        fixed = tuple(_static(value) if _is_scalar(value) else leaf for value, leaf in zip(leaves, given, strict=True))
+        fixed = tuple(static(value) if is_number(value) else leaf for value, leaf in zip(leaves, given, strict=True))
         try:
             opened = self._trace(structure, given)
         except Exception:  # it may need a scalar's value, as `math.sqrt` and `if` do; any other error comes again
@@ -182,18 +179,21 @@ class Jitted:
         is_alike = opened.structure == plain.structure and _plain_values(opened) == _plain_values(plain)
         return (opened, given) if is_alike and _agrees(opened, plain, fixed) else (plain, fixed)
 
-    def _general_trace(self, structure: Structure, given: tuple[_Leaf, ...], plain: _Trace) -> _Trace | None:
+    def _history(self, structure: Structure, given: tuple[Leaf, ...]) -> _History:
+        family = (structure, *map(kind_of, given))
+        return self._histories.get(family) or self._histories.keep(family, _History(given))
+
+    def _general_trace(self, structure: Structure, given: tuple[Leaf, ...], plain: _Trace) -> _Trace | None:
         """A trace that agrees with `plain`, and leaves open what has been seen to change."""
-        family = (structure, *map(_kind, given))
-        history = self._histories.get(family) or self._histories.keep(family, _History(given))
+        history = self._history(structure, given)
         for position, (first, leaf) in enumerate(zip(history.first, given, strict=True)):
-            pairs = enumerate(zip(_numbers(first), _numbers(leaf), strict=True))
+            pairs = enumerate(zip(numbers_of(first), numbers_of(leaf), strict=True))
             history.changed.update([(position, axis) for axis, (a, b) in pairs if a != b])
 
         def candidates() -> Iterator[_Trace | None]:
             yield from list(history.traces.values())
             for with_ints in (True, False):
-                opened = _opened(given, history.changed, with_ints)
+                opened = with_symbols(given, history.changed, with_ints)
                 if opened != given and opened not in history.traces:
                     try:
                         trace = self._trace(structure, opened)
@@ -203,29 +203,30 @@ class Jitted:
 
         return next((trace for trace in candidates() if trace is not None and _agrees(trace, plain, given)), None)
 
-    def _trace(self, structure: Structure, leaves: Sequence[_Leaf], like: _Trace | None = None) -> _Trace:
+    def _trace(self, structure: Structure, leaves: Sequence[Leaf], like: _Trace | None = None) -> _Trace:
         """A number that is returned where `like` returns a scalar is an output too."""
         fusion, values = Fusion(), []
+        fusion._array_class = next((leaf.kind for leaf in leaves if isinstance(leaf, Array)), None)
         for name, leaf in zip(self._names(structure), leaves, strict=True):
             match leaf:
-                case _Array(dtype, shape, strides):
-                    values.append(fusion.input(shape, dtype, strides=strides, name=name))
-                case _Scalar(dtype, kind):
+                case Array(dtype, shape, kind, strides):
+                    values.append(StandIn(fusion.input(shape, dtype, strides=strides, name=name), kind))
+                case Scalar(dtype, kind):
                     values.append(StandIn(fusion.scalar(dtype, name=name), kind))
-                case _Static():
+                case Static():
                     values.append(leaf.value)
         args, kwargs = nesting.unflatten(structure, iter(values))
         returned: list[Any] = []
         returned_structure = nesting.flatten(self._function(*args, **kwargs), returned)
         for position, (result, other) in enumerate(zip(returned, like.returned if like else (), strict=False)):
-            if isinstance(other, Tensor) and (_is_scalar(result) or isinstance(result, int | np.bool_)):
+            if isinstance(other, Tensor) and (is_number(result) or isinstance(result, int | np.bool_)):
                 returned[position] = Tensor(full((), result, other.dtype))
         for result in returned:
             if isinstance(result, Tensor):
                 fusion.output(result)
-            elif not isinstance(result, (*_STATIC, float, np.generic, Expr)):
+            elif not isinstance(result, (*STATIC, float, np.generic, Expr)):
                 raise Error(f"{self._name} returns a {type(result).__name__}, which is no tensor or plain value")
-        inputs = tuple(position for position, leaf in enumerate(leaves) if not isinstance(leaf, _Static))
+        inputs = tuple(position for position, leaf in enumerate(leaves) if not isinstance(leaf, Static))
         return _Trace(Program(Pipeline(fusion.copy(), self._options)), inputs, returned_structure, tuple(returned))
 
     def _names(self, structure: Structure) -> list[str]:
@@ -252,73 +253,19 @@ class Jitted:
         return getattr(self._function, "__name__", "the function")
 
 
-def _key(value: Any) -> Hashable:
-    """Equal for values that are traced alike. It runs at each call that is not direct."""
-    kind: type = type(value)
-    if kind is float:
-        return kind
-    if (library := library_of(kind)) is None:
-        return kind, value if isinstance(value, _STATIC) else None
-    return Operand("an argument", value).signature if library is DLPACK else (kind, value.dtype, value.shape)
+def _unless_changed(reads: tuple[Read, ...], call: Call, arguments: tuple[Any, ...]) -> Any:
+    return MISS if has_changed(reads) else call(arguments)
 
 
-def _is_scalar(value: Any) -> bool:
-    return isinstance(value, float) or type(value) in _NUMPY_SCALARS
+def _plain_values(trace: _Trace) -> list[Static | None]:
+    return [None if isinstance(leaf, Tensor) else static(leaf) for leaf in trace.returned]
 
 
-def _static(value: Any) -> _Static:
-    # 0.0 and -0.0 are equal, and a NaN is not equal to itself.
-    return _Static((type(value), float(value).hex() if isinstance(value, float | np.floating) else value), value)
-
-
-def _leaf(name: str, value: Any) -> _Leaf:
-    if _is_scalar(value):
-        return _Scalar(float64 if isinstance(value, float) else _NUMPY_SCALARS[type(value)], type(value))
-    if isinstance(value, _STATIC):
-        return _static(value)
-    found = Operand(f"argument {name!r}", value).describe()
-    return _Array(found.dtype, found.shape, found.strides)
-
-
-def _numbers(leaf: _Leaf) -> tuple[int | str, ...]:
-    """The numbers of a leaf that a trace could leave open."""
-    if isinstance(leaf, _Array):
-        return leaf.shape
-    return (leaf.value,) if isinstance(leaf, _Static) and type(leaf.value) is int else ()
-
-
-def _kind(leaf: _Leaf) -> Hashable:
-    """A leaf, less its numbers."""
-    return (leaf.dtype, len(leaf.shape)) if isinstance(leaf, _Array) else int if _numbers(leaf) else leaf
-
-
-def _opened(leaves: Sequence[_Leaf], changed: set[tuple[int, int]], with_ints: bool) -> tuple[_Leaf, ...]:
-    """`leaves`, with a symbol for each size that has changed. An extent of 1 stays, since it may broadcast."""
-    symbols: dict[int | str, str] = {}
-    opened: list[_Leaf] = []
-    for position, leaf in enumerate(leaves):
-        if isinstance(leaf, _Array):
-            shape = tuple(
-                symbols.setdefault(size, f"n{len(symbols)}")
-                if (position, axis) in changed and size not in (0, 1)
-                else size
-                for axis, size in enumerate(leaf.shape)
-            )
-            opened.append(_Array(leaf.dtype, shape))
-        else:
-            opened.append(_Scalar(int64, int) if with_ints and (position, 0) in changed else leaf)
-    return tuple(opened)
-
-
-def _plain_values(trace: _Trace) -> list[_Static | None]:
-    return [None if isinstance(leaf, Tensor) else _static(leaf) for leaf in trace.returned]
-
-
-def _agrees(general: _Trace, plain: _Trace, given: Sequence[_Leaf]) -> bool:
+def _agrees(general: _Trace, plain: _Trace, given: Sequence[Leaf]) -> bool:
     arguments = zip(plain.inputs, plain.program.fusion.arguments, strict=True)
     terms = {position: argument.term for position, argument in arguments}
     for position, leaf in enumerate(given):
-        if isinstance(leaf, _Static) and position in general.inputs:
+        if isinstance(leaf, Static) and position in general.inputs:
             dtype = general.program.fusion.arguments[general.inputs.index(position)].term.dtype
             if dtype is int64 and not int64.lowest <= leaf.value <= int64.highest:
                 return False

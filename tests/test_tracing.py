@@ -1,5 +1,8 @@
+import enum
+import functools
 import math
 import numbers
+import types
 from collections import namedtuple
 
 import numpy as np
@@ -106,6 +109,118 @@ def test_scalars_stay_open_through_isinstance_and_arithmetic(compiled):
         for found, expected in zip(f(X, rate, beta), step(np, X, rate, beta), strict=True):
             np.testing.assert_allclose(found, expected, rtol=1e-6)
     assert len(compiled) == 1
+
+
+def test_a_test_of_the_exact_type_is_right_whatever_comes_first(compiled):
+    def dropout(x, p):
+        return x * (1 - p) if type(p) is float and p > 0.2 else x + p
+
+    f = eg.jit(lambda x, p: dropout(x, p))
+    for p in (0.0, 0.5, 0.125, 0.0625, 0.5):
+        np.testing.assert_array_equal(f(X, p), dropout(X, p))
+    assert len(compiled) == 2
+
+
+@pytest.mark.parametrize("make", [np.asarray, torch.from_numpy])
+def test_a_test_of_an_arrays_type_sees_the_array(make):
+    def kinds(x):
+        match x:
+            case np.ndarray():
+                matched = "NumPy"
+            case _:
+                matched = "other"
+        return matched, isinstance(x, np.ndarray), isinstance(x, (list, torch.Tensor)), torch.is_tensor(x)
+
+    def f(x, y):
+        return [kinds(each) for each in (x, y, x * 2) * 20]  # so often that Python specialises the calls
+
+    assert eg.jit(f)(make(X), X) == f(make(X), X)
+
+
+@pytest.mark.filterwarnings("ignore:Using a non-tuple")
+@pytest.mark.parametrize("use", [torch.as_tensor, lambda x: torch.ones(3)[x], lambda x: torch.ones(1) * (x + 1)])
+def test_native_code_is_not_told_that_a_tensor_is_its_own(use):
+    with pytest.raises((eg.Error, TypeError, RuntimeError)):
+        eg.jit(lambda x: isinstance(x, torch.Tensor) and use(x))(torch.ones(3))
+
+
+GAIN = 2
+
+
+def amplified(x):
+    return x * GAIN
+
+
+class Layer:
+    bias = 1
+
+    def __call__(self, x):
+        return self.shifted(x) * 2
+
+    def shifted(self, x):
+        return x + self.bias
+
+
+def test_what_is_read_from_outside_may_be_assigned_to(monkeypatch):
+    scale, layer, inner = 2.0, Layer(), eg.jit(amplified)
+    config = types.SimpleNamespace(steps=[1], named={"eps": 1})
+    functions = [
+        lambda x: x * scale,
+        lambda x: {"y": sum(x * scale for _ in range(2))},
+        lambda x: x * config.steps[0] + config.named["eps"],
+        lambda x: inner(x) + 1,
+        lambda x: layer(x),
+        amplified,
+        functools.partial(amplified),
+        layer.shifted,
+    ]
+    jitted = [eg.jit(function) for function in functions]
+    for number in (3, 4):
+        for f, function in zip(jitted, functions, strict=True):
+            for _ in range(2):
+                np.testing.assert_equal(f(X), function(X))
+        scale = config.steps[0] = config.named["eps"] = layer.bias = number
+        monkeypatch.setitem(globals(), "GAIN", number)
+    np.testing.assert_array_equal(inner(X), X * 4)
+    np.testing.assert_array_equal(jitted[0].compile(X)(X), X * 4)
+
+
+def test_a_function_that_counts_its_own_traces_is_not_traced_again_for_that():
+    traces = 0
+
+    @eg.jit
+    def f(x):
+        nonlocal traces
+        traces += 1
+        return -x
+
+    for x in (X, X.astype(np.int32)) * 3:
+        f(x)
+    assert traces == 2
+
+
+Rate = enum.Enum("Rate", {"low": 1.0, "high": 2.0}, type=float)
+
+
+@pytest.mark.parametrize(
+    ("function", "values"),
+    [
+        (lambda x, how: x + (how == "add"), [np.str_("sub"), np.str_("add")]),
+        (lambda x, rate: x + (rate is Rate.high), [Rate.low, Rate.high]),
+        (lambda x, table: x + len(repr(*table)), [{1: None}, {True: None}, {1.0: None}, {0.0: None}, {-0.0: None}]),
+        (lambda x, a: x + math.isnan(a), [1.0, math.nan, -math.nan]),
+    ],
+)
+def test_values_that_could_be_taken_for_each_other(function, values):
+    f = eg.jit(function)
+    for value in values:
+        np.testing.assert_array_equal(f(X, value), function(X, value))
+
+
+def test_one_array_may_be_two_arguments():
+    f = eg.jit(lambda x, y: x - y[::-1])
+    for x, y in [(X, X), (X, X + 1), (X, X)]:
+        np.testing.assert_array_equal(f(x, y), x - y[::-1])
 
 
 def test_a_dtype_equals_that_of_another_library():

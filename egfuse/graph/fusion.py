@@ -28,6 +28,7 @@ class Fusion:
         self.constraints: dict[Index, Constraint] = {}
         self.schedules: dict[Term, tuple[Step, ...]] = {}
         self.unproved: tuple[Term, ...] = ()  # symbolic terms from a file, whose ranges each call must check
+        self._array_class: type | None = None  # of the arrays that its tensors stand for, in a traced function
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:

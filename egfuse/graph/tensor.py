@@ -15,6 +15,7 @@ from egfuse.graph.index import Expr, Index, product
 from egfuse.graph.signature import Check
 from egfuse.graph.spellings import NoAttributeError, advice, own_name
 from egfuse.graph.terms import Shape, Term
+from egfuse.graph.type_tests import is_type_test, is_users
 
 if TYPE_CHECKING:
     from egfuse.graph.fusion import Fusion
@@ -96,6 +97,12 @@ class Tensor:
     @property
     def mT(self) -> Tensor:
         return _call("matrix_transpose", self)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`isinstance` asks for this when the true class does not match. egfuse itself must not be misled."""
+        kind = None if self.weak or self.fusion is None else self.fusion._array_class
+        return kind if kind is not None and is_type_test(sys._getframe(1)) else type(self)
 
     def __repr__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
@@ -184,16 +191,15 @@ class Tensor:
 
 
 class StandIn(Tensor):
-    """A scalar input that a traced function gets in place of a number. To the function it has that number's class."""
+    """An input that a traced function gets in place of a number or an array. It seems to be of that one's class."""
 
     __slots__ = ("_kind",)
 
-    def __init__(self, scalar: Tensor, kind: type) -> None:
-        super().__init__(scalar.term, scalar.fusion, scalar.weak)
+    def __init__(self, input_: Tensor, kind: type) -> None:
+        super().__init__(input_.term, input_.fusion, input_.weak)
         self._kind = kind
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """`isinstance` asks for this when the true class does not match. egfuse itself must not be misled."""
-        is_ours = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] == "egfuse"
-        return StandIn if is_ours else self._kind
+        is_told = is_users if self.weak else is_type_test
+        return self._kind if is_told(sys._getframe(1)) else StandIn

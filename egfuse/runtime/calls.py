@@ -181,12 +181,12 @@ class _Writer:
         wanted = self.describe(buffer)
         if buffer.role == "output":
             return self.home.library, wanted
-        flat = Description(uint8, (self.lead(buffer) + wanted.span * buffer.dtype.itemsize,), (1,), wanted.gpu)
+        flat = Description(uint8, (self.lead(buffer) + wanted.bytes,), (1,), wanted.gpu)
         return NUMPY if wanted.gpu is None else self.home.library, flat
 
     def lead(self, buffer: Buffer) -> int:
         """The bytes to leave before element (0, ..., 0), for strides that are negative."""
-        return -(self.describe(buffer).byte_range[0] // ALIGNMENT) * ALIGNMENT if buffer.role == "scratch" else 0
+        return -(-self.describe(buffer).lead_bytes // ALIGNMENT) * ALIGNMENT if buffer.role == "scratch" else 0
 
     def result(self, result: Result) -> str:
         self.value(result.buffer)

@@ -133,7 +133,7 @@ def _share(first: int, one: Description, second: int, other: Description) -> boo
     """Whether two arrays may share a byte. NumPy works that out from their layouts, and reads no element."""
     if one.gpu != other.gpu or not one.span or not other.span:
         return False
-    if abs(first - second) >= one.span * one.dtype.itemsize + other.span * other.dtype.itemsize:
+    if abs(first - second) >= one.bytes + other.bytes:
         return False
     try:
         return bool(np.shares_memory(_outline(first, one), _outline(second, other), _OVERLAP_WORK))

@@ -4,7 +4,9 @@ Python sees a signal only when its main thread runs Python code, and a compiler'
 is under way cannot be stopped, so it ends on its helper, and none follows it.
 """
 
+import atexit
 import functools
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
@@ -20,6 +22,7 @@ Item = TypeVar("Item", bound=Hashable)
 Made = TypeVar("Made")
 Parameters = ParamSpec("Parameters")
 
+_HELPER = "egfuse-compile"
 _POLL_S = 0.1  # a signal that another thread has received does not end a wait
 _abandoned: ContextVar[tuple[threading.Event, ...]] = ContextVar("abandoned", default=())  # of those a thread helps
 
@@ -75,7 +78,7 @@ def _on_helpers(tasks: Sequence[Callable[[], Made]], threads: int) -> list[Made]
         _abandoned.set(abandoned)
         work()
 
-    helpers = [threading.Thread(target=help_, name="egfuse-compile", daemon=True) for _ in range(threads)]
+    helpers = [threading.Thread(target=help_, name=_HELPER, daemon=True) for _ in range(threads)]
     made: dict[int, tuple[Made, BaseException | None]] = {}
     try:
         try:
@@ -96,3 +99,12 @@ def _on_helpers(tasks: Sequence[Callable[[], Made]], threads: int) -> list[Made]
     for helper in filter(threading.Thread.is_alive, helpers):
         helper.join()
     return [made[position][0] for position in range(len(tasks))]
+
+
+@atexit.register
+def _wait_for_helpers() -> None:
+    """C's `exit` would take a compiler apart under them. After an interrupt that nothing caught, it is not called."""
+    if getattr(sys, "last_type", None) is not KeyboardInterrupt or hasattr(sys, "ps1"):
+        for thread in threading.enumerate():
+            if thread.name == _HELPER and thread.is_alive():
+                thread.join()

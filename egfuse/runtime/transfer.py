@@ -10,13 +10,12 @@ from numpy.typing import NDArray
 from egfuse.runtime import driver
 from egfuse.runtime.arguments import Operand
 from egfuse.runtime.arrays.device import DeviceArray, Memory
-from egfuse.runtime.arrays.library import Description
 
 
 def to_gpu(array: NDArray[Any], gpu: int) -> DeviceArray:
     operand = Operand("the array", array)
     description = replace(operand.describe(), gpu=gpu)
-    before, size = reach(description)
+    before, size = description.lead_bytes, description.bytes
     with driver.on_gpu(gpu):
         memory = Memory(gpu, size)
         if size:
@@ -28,7 +27,7 @@ def to_numpy(array: Any) -> NDArray[Any]:
     """Takes any array that a call does. It reads the memory, since not every library hands over every dtype."""
     operand = Operand("the array", array)
     description = operand.describe()
-    before, size = reach(description)
+    before, size = description.lead_bytes, description.bytes
     if not size:
         return np.empty(description.shape, description.dtype.numpy)
     memory = np.empty(size, np.uint8)
@@ -41,16 +40,9 @@ def to_numpy(array: Any) -> NDArray[Any]:
     return np.ndarray(description.shape, description.dtype.numpy, memory, before, description.byte_strides)
 
 
-def reach(description: Description) -> tuple[int, int]:
-    """The bytes from an array's lowest address to its element (0, ..., 0), and to its end."""
-    steps = zip(description.shape, description.byte_strides, strict=True)
-    before = sum((extent - 1) * -stride for extent, stride in steps if stride < 0 and extent)
-    return before, description.span * description.dtype.itemsize
-
-
 def overwrite(array: DeviceArray, values: NDArray[Any]) -> None:
     """Goes through the host, since `array` may have gaps that must stay as they are."""
-    (before, size), whole = reach(array.description), to_numpy(array)
+    before, size, whole = array.description.lead_bytes, array.description.bytes, to_numpy(array)
     whole[...] = values
     assert array.description.gpu is not None
     with driver.on_gpu(array.description.gpu):

@@ -162,6 +162,7 @@ def interrupted(work, is_due):
         work()
         is_over.set()
         watcher.join()
+        time.sleep(5 if sent else 0)  # one that a finalizer has dropped comes again
     except KeyboardInterrupt:
         return time.process_time() - sent[0]
     assert not sent, "the interrupt was lost"
@@ -193,11 +194,24 @@ def interrupts_in_each_stage(steps):
         compile_and_check(salt + 2)
 
 
+def an_exit_while_a_compiler_is_still_at_work(target, name):
+    """The interrupt comes while NVRTC would be parsing its first kernel, or LLVM is in the middle of its own."""
+    begun = []
+
+    def is_due():
+        if not begun and is_running([name]):
+            begun.append(time.process_time())
+        return begun and time.process_time() > begun[0] + 0.06
+
+    assert interrupted(lambda: eg.compile(chain(150), target=target), is_due) < 1
+    sys.exit(130)
+
+
 def interrupts_at_any_moment(count):
-    chance, slowest = random.Random(0), 0
+    chance, slowest, kept = random.Random(0), 0, []  # terms that die outside a compilation can swallow an interrupt
     for k in range(2, count + 2):
         due = time.process_time() + chance.uniform(0, 0.08)
-        seconds = interrupted(lambda: compile_and_check(k), lambda: time.process_time() > due)  # noqa: B023
+        seconds = interrupted(lambda: kept.append(compile_and_check(k)), lambda: time.process_time() > due)  # noqa: B023
         slowest = max(slowest, seconds or 0)
         if k % 4 == 0:
             compile_and_check(k)

@@ -28,7 +28,8 @@ def field_of_records():
 @pytest.mark.parametrize(
     "array",
     [X, X.T, X[::-1, ::-2], X[1:, 1:], np.broadcast_to(X[0], (6, 8)), X[:0], X[2, 3, ...], X.astype(">f4"),
-     misaligned(), field_of_records(), X.astype(ml_dtypes.bfloat16), X.astype(ml_dtypes.float8_e5m2)],
+     misaligned(), field_of_records(), X.astype(ml_dtypes.bfloat16), X.astype(ml_dtypes.float8_e5m2),
+     X.view(np.memmap)],
     ids=lambda array: f"{array.dtype}{array.shape}{array.strides}",
 )  # fmt: skip
 def test_numpy_layouts(array):
@@ -76,6 +77,8 @@ def test_a_warm_call_notices_freed_storage():
     ("array", "cause"),
     [
         (np.ma.masked_array(X), "masked"),
+        (X.view(np.matrix), "matrix"),
+        (X.view(type("Metres", (np.ndarray,), {"__array_ufunc__": lambda *_: NotImplemented})), "Metres"),
         (X.astype(np.complex64), "complex64"),
         (X.astype(object), "object"),
         (torch.ones(8, device="meta"), "meta"),
@@ -95,6 +98,12 @@ def test_a_rearranged_argument_is_a_view(make):
     view = eg.jit(lambda x: eg.broadcast_to(x[1:, 2::2].T, (2, 3, 4)))(x)
     x[1, 2] = 100
     assert view.dtype == x.dtype and view.tolist() == [x[1:, 2::2].T.tolist()] * 2
+
+
+def test_a_view_is_read_only_if_its_argument_is_or_if_it_repeats_elements():
+    f, frozen = eg.jit(lambda x: (x.T, eg.broadcast_to(x[0], (2, 8)), x + 1)), np.broadcast_to(X, X.shape)
+    for x in (X, frozen, X):
+        assert [result.flags.writeable for result in f(x)] == [x is X, False, True]
 
 
 class Foreign:

@@ -7,7 +7,8 @@ import pytest
 
 from egfuse.graph.lazy import cached_property
 from egfuse.runtime import parallel
-from tests.processes import run
+from egfuse.runtime.compiling import compiling
+from tests.processes import finish, run, start
 from tests.runtime import scenarios
 
 
@@ -50,6 +51,11 @@ def test_ctrl_c_stops_each_stage_within_a_second(steps):
     print(run(scenarios.interrupts_in_each_stage, steps))
 
 
+@pytest.mark.parametrize(("target", "name"), [("sm_90", "compile_cuda"), slow("cpu", "emit_object")])
+def test_a_process_may_end_as_it_likes_after_ctrl_c(target, name):
+    finish(start(scenarios.an_exit_while_a_compiler_is_still_at_work, target, name), status=130)
+
+
 @pytest.mark.slow
 def test_ctrl_c_at_any_moment_leaves_the_compiler_right():
     print(run(scenarios.interrupts_at_any_moment, 300))
@@ -73,6 +79,17 @@ def test_an_interrupt_does_not_wait_for_native_calls_and_none_follows_them(monke
     for thread in list(begun):
         thread.join()
     assert len(begun) == 2
+
+
+def test_an_interrupt_in_a_finalizer_is_not_lost():
+    class Dying:
+        def __del__(self):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt), compiling():
+        Dying()
+        for _ in range(6000):
+            time.sleep(0.01)
 
 
 def test_of_several_errors_the_first_items_is_raised(monkeypatch):

@@ -34,7 +34,7 @@ def cupy_library() -> NativeLibrary:
 def library_of(kind: type) -> Library | None:
     """The library whose arrays have the type `kind`."""
     if issubclass(kind, np.ndarray | np.generic):
-        return NUMPY
+        return None if issubclass(kind, str | bytes) else NUMPY
     if kind is DeviceArray:
         return DEVICE
     if issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ())):

@@ -34,7 +34,7 @@ class CuPy(NativeLibrary):
 
     def allocator(self, wanted: Description, like: Array) -> Callable[[], Array]:
         shape, dtype, strides = wanted.shape, wanted.dtype.numpy, wanted.byte_strides
-        size = wanted.span * dtype.itemsize
+        size = wanted.bytes
         if wanted.is_row_major:
             return partial(cupy.ndarray, shape, dtype)
         return lambda: cupy.ndarray(shape, dtype, cupy.cuda.alloc(size), strides)

@@ -78,7 +78,7 @@ class Device(NativeLibrary):
         return array.description
 
     def allocator(self, wanted: Description, like: Array) -> Callable[[], DeviceArray]:
-        gpu, size = wanted.gpu, wanted.span * wanted.dtype.itemsize
+        gpu, size = wanted.gpu, wanted.bytes
         assert gpu is not None
 
         def allocate() -> DeviceArray:

@@ -28,10 +28,19 @@ class Description:
         return 0 if 0 in self.shape else reach + 1
 
     @property
+    def bytes(self) -> int:
+        return self.span * self.dtype.itemsize
+
+    @property
+    def lead_bytes(self) -> int:
+        """From the lowest address to element (0, ..., 0), for strides that are negative."""
+        steps = zip(self.shape, self.byte_strides, strict=True)
+        return sum((extent - 1) * -stride for extent, stride in steps if stride < 0 and extent)
+
+    @property
     def byte_range(self) -> tuple[int, int]:
         """The first byte and the end, from the address of element (0, ..., 0)."""
-        low = sum((extent - 1) * min(0, stride) for extent, stride in zip(self.shape, self.byte_strides, strict=True))
-        return low, low + self.span * self.dtype.itemsize
+        return -self.lead_bytes, self.bytes - self.lead_bytes
 
     @property
     def is_row_major(self) -> bool:
@@ -95,7 +104,7 @@ class NativeLibrary(Library):
 
 def allocation_failure(wanted: Description, error: Exception) -> Error:
     """It is of the library's own class too, so that code which handles that library's lack of memory handles ours."""
-    size = wanted.span * wanted.dtype.itemsize
+    size = wanted.bytes
     kind = next(kind for kind in type(error).__mro__ if "._" not in kind.__module__)  # NumPy's own is private
     return _error_that_is(kind)(
         f"cannot allocate {size:,} bytes on {device_name(wanted.gpu)} for {wanted.dtype}{list(wanted.shape)}, "

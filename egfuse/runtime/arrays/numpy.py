@@ -16,6 +16,7 @@ _CACHE_LINE = 64
 _ALIGNED_FROM_BYTES = 1 << 15
 # All of memory as words, shifted so that an object's own address gives its first field after the header.
 _FIRST_FIELDS = (ctypes.c_uint64 * (sys.maxsize // 8)).from_address(object.__basicsize__)
+_ARITHMETIC = [(name, getattr(np.ndarray, name)) for name in ("__array_ufunc__", "__add__", "__mul__")]
 
 
 def _address(array: Array) -> int:
@@ -37,6 +38,12 @@ class NumPy(NativeLibrary):
         if type(array) is not np.ndarray:
             if isinstance(array, np.ma.MaskedArray):
                 raise Error("it is a masked array, whose mask would be lost: pass its .filled()")
+            if isinstance(array, np.ndarray) and any(
+                getattr(type(array), name) is not own for name, own in _ARITHMETIC
+            ):
+                raise Error(
+                    f"it is a {type(array).__name__}, whose own arithmetic would be lost: pass np.asarray of it"
+                )
             array = np.asarray(array)
         size = array.itemsize or 1
         if not array.dtype.isnative or any(offset % size for offset in (_address(array), *array.strides)):
@@ -49,7 +56,7 @@ class NumPy(NativeLibrary):
 
     def allocator(self, wanted: Description, like: Array) -> Callable[[], Array]:
         shape, dtype, strides = wanted.shape, wanted.dtype.numpy, wanted.byte_strides
-        size = wanted.span * dtype.itemsize
+        size = wanted.bytes
         if size < _ALIGNED_FROM_BYTES and wanted.is_row_major:
             return partial(np.empty, shape, dtype)
 

@@ -49,7 +49,7 @@ class Torch(NativeLibrary):
         direct, dtype = torch._C._dynamo.guards, getattr(torch, wanted.dtype.name)
         if wanted.gpu is None:
             allocate = partial(direct._empty_strided_cpu, wanted.shape, wanted.strides, dtype)
-            return with_huge_pages(allocate, self.address, wanted.span * wanted.dtype.itemsize)
+            return with_huge_pages(allocate, self.address, wanted.bytes)
         if torch.cuda.device_count() == 1:
             return partial(direct._empty_strided_cuda, wanted.shape, wanted.strides, dtype)
         return partial(torch.empty_strided, wanted.shape, wanted.strides, dtype=dtype, device=like.device)

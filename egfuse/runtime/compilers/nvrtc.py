@@ -1,7 +1,13 @@
 """CUDA C++ to a cubin, by NVRTC. It needs no GPU."""
 
+import ctypes
 import re
+import signal
+import threading
+import time
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from egfuse.graph.errors import Error
@@ -11,6 +17,9 @@ try:
     from cuda.bindings import nvrtc
 except ImportError as error:
     raise Error("compiling CUDA C++ needs NVRTC: install egfuse[cuda]") from error
+
+_STARTING = threading.Lock()
+_ACTION_BYTES = 256  # more than a `struct sigaction` takes
 
 
 @dataclass(frozen=True)
@@ -31,8 +40,33 @@ def resources(source: str, capability: int) -> Resources:
     return Resources(*(max(map(int, re.findall(pattern, log))) for pattern in patterns))
 
 
+@cache
+def _start() -> None:
+    """NVRTC's first compilation takes over SIGINT and SIGTERM while it parses, and ends the process if one comes.
+
+    So the first is one that fails at once, and the process's own handlers are put back all through it.
+    """
+    set_action = ctypes.CDLL(None).sigaction
+    actions = {number: ctypes.create_string_buffer(_ACTION_BYTES) for number in (signal.SIGINT, signal.SIGTERM)}
+    program = _checked(nvrtc.nvrtcCreateProgram(b"#error", b"first.cu", 0, [], []))
+    for number, action in actions.items():
+        set_action(number, None, action)
+    first = threading.Thread(target=nvrtc.nvrtcCompileProgram, args=(program, 1, [b"--minimal"]))
+    with suppress(RuntimeError):  # the interpreter is ending
+        first.start()
+    is_running = True
+    while is_running:
+        time.sleep(1e-4)
+        is_running = first.is_alive()
+        for number, action in actions.items():
+            set_action(number, action, None)
+    nvrtc.nvrtcDestroyProgram(program)
+
+
 @interruptible
 def _compile(source: str, capability: int, *more: str) -> tuple[bytes, str]:
+    with _STARTING:
+        _start()
     options = [f"--gpu-architecture=sm_{capability}", "--fmad=false", "--minimal", "--disable-warnings", *more]
     program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
     try:

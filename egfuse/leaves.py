@@ -1,0 +1,98 @@
+"""What `jit` makes of each value in a call: an array or a scalar, which is an input, or a static value."""
+
+import enum
+import types
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from egfuse.graph.dtypes import DTYPES, DType, float64, int64
+from egfuse.runtime.arguments import Operand
+from egfuse.runtime.arrays import DLPACK, library_of
+
+# A mutable object could change behind a compiled program's back.
+STATIC = (int, str, bytes, type, enum.Enum, DType, np.dtype, types.NoneType, types.EllipsisType, types.FunctionType)
+_NUMPY_SCALARS = {dtype.numpy.type: dtype for dtype in DTYPES.values()}
+
+
+@dataclass(frozen=True)
+class Array:
+    dtype: DType
+    shape: tuple[int | str, ...]
+    kind: type = field(compare=False)
+    strides: tuple[int, ...] | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class Scalar:
+    dtype: DType
+    kind: type
+
+
+@dataclass(frozen=True)
+class Static:
+    key: object
+    value: Any = field(compare=False)
+
+
+Leaf = Array | Scalar | Static
+
+
+def key_of(value: Any) -> Hashable:
+    """Equal for values that are traced alike. It runs at each call that is not direct."""
+    kind: type = type(value)
+    if kind is float:
+        return kind
+    if (library := library_of(kind)) is None:
+        return kind, value if isinstance(value, STATIC) else None
+    return Operand("an argument", value).signature if library is DLPACK else (kind, value.dtype, value.shape)
+
+
+def is_number(value: Any) -> bool:
+    return (isinstance(value, float) and not isinstance(value, enum.Enum)) or type(value) in _NUMPY_SCALARS
+
+
+def static(value: Any) -> Static:
+    # 0.0 and -0.0 are equal, and a NaN is not equal to itself.
+    return Static((type(value), float(value).hex() if isinstance(value, float | np.floating) else value), value)
+
+
+def leaf_of(name: str, value: Any) -> Leaf:
+    if is_number(value):
+        return Scalar(float64 if isinstance(value, float) else _NUMPY_SCALARS[type(value)], type(value))
+    if isinstance(value, STATIC):
+        return static(value)
+    found = Operand(f"argument {name!r}", value).describe()
+    return Array(found.dtype, found.shape, type(value), found.strides)
+
+
+def numbers_of(leaf: Leaf) -> tuple[int | str, ...]:
+    """The numbers of a leaf that a trace could leave open."""
+    if isinstance(leaf, Array):
+        return leaf.shape
+    return (leaf.value,) if isinstance(leaf, Static) and type(leaf.value) is int else ()
+
+
+def kind_of(leaf: Leaf) -> Hashable:
+    """A leaf, less its numbers."""
+    return (leaf.dtype, len(leaf.shape)) if isinstance(leaf, Array) else int if numbers_of(leaf) else leaf
+
+
+def with_symbols(leaves: Sequence[Leaf], changed: set[tuple[int, int]], with_ints: bool) -> tuple[Leaf, ...]:
+    """`leaves`, with a symbol for each size that has changed. An extent of 1 stays, since it may broadcast."""
+    symbols: dict[int | str, str] = {}
+    opened: list[Leaf] = []
+    for position, leaf in enumerate(leaves):
+        if isinstance(leaf, Array):
+            shape = tuple(
+                symbols.setdefault(size, f"n{len(symbols)}")
+                if (position, axis) in changed and size not in (0, 1)
+                else size
+                for axis, size in enumerate(leaf.shape)
+            )
+            opened.append(Array(leaf.dtype, shape, leaf.kind))
+        else:
+            opened.append(Scalar(int64, int) if with_ints and (position, 0) in changed else leaf)
+    return tuple(opened)

@@ -1,0 +1,153 @@
+"""What a Python function reads besides its arguments, so that `jit` can tell when a trace of it is out of date.
+
+They are found in its bytecode: globals and closure variables, their attributes and their items at constant keys, and
+the same for the user's functions among those. Nothing is looked for inside libraries.
+"""
+
+import dis
+import inspect
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import lru_cache, partial
+from operator import getitem
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+
+class Read(NamedTuple):
+    again: Callable[[], object]
+    value: object
+
+
+class _Step(NamedTuple):
+    get: Callable[[Any, Any], object]
+    key: Any
+
+
+class _Path(NamedTuple):
+    """Such as `config.layers[0]`."""
+
+    name: str
+    is_global: bool
+    steps: list[_Step]
+
+
+def has_changed(reads: Iterable[Read]) -> bool:
+    """It runs at every call."""
+    try:
+        for again, value in reads:
+            if again() is not value:
+                return True
+    except (AttributeError, LookupError, ValueError):  # it has been deleted
+        return True
+    return False
+
+
+class Surroundings:
+    """Those of `function`, and of the functions among `arguments`, as they are now."""
+
+    def __init__(self, function: Callable[..., Any], arguments: Iterable[object]) -> None:
+        self.asks_types = False  # `type` is called somewhere, which no tensor can answer as a number does
+        self._package = _package(getattr(function, "__module__", ""))
+        self._reads: dict[tuple[int, object], Read] = {}
+        self._waiting: list[Any] = [function, *(value for value in arguments if isinstance(value, FunctionType))]
+        seen: dict[object, object] = {}
+        while self._waiting:
+            value = self._waiting.pop()
+            key = (id(value.__self__), value.__func__) if isinstance(value, MethodType) else id(value)
+            if key not in seen:
+                seen[key] = value
+                self._visit(value)
+
+    def unchanged(self) -> tuple[Read, ...]:
+        """After a trace, it leaves out what the function itself changes, such as a count of its calls."""
+        return tuple(read for read in self._reads.values() if not has_changed([read]))
+
+    def _visit(self, value: Any) -> None:
+        match value:
+            case MethodType(__func__=FunctionType() as function):
+                self._scan(function, dict.fromkeys(function.__code__.co_varnames[:1], value.__self__))
+            case partial():
+                self._waiting.append(value.func)
+            case _ if (inner := inspect.getattr_static(value, "__wrapped__", None)) is not None:
+                self._waiting.append(inner)
+            case _ if isinstance(call := inspect.getattr_static(type(value), "__call__", None), FunctionType):
+                self._waiting.append(MethodType(call, value))
+        if isinstance(value, FunctionType):
+            self._scan(value, {})
+
+    def _scan(self, function: FunctionType, bound: Mapping[str, object]) -> None:
+        if self._is_library(function.__globals__):
+            return
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+        for name, is_global, steps in _paths(function.__code__):
+            if is_global:
+                self.asks_types |= name == "type"
+                self._follow(function.__globals__, [_Step(getitem, name), *steps])
+            elif name in cells:
+                self._follow(cells[name], [_Step(getattr, "cell_contents"), *steps])
+            elif name in bound:
+                self._follow(bound[name], steps)
+
+    def _follow(self, holder: Any, steps: list[_Step]) -> None:
+        with suppress(AttributeError, LookupError, TypeError, ValueError):  # it is not there, or not yet
+            for get, key in steps:
+                if not _is_stored(holder, _Step(get, key)):
+                    if get is getattr and isinstance(method := inspect.getattr_static(holder, key), FunctionType):
+                        self._waiting.append(MethodType(method, holder))
+                    return
+                value = get(holder, key)
+                if isinstance(value, ModuleType) and self._is_library(vars(value)):
+                    return
+                self._reads[id(holder), key] = Read(partial(get, holder, key), value)
+                if callable(value):
+                    self._waiting.append(value)
+                holder = value
+
+    def _is_library(self, variables: Mapping[str, Any]) -> bool:
+        """`variables` are a module's."""
+        package = _package(variables.get("__name__"))
+        is_installed = package in sys.stdlib_module_names or "-packages/" in str(variables.get("__file__"))
+        return package == "egfuse" or (is_installed and package != self._package)
+
+
+def _package(module: object) -> str:
+    return str(module).partition(".")[0]
+
+
+def _is_stored(holder: object, step: _Step) -> bool:
+    """Whether taking `step` only finds a value, and runs none of the user's code to make one."""
+    if step.get is getitem:
+        return type(holder) in (dict, list, tuple)
+    if step.key == "cell_contents":
+        return True
+    found = inspect.getattr_static(holder, step.key)
+    is_own = not isinstance(holder, type) and step.key in getattr(holder, "__dict__", ())
+    return is_own or isinstance(found, MemberDescriptorType) or not hasattr(type(found), "__get__")
+
+
+@lru_cache(maxsize=256)
+def _paths(code: CodeType) -> tuple[_Path, ...]:
+    paths: list[_Path] = []
+    steps: list[_Step] = []
+    for instruction in _instructions(code):
+        operation, value = instruction.opname, instruction.argval
+        if operation in ("LOAD_ATTR", "LOAD_METHOD"):
+            steps.append(_Step(getattr, value))
+        elif operation in ("LOAD_CONST", "LOAD_SMALL_INT") and isinstance(value, str | int):
+            steps.append(_Step(getitem, value))
+        elif operation not in ("BINARY_SUBSCR", "EXTENDED_ARG"):
+            steps = []
+            if operation in ("LOAD_GLOBAL", "LOAD_DEREF") or "LOAD_FAST" in operation:
+                name = value[-1] if isinstance(value, tuple) else value  # one instruction may load two
+                paths.append(_Path(name, operation == "LOAD_GLOBAL", steps))
+    return tuple(paths)
+
+
+def _instructions(outermost: CodeType) -> Iterator[dis.Instruction]:
+    """Those of inner functions and comprehensions too."""
+    codes = [outermost]
+    for code in codes:
+        codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+        yield from dis.get_instructions(code)
