@@ -71,7 +71,10 @@ class Pipeline:
     def cache_key(self, request: Request) -> str:
         options, entry = self.options, self._entry(request)
         tuned = repr((entry and entry.outline, self._machine(request.target)))
-        rules = (rule.fingerprint for rule in options.rules)
+        rules = [rule.fingerprint for rule in options.rules]
+        if any(rule.is_opaque for rule in options.rules):  # only what such a rule does here tells it from another
+            egraph = self.egraph(request)
+            rules = [repr((egraph.classes, egraph.roots, egraph.stages))]
         return cache.key(self.fusion.to_json(), repr(request), options.emit, options.numerics, tuned, *rules)
 
     def tuning_key(self, request: Request) -> Key:

@@ -2,7 +2,6 @@
 
 import argparse
 from collections.abc import Sequence
-from textwrap import indent
 from typing import Any
 
 from egfuse.cli.cases import rules_in
@@ -40,11 +39,7 @@ def _list(given: argparse.Namespace) -> None:
 
 def _show(given: argparse.Namespace) -> None:
     for rule in _chosen(given):
-        print(f"{rule.name}: family {rule.family}, numerics {rule.numerics}{', preferred' * rule.preferred}")
-        print(indent(f"{rule.doc}\nat {rule.line}".strip(), "  "))
-        for number, equation in enumerate(rule.equations):
-            print(f"\n  {equation}\n\n{indent(equation.query.text(number), '    ')}")
-        print()
+        print(rule.show(), end="\n\n")
 
 
 def _check(given: argparse.Namespace) -> None:

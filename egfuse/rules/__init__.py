@@ -2,19 +2,8 @@
 
 from egfuse.rules.attributes import Axes, Axis, ElementType, Expression, Extent, Map, Shape, computed
 from egfuse.rules.conditions import finite, nonnegative, positive, present, used_once
-from egfuse.rules.patterns import (
-    Argument,
-    Binary,
-    Constant,
-    Reduction,
-    Unary,
-    component,
-    gather,
-    iota,
-    reduce,
-    select,
-    view,
-)
+from egfuse.rules.primitives import component, gather, iota, reduce, select, view
+from egfuse.rules.variables import Argument, Binary, Constant, Reduction, Unary
 
 __all__ = [
     "Argument",

@@ -127,14 +127,21 @@ class Computed(Attribute):
         return self.notation.format(*map(repr, self.parts))
 
 
+class Opaque(Computed):
+    """The result of a user's function, which may read anything: a file, a module's attribute, an object's state."""
+
+
 def computed(function: Callable[..., Any]) -> Callable[..., Any]:
     """Lets a rule call a plain function: given patterns, it is put off until they have values."""
+
+    name = getattr(function, "__name__", "computed")
+    kind = Computed if (getattr(function, "__module__", None) or "").startswith("egfuse.") else Opaque
 
     @functools.wraps(function)
     def put_off(*arguments: Any) -> Any:
         if next(patterns_in(arguments), None) is None:
             return function(*arguments)
-        return Computed(f"{function.__name__}({', '.join(['{}'] * len(arguments))})", function, *arguments)
+        return kind(f"{name}({', '.join(['{}'] * len(arguments))})", function, *arguments)
 
     return put_off
 
@@ -150,17 +157,23 @@ def evaluate(value: Any, bindings: Bindings) -> Any:
     return value
 
 
-def patterns_in(value: Any) -> Iterator[Pattern]:
-    """Every pattern in `value`, each before its parts."""
+def parts_of(value: Any) -> Iterator[Any]:
+    """Every pattern in `value`, each before its parts, and the plain values that they are made of."""
     match value:
-        case Pattern():
-            yield value
-            yield from patterns_in(value.parts)
         case tuple() | list():
             for item in value:
-                yield from patterns_in(item)
+                yield from parts_of(item)
         case slice():
-            yield from patterns_in((value.start, value.stop, value.step))
+            yield from parts_of((value.start, value.stop, value.step))
+        case Pattern():
+            yield value
+            yield from parts_of(value.parts)
+        case _:
+            yield value
+
+
+def patterns_in(value: Any) -> Iterator[Pattern]:
+    return (part for part in parts_of(value) if isinstance(part, Pattern))
 
 
 class Axis(Variable, Attribute):

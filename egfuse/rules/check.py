@@ -64,7 +64,7 @@ def _trials(rule: Rule, equation: Equation) -> Iterator[tuple[Sample, Sequence[s
 
     def fitting(attempts: Iterator[Sample | None], limit: int) -> Iterator[Sample]:
         for sample in filter(None, itertools.islice(attempts, limit)):
-            rule.require_same_shape(sample.left, sample.right)
+            rule.require_fit(sample.left, sample.right)
             if sample.left.type == sample.right.type:
                 yield sample
 

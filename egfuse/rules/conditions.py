@@ -10,38 +10,57 @@ from egfuse.rules.ranges import FINITE, NONNEGATIVE, POSITIVE, Range
 
 
 class Fact(Attribute):
-    """A question about a tensor of the left side: whether its values are `within` a range, or else used once."""
+    """A question about a tensor of the left side."""
 
-    def __init__(self, name: str, tensor: Any, within: Range | None) -> None:
+    def __init__(self, name: str, tensor: Any) -> None:
         if not isinstance(tensor, TensorPattern):
             raise Error(f"`{name}` asks about a tensor or a constant, and got `{tensor}`")
-        self._name, self.tensor, self.within, self.parts = name, tensor, within, (tensor,)
-
-    def holds_of(self, values: Range) -> bool:
-        return self.within is not None and values <= self.within and values != {"nan"}
+        self._name, self.tensor, self.parts = name, tensor, (tensor,)
 
     def __repr__(self) -> str:
         return f"{self._name}({self.tensor})"
 
 
+class Within(Fact):
+    def __init__(self, name: str, tensor: Any, allowed: Range) -> None:
+        super().__init__(name, tensor)
+        self._allowed = allowed
+
+    def holds_of(self, values: Range) -> bool:
+        return values <= self._allowed and values != {"nan"}
+
+
+class UsedOnce(Fact):
+    pass
+
+
+class BeforeJump(Fact):
+    pass
+
+
 def positive(x: Any) -> Any:
     """No element can be zero or below. An element of a tensor may still be NaN, unless it is `finite` too."""
-    return Fact("positive", x, POSITIVE)
+    return Within("positive", x, POSITIVE)
 
 
 def nonnegative(x: Any) -> Any:
     """No element can be below zero, or be -0.0."""
-    return Fact("nonnegative", x, NONNEGATIVE)
+    return Within("nonnegative", x, NONNEGATIVE)
 
 
 def finite(x: Any) -> Any:
     """No element can be NaN or an infinity."""
-    return Fact("finite", x, FINITE)
+    return Within("finite", x, FINITE)
 
 
 def used_once(x: Any) -> Any:
     """The fusion, as it was written, has `x` and uses it in one place."""
-    return Fact("used_once", x, None)
+    return UsedOnce("used_once", x)
+
+
+def before_jump(x: Any) -> Any:
+    """`x` is a quotient or a root that goes straight into `floor`, a comparison or the like, where an ulp shows."""
+    return BeforeJump("before_jump", x)
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,20 +4,37 @@ from __future__ import annotations
 
 import inspect
 import os
+import secrets
 from collections.abc import Callable, Iterator
 from itertools import islice
-from types import CodeType
+from textwrap import indent
+from types import EllipsisType, NoneType
 from typing import Any, TypeAlias, get_args, overload
 
+import numpy as np
+
+from egfuse.graph.dtypes import DType
 from egfuse.graph.errors import Error
 from egfuse.graph.lazy import cached_property
 from egfuse.graph.signature import Numerics
 from egfuse.graph.tensor import Tensor
-from egfuse.graph.terms import Term
-from egfuse.rules import attributes, conditions, patterns
-from egfuse.rules.attributes import Computed, Variable, patterns_in
+from egfuse.graph.terms import Scan, Term, walk
+from egfuse.rules.attributes import (
+    Axes,
+    Axis,
+    ElementType,
+    Expression,
+    Extent,
+    Map,
+    Opaque,
+    Pattern,
+    Shape,
+    Variable,
+    parts_of,
+)
 from egfuse.rules.equation import Equation
 from egfuse.rules.samples import Sampler
+from egfuse.rules.variables import AnyTensor, Argument, Binary, Constant, Reduction, Unary
 
 Rewrite: TypeAlias = tuple[Any, ...]  # the left side, the right side, then any conditions
 Rewrites: TypeAlias = Iterator[Rewrite]
@@ -27,10 +44,9 @@ _ATTEMPTS, _ENOUGH = 400, 6
 _FAMILIES = "egfuse.rules.families."
 _KINDS = {
     kind.__name__: kind
-    for module in (attributes, patterns, conditions)
-    for kind in vars(module).values()
-    if isinstance(kind, type) and issubclass(kind, Variable) and kind not in (Variable, patterns.Operation)
+    for kind in (Argument, Constant, Unary, Binary, Reduction, Axis, Axes, ElementType, Extent, Map, Expression, Shape)
 }
+_PRINTED_IN_FULL = (Pattern, int, float, str, DType, np.dtype, np.number, np.bool_, NoneType, EllipsisType)
 
 
 class Rule:
@@ -69,24 +85,33 @@ class Rule:
     def _variable(self, parameter: inspect.Parameter) -> Variable:
         kind = parameter.annotation
         if isinstance(kind, str):  # under `from __future__ import annotations`
-            kind = Tensor if kind.rpartition(".")[2] == "Tensor" else _KINDS.get(kind.rpartition(".")[2], kind)
+            kind = {**_KINDS, "Tensor": Tensor}.get(kind.rpartition(".")[2])
         if kind is parameter.empty or kind is Tensor:
-            return patterns.AnyTensor(parameter.name)
+            return AnyTensor(parameter.name)
         if kind not in _KINDS.values():
-            kinds = ", ".join(sorted({"Tensor", *_KINDS} - {"AnyTensor"}))
-            raise Error(f"the annotation of `{parameter.name}` must be one of {kinds}")
+            raise Error(f"the annotation of `{parameter.name}` must be one of {', '.join(['Tensor', *_KINDS])}")
         variable: Variable = kind(parameter.name)
         return variable
 
     @cached_property
+    def is_opaque(self) -> bool:
+        """Whether its text leaves part of its meaning out, as it does of a user's `computed` function or an array."""
+        return not self.built_in and any(
+            isinstance(part, Opaque) or not isinstance(part, _PRINTED_IN_FULL) for part in self._parts()
+        )
+
+    @cached_property
     def fingerprint(self) -> str:
-        """Text that changes whenever the rule's meaning does. egfuse's own code is keyed apart."""
+        """Text that no rule of another meaning has. egfuse's own code is keyed apart."""
         if self.built_in:
             return f"{self.family}.{self.name}"
-        parts = list(patterns_in([(e.right, e.conditions, [s.pattern for s in e.slots]) for e in self.equations]))
-        kinds = dict.fromkeys(f"{part}: {type(part).__name__}" for part in parts if isinstance(part, Variable))
-        helpers = dict.fromkeys(_describe(part.function) for part in parts if isinstance(part, Computed))
-        return repr((self.name, self.numerics, self.preferred, self.equations, *kinds, *helpers))
+        if self.is_opaque:
+            return secrets.token_hex()
+        kinds = dict.fromkeys(f"{part}: {type(part).__name__}" for part in self._parts() if isinstance(part, Variable))
+        return repr((self.name, self.numerics, self.preferred, self.equations, *kinds))
+
+    def _parts(self) -> Iterator[Any]:
+        return parts_of([(e.right, e.conditions, [slot.pattern for slot in e.slots]) for e in self.equations])
 
     def require_same_type(self) -> None:
         """Tries each equation on a few terms, so that a slip is reported where the rule is written."""
@@ -94,7 +119,7 @@ class Rule:
             attempts = islice(iter(Sampler(equation).at_random, ...), _ATTEMPTS)
             alike, unlike = 0, None
             for sample in filter(None, attempts):
-                self.require_same_shape(sample.left, sample.right)
+                self.require_fit(sample.left, sample.right)
                 if sample.left.type != sample.right.type:
                     unlike = sample
                 elif (alike := alike + 1) == _ENOUGH:
@@ -102,7 +127,10 @@ class Rule:
             if unlike is not None and not alike:
                 raise self.error(f"it changes the dtype {unlike.left.dtype} to {unlike.right.dtype}")
 
-    def require_same_shape(self, left: Term, right: Term) -> None:
+    def require_fit(self, left: Term, right: Term) -> None:
+        """Raises if `right` cannot take the place of `left` in any dtype."""
+        if any(isinstance(term.head, Scan) for term in walk([right])):
+            raise self.error("a cumulative function cannot stand in a rule")
         if left.shape != right.shape:
             raise self.error(f"it changes the shape {list(left.shape)} to {list(right.shape)}")
 
@@ -111,27 +139,11 @@ class Rule:
 
     def show(self) -> str:
         """The rule in words, and each equation with the egglog query that finds its matches."""
-        lines = [f"{self.name} (family {self.family}, numerics {self.numerics}, {self.line})", self.doc]
+        lines = [f"{self.name}: family {self.family}, numerics {self.numerics}{', preferred' * self.preferred}"]
+        lines.append(indent(f"{self.doc}\nat {self.line}".strip(), "  "))
         for number, equation in enumerate(self.equations):
-            lines += [f"\n; {equation}", equation.query.text(number)]
-        return "\n".join(filter(None, lines))
-
-
-def _describe(value: Any, seen: tuple[Any, ...] = ()) -> str:
-    """A user's `computed` function as text, with the values and functions that it names."""
-    value = inspect.unwrap(value) if inspect.isfunction(value) else value
-    if isinstance(value, CodeType):
-        return repr((value.co_code, value.co_names, [_describe(constant) for constant in value.co_consts]))
-    if not inspect.isfunction(value):
-        if isinstance(value, set | frozenset):
-            return repr(sorted(map(repr, value)))
-        return getattr(value, "__name__", "") if callable(value) else repr(value)
-    if value in seen or (value.__module__ or "").startswith("egfuse."):
-        return value.__name__
-    named = inspect.getclosurevars(value)
-    used = sorted({**named.globals, **named.nonlocals}.items())
-    inner = [(name, _describe(item, (*seen, value))) for name, item in used]
-    return repr((_describe(value.__code__), value.__defaults__, inner))
+            lines.append(f"\n  {equation}\n\n{indent(equation.query.text(number), '    ')}")
+        return "\n".join(lines)
 
 
 @overload

@@ -23,9 +23,11 @@ from egfuse.rules.attributes import (
     evaluate,
     patterns_in,
 )
+from egfuse.rules.calls import Count
 from egfuse.rules.conditions import Fact, Present
 from egfuse.rules.engine import Query
-from egfuse.rules.patterns import AnyTensor, Argument, Call, Count, Form, Node, Number, TensorPattern, as_tensor, bind
+from egfuse.rules.patterns import Call, Form, Node, Number, TensorPattern, as_tensor, bind
+from egfuse.rules.variables import AnyTensor, Argument
 
 
 def _number_tag(value: Any) -> str | None:
@@ -97,8 +99,7 @@ class Equation:
             if not any(part in self._places and not part.scalar for part in _tensors_in(context)):
                 raise Error(f"present({context}) shares no tensor with the left side")
             self.roots.append(self._place(context))
-        self.facts = list(dict.fromkeys(p for p in patterns_in((right, self.conditions)) if isinstance(p, Fact)))
-        self.fact_slots = [self._slot_of(fact) for fact in self.facts]
+        self.facts = {p: self._slot_of(p) for p in patterns_in((right, self.conditions)) if isinstance(p, Fact)}
         self._definitions = list(self._bind_variables())
         self.query = self._query()
 
@@ -184,7 +185,8 @@ class Equation:
             return None
 
     def __repr__(self) -> str:
-        return f"{self.left} -> {self.right}" + (" if " + ", ".join(map(repr, self.written))) * bool(self.written)
+        conditions = f" if {', '.join(map(repr, self.written))}" if self.written else ""
+        return f"{self.left} -> {self.right}{conditions}"
 
 
 _leaf = lru_cache(maxsize=1024)(Term)

@@ -51,11 +51,24 @@ class Ledger:
         self.pending: list[Row] = []  # what egglog has not been told yet
         self.canonical: list[int] = []  # the least class that egglog has found each to be equal to
         self.type_of: list[int] = []
+        self._exact_heads: dict[int, int] = {}
         self._constants: set[int] = set()
         self._makers: list[Entry] = []
         self._ranges: list[Range] = []
         self._partial: set[int] = set()
         self._spellings: dict[tuple[int, int], tuple[str, str]] = {}
+
+    def exact_head(self, head: Head) -> int:
+        """The number of `head` where it stands before a jump.
+
+        It is not the usual one, so such a node never shares a class with a twin that rules may approximate.
+        """
+        if (usual := self.heads(head)) not in self._exact_heads:
+            self._exact_heads[usual] = self.heads.apart(usual)
+        return self._exact_heads[usual]
+
+    def is_exact_head(self, head: int) -> bool:
+        return head in self._exact_heads.values()
 
     def add(self, head: int, operands: tuple[int, ...], type: int, rule: str | None, into: int | None = None) -> Entry:
         """The entry of a node, which is put `into` a class if one is given."""

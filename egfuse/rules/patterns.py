@@ -7,7 +7,6 @@ when building it, from the variables found there, gives that term back.
 from __future__ import annotations
 
 import dataclasses
-import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,15 +16,23 @@ from egfuse.graph import functions, terms
 from egfuse.graph.dtypes import DType, bool_, int64
 from egfuse.graph.errors import Error
 from egfuse.graph.index import Expr
-from egfuse.graph.ops import OPS
 from egfuse.graph.tensor import Tensor
-from egfuse.graph.terms import Cast, Component, Full, Gather, Iota, Pointwise, Reduce, Select, Shape, Term, View
+from egfuse.graph.terms import Cast, Iota, Pointwise, Reduce, Shape, Term, View
 from egfuse.rules import maps
-from egfuse.rules.attributes import Attribute, Axes, Axis, Bindings, Computed, NoMatch, Pattern, Variable, evaluate
+from egfuse.rules.attributes import (
+    Attribute,
+    Bindings,
+    Computed,
+    NoMatch,
+    Pattern,
+    Variable,
+    evaluate,
+    parts_of,
+)
 
 
 def _operator(op: str, swapped: bool = False) -> Any:
-    return lambda self, *other: pointwise(op, *((*other, self) if swapped else (self, *other)))
+    return lambda self, *other: self.__egfuse_function__(op, (*other, self) if swapped else (self, *other), {})
 
 
 class TensorPattern(Pattern):
@@ -56,7 +63,9 @@ class TensorPattern(Pattern):
         return maps.size(self.shape)
 
     def __egfuse_function__(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> TensorPattern:
-        return _call(name, args, kwargs)
+        from egfuse.rules.calls import pattern_of  # it is built on this module
+
+        return pattern_of(name, args, kwargs)
 
     def __getitem__(self, key: Any) -> TensorPattern:
         return Call("getitem", (self, key), {})
@@ -79,29 +88,6 @@ class TensorPattern(Pattern):
     __eq__, __ne__ = _operator("equal"), _operator("not_equal")
     __neg__, __abs__, __invert__ = _operator("negative"), _operator("abs"), _operator("bitwise_invert")
     __hash__ = Pattern.__hash__
-
-
-class AnyTensor(Variable, TensorPattern):
-    """What a variable is, if it has no annotation or is annotated `Tensor`."""
-
-
-class Argument(Variable, TensorPattern):
-    """An input of the fusion."""
-
-
-class Constant(Variable, TensorPattern):
-    """A tensor with one known `.value` everywhere. Beside another tensor it takes that one's shape."""
-
-    scalar = True
-
-    @property
-    def value(self) -> Any:
-        return Computed("{}.value", lambda term: term.head.value, self)
-
-    def build(self, bindings: Bindings, shape: Shape | None = None, dtype: DType | None = None) -> Term:
-        term: Term = bindings[self]
-        assert isinstance(term.head, Full)
-        return term if shape is None else Term(Full(shape, term.dtype, term.head.bits))
 
 
 class Number(TensorPattern):
@@ -129,14 +115,6 @@ class Number(TensorPattern):
         return repr(self.parts[0])
 
 
-class Count(Number):
-    """What a mean divides by. In a graph it is a constant, or else the term `symbolic`."""
-
-    def __init__(self, value: Any, total: TensorPattern) -> None:
-        super().__init__(value)
-        self.symbolic = Node(Form(Cast, total.dtype), iota(total.shape, value))
-
-
 class Form(Pattern):
     """A head, whose fields may be patterns."""
 
@@ -157,32 +135,6 @@ class Operation(Variable):
         if len(operands) not in self.arities:
             raise Error(f"`{self}` is {type(self).__name__}, and cannot take {len(operands)} operands")
         return Node(self, *operands)
-
-
-class Unary(Operation):
-    """A pointwise op of one operand, or a cast."""
-
-    kind, arities = Pointwise, (1,)
-
-
-class Binary(Operation):
-    """A pointwise op of two operands."""
-
-    kind, arities = Pointwise, (2,)
-
-
-class Reduction(Operation):
-    """A reduction by any `.monoid` over any `.axes`. It has one operand for each value of the monoid's state."""
-
-    kind, arities = Reduce, (1, 2, 3)
-
-    @property
-    def monoid(self) -> Any:
-        return Computed("{}.monoid", lambda head: head.monoid, self)
-
-    @property
-    def axes(self) -> Any:
-        return Computed("{}.axes", lambda head: head.axes, self)
 
 
 def as_tensor(value: Any) -> TensorPattern:
@@ -221,9 +173,9 @@ class Node(TensorPattern):
             shape = _common_shape([term.shape for term in built.values()])
             built = {i: _broadcast(term, shape) for i, term in built.items()}
         condition = 0 if head == Pointwise("where") else None
-        for i in sorted(
-            range(len(self.operands)), key=lambda i: (i not in built, isinstance(self.operands[i], Number))
-        ):
+        # A bare number has no dtype of its own, so it comes after every operand that could lend it one.
+        order = sorted(range(len(self.operands)), key=lambda i: (i not in built, isinstance(self.operands[i], Number)))
+        for i in order:
             if i not in built:
                 built[i] = self.operands[i].build(bindings, shape, bool_ if i == condition else dtype)
             if i != condition:
@@ -262,6 +214,9 @@ class Call(TensorPattern):
 
     def __init__(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self.name, self.keywords, self.parts = name, tuple(kwargs), (tuple(args), tuple(kwargs.values()))
+        for part in parts_of(self.parts):
+            if isinstance(part, Tensor) and part.fusion is not None:
+                raise Error(f"a rule is made of its own variables and of numbers, and {part!r} belongs to a fusion")
 
     def build(self, bindings: Bindings, shape: Shape | None = None, dtype: DType | None = None) -> Term:
         def wrap(value: Any) -> Any:
@@ -281,113 +236,6 @@ class Call(TensorPattern):
     def __repr__(self) -> str:
         named = [f"{keyword}={value!r}" for keyword, value in zip(self.keywords, self.parts[1], strict=True)]
         return f"{self.name}({', '.join([*map(repr, self.parts[0]), *named])})"
-
-
-class Kept(Node):
-    """The view that puts reduced axes back. It stays outside pointwise work, where the `peel` family moves it."""
-
-
-class Spread(Node):
-    """The broadcast of a reduction to the tensor that it came from, as in `x - mean(x)`. A match must find it."""
-
-    def __repr__(self) -> str:
-        return repr(self.operands[0])
-
-
-def _pointwise_leaves(pattern: Any) -> list[TensorPattern]:
-    """The tensors that `pattern` is pointwise work on. It has their shape."""
-    if not isinstance(pattern, TensorPattern) or pattern.scalar:
-        return []
-    if isinstance(pattern, Node) and pattern.head.kind in (Pointwise, Cast):
-        return [leaf for operand in pattern.operands for leaf in _pointwise_leaves(operand)]
-    return [pattern]
-
-
-def _spread(operand: Any, siblings: Sequence[Any]) -> Any:
-    leaves = _pointwise_leaves(operand)
-    folds = [leaf for leaf in leaves if isinstance(leaf, Node) and leaf.head.kind is Reduce]
-    sources = {source for fold in folds for source in _pointwise_leaves(fold.operands[0])}
-    for sibling in siblings if len(folds) == len(leaves) else ():
-        if not sources.isdisjoint(_pointwise_leaves(sibling)):
-            return Spread(Form(View, maps.broadcasting(operand.shape, sibling.shape)), operand)
-    return operand
-
-
-def _ascending(axis: int | Sequence[int] | None, rank: int) -> tuple[int, ...]:
-    axes = range(rank) if axis is None else axis if isinstance(axis, Sequence) else [axis]
-    if not all(-rank <= each < rank for each in axes):
-        raise NoMatch
-    return tuple(sorted(each % rank for each in axes))
-
-
-def _reduction(call: Call, x: TensorPattern, axis: Any, keepdims: bool) -> TensorPattern:
-    axes: Any = axis if isinstance(axis, Axes) else (axis,)
-    if not isinstance(axis, Axis | Axes):
-        axes = Computed("axes({}, {})", _ascending, axis, x.ndim)
-    folded = Call("sum" if call.name == "mean" else call.name, [x], {"axis": axis})
-    result: TensorPattern = Node(Form(Reduce, folded.name, axes), x, call=folded)
-    if call.name == "mean":
-        count = Count(maps.count(x.shape, axes), result)
-        result = Node(Form(Pointwise, "divide"), result, count, call=Call("mean", [x], {"axis": axis}))
-    return Kept(Form(View, maps.keeping(x.shape, axes)), result, call=call) if keepdims else result
-
-
-def _call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> TensorPattern:
-    call = Call(name, args, kwargs)
-    bound = inspect.signature(getattr(functions, name)).bind(*args, **kwargs)
-    match name, *bound.args:
-        case op, *operands if op in OPS and len(operands) == OPS[op].arity:
-            return pointwise(op, *operands)
-        case "astype", x, dtype:
-            return _applied(Form(Cast, dtype), [x], call)
-        case "sum" | "prod" | "max" | "min" | "mean", x, *_ if bound.arguments.get("dtype") is None:
-            return _reduction(call, as_tensor(x), bound.arguments.get("axis"), bound.arguments.get("keepdims", False))
-    return call
-
-
-def _applied(head: Form, operands: Sequence[Any], call: Call) -> TensorPattern:
-    tensors = {operand: None for operand in operands if isinstance(operand, TensorPattern) and not operand.scalar}
-    match list(tensors):
-        case [Kept() as kept]:
-            inner = [kept.operands[0] if operand is kept else operand for operand in operands]
-            return Kept(
-                kept.head,
-                Node(head, *inner, call=Call(call.name, [*inner, *call.parts[0][len(inner) :]], {})),
-                call=call,
-            )
-    return Node(head, *(_spread(operand, operands) for operand in operands), call=call)
-
-
-def pointwise(op: str, *operands: Any) -> TensorPattern:
-    return _applied(Form(Pointwise, op), operands, Call(op, operands, {}))
-
-
-def view(x: Any, mapping: Any) -> Any:
-    """`x[mapping(i)]`. Every permutation, reshape, slice, flip and broadcast is one."""
-    return Node(Form(View, mapping), x)
-
-
-def gather(source: Any, picks: Any, mapping: Any, extent: Any) -> Any:
-    """`source[mapping(*i, picks[i])]`, with each pick brought into `[0, extent)`."""
-    return Node(Form(Gather, mapping, extent), source, picks)
-
-
-def select(condition: Any, a: Any, then: Any, b: Any, otherwise: Any) -> Any:
-    """`a[then(i)] if condition(i) >= 0 else b[otherwise(i)]`. Every pad and concat is made of these."""
-    return Node(Form(Select, condition, then, otherwise), a, b)
-
-
-def iota(shape: Any, value: Any) -> Any:
-    return Node(Form(Iota, shape, value))
-
-
-def reduce(monoid: Any, axes: Any, *state: Any, parts: Any = None) -> Any:
-    return Node(Form(Reduce, monoid, axes, *([] if parts is None else [parts])), *state)
-
-
-def component(reduction: Any, position: int) -> Any:
-    """One value of a reduction whose monoid has several."""
-    return Node(Form(Component, position), reduction)
 
 
 def bind(pattern: Any, value: Any, bindings: Bindings) -> None:

@@ -32,11 +32,14 @@ from egfuse.graph.terms import (
     full,
 )
 from egfuse.rules import maps
-from egfuse.rules.attributes import Axes, Axis, Bindings, NoMatch, Variable, patterns_in
+from egfuse.rules.attributes import Axes, Axis, Bindings, NoMatch, Variable, parts_of, patterns_in
+from egfuse.rules.calls import Kept
+from egfuse.rules.conditions import Within
 from egfuse.rules.equation import Equation, spelling
-from egfuse.rules.patterns import Constant, Kept, Node, Operation, TensorPattern, bind
+from egfuse.rules.patterns import Form, Node, Operation, TensorPattern, bind
 from egfuse.rules.ranges import ANYTHING, FINITE, NONNEGATIVE, POSITIVE, Range, range_of, widest
 from egfuse.rules.values import special_values
+from egfuse.rules.variables import Constant
 
 T = TypeVar("T")
 
@@ -169,8 +172,8 @@ class _Inventor:
 
     def _reduce(self, node: Node, dtype: DType) -> None:
         monoids = [monoid.name for monoid in MONOIDS.values() if len(monoid.stages) == len(node.operands)]
-        if not isinstance(node.head, Operation):
-            monoids = [name for name in monoids if node.head.parts[0] is name] or monoids
+        if isinstance(node.head, Form) and isinstance(node.head.parts[0], str):
+            monoids = [node.head.parts[0]]
         monoid, shape = self.chance.choice(monoids), None
         dtype = float32 if monoid in ("moments", "exp_sum") and not dtype.is_float else dtype.computed
         for operand, (fixed, values) in zip(node.operands, _STATES.get(monoid, [(None, ANYTHING)]), strict=True):
@@ -205,10 +208,10 @@ class _Inventor:
 class Sampler:
     def __init__(self, equation: Equation) -> None:
         self.equation, self.chance = equation, random.Random(0)
-        self.asks_ranges = any(fact.within for fact in equation.facts)
+        self.asks_ranges = any(isinstance(fact, Within) for fact in equation.facts)
         # A rule about the extent 128, or the constant 0.044715, matches only where those turn up.
-        written = [part for pattern in patterns_in(equation.conditions) for part in _flat(pattern.parts)]
-        self.numbers = [n for n in dict.fromkeys(written) if not isinstance(n, bool)]
+        written = (part for part in parts_of(equation.conditions) if type(part) in (int, float))
+        self.numbers = list(dict.fromkeys(written))
         self.extents = [e for n in self.numbers if isinstance(n, int) and n > 1 for e in (n, n, n + 1, 2 * n, n - 1)]
 
     def dtype(self) -> DType:
@@ -279,8 +282,8 @@ class Sampler:
             if term not in ranges:
                 ranges[term] = range_of(term.head, term.type, [(ranges[o], o.type) for o in term.operands])
         facts = [
-            self.chance.random() < 0.8 if fact.within is None else fact.holds_of(ranges[terms[slot]])
-            for fact, slot in zip(equation.facts, equation.fact_slots, strict=True)
+            fact.holds_of(ranges[terms[slot]]) if isinstance(fact, Within) else self.chance.random() < 0.5
+            for fact, slot in equation.facts.items()
         ]
         rewritten = equation.rewrite([term.head for term in terms], facts)
         if rewritten is None:
@@ -288,11 +291,3 @@ class Sampler:
         named = [(repr(k), v) for k, v in inventor.bindings.items() if isinstance(k, Variable)]
         attributes = tuple((name, value) for name, value in named if all(name != i[0] for i in inventor.inputs))
         return Sample(terms[equation.roots[0]], rewritten[1], tuple(inventor.inputs), attributes)
-
-
-def _flat(parts: Sequence[Any]) -> Iterator[int | float]:
-    for part in parts:
-        if isinstance(part, tuple):
-            yield from _flat(part)
-        elif isinstance(part, int | float):
-            yield part

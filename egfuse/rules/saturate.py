@@ -10,10 +10,13 @@ import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from egfuse.graph.jumps import before_jumps
 from egfuse.graph.signature import Graph
 from egfuse.graph.terms import Head, Input, Reduce, Term, walk
 from egfuse.rules import engine
+from egfuse.rules.conditions import BeforeJump, Fact, Within
 from egfuse.rules.definition import Rule
 from egfuse.rules.egraph import EGraph
 from egfuse.rules.equation import Equation
@@ -25,6 +28,13 @@ ROWS_OF_A_RULE = 400  # and as many again as `ROWS_FOR_A_TERM` for each term of 
 ROWS_FOR_A_TERM = 3
 RULES_AT_FULL_BUDGET = 3
 NODES_IN_A_CLASS = 12  # from one rule
+
+
+class Match(NamedTuple):
+    """What is at each slot of a left side, by the ledger's numbers. An open slot has no head."""
+
+    heads: tuple[int | None, ...]
+    types: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -44,7 +54,7 @@ class Saturation:
                 self.equations.setdefault(equation.query, []).append((rule, equation))
         self.class_of: dict[Term, int] = {}
         self.uses: Counter[int] = Counter()
-        self.templates: dict[tuple[object, ...], Template | None] = {}
+        self.templates: dict[tuple[Equation, Match, tuple[bool, ...]], Template | None] = {}
         self.fired: Counter[str] = Counter()
         self.rows: Counter[Rule] = Counter()
         self.added_to: Counter[tuple[Rule, int]] = Counter()
@@ -54,10 +64,14 @@ class Saturation:
         self.most_rows = len(self.class_of) + RULES_AT_FULL_BUDGET * self.budget
 
     def _load(self) -> None:
+        """Adds the terms that the user wrote, and prefers those that hand schedules ask for."""
         ledger, graph, entries = self.ledger, self.graph, {}
-        for term in walk([*graph.roots, *(term for pin in graph.pins for term in (pin.term, pin.scheduled))]):
+        terms = walk([*graph.roots, *(term for pin in graph.pins for term in (pin.term, pin.scheduled))])
+        exact = before_jumps(terms)
+        for term in terms:
+            head = ledger.exact_head(term.head) if term in exact else ledger.heads(term.head)
             operands = tuple([self.class_of[operand] for operand in term.operands])
-            entries[term] = ledger.add(ledger.heads(term.head), operands, ledger.types(term.type), None)
+            entries[term] = ledger.add(head, operands, ledger.types(term.type), None)
             self.class_of[term] = entries[term].eclass
             self.uses.update(set(operands))
         self.uses.update(self.class_of[root] for root in graph.roots)
@@ -103,19 +117,30 @@ class Saturation:
         if len(ledger.entries) >= self.most_rows:
             self.stopped.update(dict.fromkeys(greediest for greediest, _ in self.rows.most_common(1)))
             return
-        types = [ledger.type_of[eclass] for eclass in classes]
-        facts = [
-            self.uses[classes[slot]] == 1 if fact.within is None else fact.holds_of(ledger.range(classes[slot]))
-            for fact, slot in zip(equation.facts, equation.fact_slots, strict=True)
-        ]
-        if (key := (equation, *heads, *types, *facts)) not in self.templates:
-            self.templates[key] = self._template(rule, equation, heads, types, facts)
-        if (template := self.templates[key]) is None:
-            return
         if self.rows[rule] >= self.budget or self.added_to[rule, root] >= NODES_IN_A_CLASS:
             self.stopped[rule] = None
             return
-        told = len(ledger.pending)
+        given = iter(heads)
+        match = Match(
+            tuple([None if slot.is_open else next(given) for slot in equation.slots]),
+            tuple([ledger.type_of[eclass] for eclass in classes]),
+        )
+        facts = tuple([self._holds(fact, classes[slot], match.heads[slot]) for fact, slot in equation.facts.items()])
+        if (key := (equation, match, facts)) not in self.templates:
+            self.templates[key] = self._template(rule, equation, match, facts)
+        if (template := self.templates[key]) is not None:
+            self._add(rule, template, root, classes)
+
+    def _holds(self, fact: Fact, eclass: int, head: int | None) -> bool:
+        match fact:
+            case Within():
+                return fact.holds_of(self.ledger.range(eclass))
+            case BeforeJump():
+                return head is not None and self.ledger.is_exact_head(head)
+        return self.uses[eclass] == 1
+
+    def _add(self, rule: Rule, template: Template, root: int, classes: list[int]) -> None:
+        ledger, told = self.ledger, len(self.ledger.pending)
         for head, places, type in template.nodes:
             is_result = len(classes) == template.result
             entry = ledger.add(head, tuple([classes[i] for i in places]), type, rule.name, root if is_result else None)
@@ -130,30 +155,30 @@ class Saturation:
             self.rows[rule] += len(ledger.pending) - told
             self.added_to[rule, root] += 1
 
-    def _template(
-        self, rule: Rule, equation: Equation, heads: list[int], types: list[int], facts: list[bool]
-    ) -> Template | None:
+    def _template(self, rule: Rule, equation: Equation, match: Match, facts: Sequence[bool]) -> Template | None:
         ledger = self.ledger
         given: list[Head] = []
-        numbers = iter(heads)
-        for slot, type in zip(equation.slots, (ledger.types.values[number] for number in types), strict=True):
-            if slot.is_open and len(type.dtypes) > 1:
+        for head, type in zip(match.heads, (ledger.types.values[number] for number in match.types), strict=True):
+            if head is not None:
+                given.append(ledger.heads.values[head])
+            elif len(type.dtypes) == 1:
+                given.append(Input(-1 - len(given), type.shape, type.dtypes[0]))  # it stands in for any tensor
+            else:
                 return None
-            stand_in = slot.is_open and Input(-1 - len(given), type.shape, type.dtypes[0])
-            given.append(stand_in or ledger.heads.values[next(numbers)])
         if (rewritten := equation.rewrite(given, facts)) is None:
             return None
         found, right = rewritten
         left = found[equation.roots[0]]
-        rule.require_same_shape(left, right)
+        rule.require_fit(left, right)
         if right.type != left.type or right is left:
             return None
+        # A quotient that stood before a jump still does when a view or a gather has moved through it.
+        exact = {ledger.heads.values[head] for head in match.heads if head is not None and ledger.is_exact_head(head)}
         places, nodes = {term: place for place, term in enumerate(found)}, []
         for term in walk([right], stop=places.__contains__):
             if term not in places:
-                nodes.append(
-                    (ledger.heads(term.head), tuple(places[i] for i in term.operands), ledger.types(term.type))
-                )
+                head = ledger.exact_head(term.head) if term.head in exact else ledger.heads(term.head)
+                nodes.append((head, tuple(places[i] for i in term.operands), ledger.types(term.type)))
                 places[term] = len(found) + len(nodes) - 1
         return Template(tuple(nodes), places[right])
 

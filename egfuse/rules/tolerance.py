@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from egfuse.graph.dtypes import DType, float64
+from egfuse.graph.monoids import MONOIDS
 from egfuse.graph.ops import OPS
 from egfuse.graph.reference import evaluate_term
 from egfuse.graph.signature import Numerics
@@ -53,8 +54,9 @@ def _each(value: Any) -> tuple[Array, ...]:
 
 def _accumulates(term: Term) -> bool:
     """Whether it is a reduction whose order shows in its result."""
-    rounding = isinstance(term.head, Reduce) and term.head.monoid in ("sum", "prod", "moments", "exp_sum")
-    return rounding and term.dtype.is_float
+    if not isinstance(term.head, Reduce) or not term.dtype.is_float:
+        return False
+    return any(OPS[stage.op].ulps for stage in MONOIDS[term.head.monoid].stages)
 
 
 def _epsilon(dtype: DType) -> float:
@@ -69,7 +71,7 @@ def _after_accumulation(root: Term) -> set[str]:
             after.add(term)
     monoids = {term.head.monoid for term in after if isinstance(term.head, Reduce)}
     ops = {term.head.op for term in after if isinstance(term.head, Pointwise)}
-    return monoids | (ops - {"add", "multiply" if "prod" in monoids else "add"})
+    return monoids | (ops - ({"add", "multiply"} if "prod" in monoids else {"add"}))
 
 
 class Comparison:

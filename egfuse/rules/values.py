@@ -23,27 +23,8 @@ def special_values(dtype: DType) -> NDArray[Any]:
         sizes += [0.1, 0.5, 1 - step / 2, 1, 1 + step, 2, 2.5, 3, 49, 100, 1 / step, 4 / step]
         return convert(np.array([*_EDGES, *sizes, *(-size for size in sizes)]), dtype)
     low, high = int(dtype.lowest), int(dtype.highest)
-    wanted = [
-        0,
-        1,
-        2,
-        3,
-        7,
-        8,
-        31,
-        32,
-        64,
-        2**24 + 1,
-        2**53 + 1,
-        -1,
-        -2,
-        -7,
-        low,
-        low + 1,
-        high // 2 + 1,
-        high - 1,
-        high,
-    ]
+    wanted = [0, 1, 2, 3, 7, 8, 31, 32, 64, 2**24 + 1, 2**53 + 1, -1, -2, -7]
+    wanted += [low, low + 1, high // 2 + 1, high - 1, high]
     return np.array([value for value in wanted if low <= value <= high], dtype.numpy)
 
 

@@ -131,3 +131,32 @@ def test_constants_that_round_apart_stay_apart(numerics):
 
     for eclass in saturated(function, (4,), numerics=numerics).classes:
         assert sum(isinstance(node.head, Full) for node in eclass.nodes) <= 1
+
+
+@pytest.mark.parametrize("target", ["cpu", "sim"])
+def test_a_quotient_before_a_jump_is_not_approximated(target):
+    """41 * (1 / 41) is less than 1. The twins beside them, which meet no jump, may be."""
+
+    def function(xp, x, picks):
+        spread, ones = xp.broadcast_to(x, (2, 8)), x * 0 + 1
+        exact = [
+            xp.floor(spread / 41),
+            xp.astype(xp.take(x, picks) / 41, xp.int32),
+            xp.floor(x / xp.sqrt(ones * 41**2)),
+            xp.mean(xp.concat([ones] * 5 + [ones[:1]])) == 1,
+        ]
+        return *exact, x / 41, xp.take(x / 41, picks), x * (1 / 41)
+
+    arrays = np.arange(1, 9, dtype=np.float32) * 41, np.array([0, 1, 3])
+    got = eg.jit(lambda x, picks: function(eg, x, picks), target=target)(*arrays)
+    for actual, expected in zip(got[:4], function(np, *arrays), strict=False):
+        np.testing.assert_array_equal(actual, expected)
+
+
+@pytest.mark.parametrize(
+    "sides", [lambda x: (x + 1e8 + -1e8 + 1, x + 1), lambda x: (x * 1e-30 * 1e-30 * 1e30, x * 1e-30)]
+)
+def test_constants_lost_in_one_result_do_not_spoil_another(sides):
+    x = np.arange(1, 9, dtype=np.float32)
+    np.testing.assert_allclose(eg.jit(sides, numerics="fast")(x)[1], sides(x)[1], rtol=1e-6)
+    assert proves(lambda x: (x * 3 * 5 + 1 + 2, x * 15 + 3), (4,), numerics="fast")

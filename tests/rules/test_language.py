@@ -6,9 +6,13 @@ import numpy as np
 import pytest
 
 import egfuse as eg
-from egfuse.graph.terms import Pointwise
-from egfuse.rules import Axis, Binary, Constant, Extent, computed, positive, used_once
+from egfuse.graph.ops import PUBLIC_OPS
+from egfuse.graph.reference import evaluate_term
+from egfuse.graph.terms import Input, Pointwise, Term, Type
+from egfuse.rules import Axis, Binary, Constant, Extent, positive, used_once
 from egfuse.rules.catalog import select_rules
+from egfuse.rules.ranges import kind_of, range_of
+from egfuse.rules.values import special_values
 from tests.rules.graphs import assert_sound, heads, proves, saturated
 
 
@@ -62,6 +66,17 @@ def test_value_ranges_follow_the_graph():
     rule = eg.rule(lambda x: (abs(x), x, positive(x)))
     for inner, holds in (lambda x: eg.exp(x) + 1e-5, True), (eg.exp, False), (lambda x: x + 1, False):
         assert proves(lambda x, inner=inner: (abs(inner(x)), inner(x)), (4,), rules=[rule]) == holds
+
+
+@pytest.mark.parametrize("op", [op for op in PUBLIC_OPS if op.monotonic], ids=lambda op: op.name)
+def test_value_ranges_hold_every_result(op):
+    for dtype in (eg.float32, eg.float16):
+        values, type = special_values(dtype), Type((), (dtype,))
+        operands = [grid.ravel() for grid in np.meshgrid(*[values] * op.arity)]
+        term = Term(Pointwise(op.name), *[Term(Input(0, operands[0].shape, dtype))] * op.arity)
+        found = {tuple(map(kind_of, case)) for case in zip(evaluate_term(term, operands, {}), *operands, strict=True)}
+        for result, *kinds in found:
+            assert result in range_of(term.head, type, [(frozenset([kind]), type) for kind in kinds]), kinds
 
 
 def test_used_once():
@@ -123,6 +138,14 @@ def elementwise_condition(x):
     return abs(x), x, x > 0
 
 
+def cumulative(x):
+    return eg.sum(x, axis=0), eg.cumulative_sum(x, axis=0)[-1]
+
+
+def from_a_fusion(x):
+    return -x, eg.clip(-x, eg.Fusion().input((), eg.float32))
+
+
 @pytest.mark.parametrize(
     ("function", "message"),
     [
@@ -137,6 +160,8 @@ def elementwise_condition(x):
         (wrong_arity, "cannot take 1 operands"),
         (wrong_annotation, "annotation of `x`"),
         (elementwise_condition, "no condition"),
+        (cumulative, "cumulative function"),
+        (from_a_fusion, "belongs to a fusion"),
     ],
 )
 def test_bad_rule_is_an_error_at_its_line(function, message):
@@ -187,10 +212,8 @@ def test_names_never_reach_egglog():
 
 def test_fingerprint_follows_meaning():
     def scaled(factor=2, limit=3, **options):
-        small = computed(lambda value: value < limit)
-
         def function(x, c: Constant):
-            return x * c, x * factor, small(c.value)
+            return x * c, x * factor, c.value < limit
 
         return eg.rule(**options)(function).fingerprint
 

@@ -3,11 +3,14 @@
 import os
 import subprocess
 import sys
+from types import ModuleType
 
 import numpy as np
 import pytest
 
 import egfuse as eg
+from egfuse.rules import computed
+from egfuse.runtime import cache
 
 # It is false, so that a result shows whether it was used.
 FALSE_RULE = "import egfuse as eg\n\n@eg.rule\ndef no_tangent(x):\n    return eg.tan(x), -x\n"
@@ -45,6 +48,25 @@ def test_a_rule_wins_only_if_cheaper_or_preferred(cheaper, preferred):
     winner = right if cheaper or preferred else left
     got = eg.jit(lambda x: left(x), rules=[rule])(X)
     np.testing.assert_allclose(got, np.tan(X) if winner is eg.tan else -X, rtol=1e-5)
+
+
+def by_computed(settings):
+    factor = computed(lambda _: settings.factor)
+    return lambda x: (eg.tan(x), x * factor(x.ndim))
+
+
+def by_tensor(settings):
+    return lambda x: (eg.tan(x), x * eg.clip(x, *[eg.full((), settings.factor)] * 2), x.dtype == eg.float32)
+
+
+@pytest.mark.parametrize("make", [by_computed, by_tensor])
+def test_the_cache_tells_apart_rules_that_read_alike(make, tmp_path, monkeypatch):
+    monkeypatch.setenv("EGFUSE_CACHE_DIR", str(tmp_path))
+    settings = ModuleType("settings")
+    for settings.factor in (2.0, 3.0, 2.0):
+        got = eg.jit(lambda x: eg.tan(x), rules=[eg.rule(preferred=True)(make(settings))])(X)
+        np.testing.assert_array_equal(got, X * np.float32(settings.factor))
+    assert len(cache.entries()) == 2
 
 
 def test_a_growing_rule_is_named_and_the_result_is_right():

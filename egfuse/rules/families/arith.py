@@ -9,9 +9,10 @@ from egfuse.graph.reference import evaluate
 from egfuse.graph.tensor import Tensor
 from egfuse.graph.terms import Term, map_indices, walk
 from egfuse.rules.attributes import ElementType, computed
+from egfuse.rules.conditions import before_jump
 from egfuse.rules.definition import Rewrite, Rewrites, rule
-from egfuse.rules.patterns import Argument, Binary, Constant, Unary
 from egfuse.rules.ranges import limits
+from egfuse.rules.variables import Argument, Binary, Constant, Unary
 
 
 @computed
@@ -32,9 +33,20 @@ def _widens(source: DType, target: DType) -> bool:
 
 
 @computed
-def _has_reciprocal(value: Number, dtype: DType, exact: bool) -> bool:
-    tiny = float(limits(dtype).smallest_normal)
-    return tiny <= abs(value) <= 1 / tiny and (abs(math.frexp(value)[0]) == 0.5) == exact
+def _is_in_range(value: Number, dtype: DType) -> bool:
+    """Whether it and its reciprocal keep all their digits. Integers wrap, and lose none that count."""
+    return not dtype.is_float or (tiny := float(limits(dtype).smallest_normal)) <= abs(value) <= 1 / tiny
+
+
+@computed
+def _is_power_of_two(value: Number) -> bool:
+    return abs(math.frexp(value)[0]) == 0.5
+
+
+@computed
+def _are_alike(a: Number, b: Number, dtype: DType) -> bool:
+    """Whether their sum keeps all but the last few bits of each."""
+    return not dtype.is_float or max(abs(a), abs(b)) <= 16 * min(abs(a), abs(b))
 
 
 @rule
@@ -71,13 +83,14 @@ def exact_cast(x: Tensor, loaded: Argument, wide: ElementType, to: ElementType) 
 
 @rule
 def divide_by_power_of_two(x: Tensor, c: Constant) -> Rewrite:
-    return x / c, x * (1 / c.value), _has_reciprocal(c.value, c.dtype, True)
+    return x / c, x * (1 / c.value), _is_in_range(c.value, c.dtype), _is_power_of_two(c.value)
 
 
 @rule(numerics="default")
 def divide_by_constant(x: Tensor, c: Constant) -> Rewrite:
     """Not in 16 bits, where the reciprocal's own rounding would show."""
-    return x / c, x * (1 / c.value), ~c.dtype.is_narrow, _has_reciprocal(c.value, c.dtype, False)
+    quotient, inexact = x / c, _is_in_range(c.value, c.dtype) & ~_is_power_of_two(c.value)
+    return quotient, x * (1 / c.value), ~c.dtype.is_narrow, inexact, ~before_jump(quotient)
 
 
 @rule
@@ -99,8 +112,8 @@ def small_power(x: Tensor) -> Rewrites:
 
 @rule(numerics="default")
 def reciprocal_root(x: Tensor, y: Tensor) -> Rewrites:
-    yield 1 / eg.sqrt(y), eg.rsqrt(y), ~y.dtype.is_narrow
-    yield x / eg.sqrt(y), x * eg.rsqrt(y), ~y.dtype.is_narrow
+    for quotient, product in (1 / eg.sqrt(y), eg.rsqrt(y)), (x / eg.sqrt(y), x * eg.rsqrt(y)):
+        yield quotient, product, ~y.dtype.is_narrow, ~before_jump(quotient)
 
 
 @rule(numerics="fast")
@@ -110,8 +123,9 @@ def zero_element(x: Tensor) -> Rewrites:
 
 @rule(numerics="fast")
 def merge_constants(x: Tensor, a: Constant, b: Constant) -> Rewrites:
-    yield x * a * b, x * _value(a * b), ~x.dtype.is_narrow
-    yield x + a + b, x + _value(a + b), ~x.dtype.is_narrow
+    """Only where neither is lost in the other: `x + 1e8 + -1e8 + 1` would prove that `x + 1` is `x`, everywhere."""
+    yield x * a * b, x * _value(a * b), ~x.dtype.is_narrow, _is_in_range(a.value * b.value, x.dtype)
+    yield x + a + b, x + _value(a + b), ~x.dtype.is_narrow, _are_alike(a.value, b.value, x.dtype)
 
 
 @rule(numerics="fast")

@@ -4,7 +4,7 @@ from egfuse.graph.tensor import Tensor
 from egfuse.rules.attributes import Map
 from egfuse.rules.definition import Rewrite, rule
 from egfuse.rules.maps import is_reshape, reshaping
-from egfuse.rules.patterns import view
+from egfuse.rules.primitives import view
 
 
 @rule

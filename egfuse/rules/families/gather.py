@@ -7,7 +7,8 @@ from egfuse.graph.tensor import Tensor
 from egfuse.rules.attributes import Extent, Map
 from egfuse.rules.definition import Rewrite, Rewrites, rule
 from egfuse.rules.maps import compose_picked, compose_picking, ignores_pick, is_broadcast, is_smaller, is_squeeze
-from egfuse.rules.patterns import Binary, Constant, Unary, gather, view
+from egfuse.rules.primitives import gather, view
+from egfuse.rules.variables import Binary, Constant, Unary
 
 
 @rule

@@ -4,7 +4,7 @@ from egfuse.graph.tensor import Tensor
 from egfuse.rules.attributes import Expression, Extent, Map, Shape
 from egfuse.rules.definition import Rewrite, rule
 from egfuse.rules.maps import bounded, is_constant, simplified
-from egfuse.rules.patterns import gather, iota, select, view
+from egfuse.rules.primitives import gather, iota, select, view
 
 
 @rule

@@ -6,7 +6,8 @@ from egfuse.rules.attributes import ElementType, Expression, Map, Shape
 from egfuse.rules.conditions import used_once
 from egfuse.rules.definition import Rewrite, Rewrites, rule
 from egfuse.rules.maps import compose, is_broadcast, is_identity, is_squeeze, is_uniform
-from egfuse.rules.patterns import Argument, Binary, Constant, Unary, iota, view
+from egfuse.rules.primitives import iota, view
+from egfuse.rules.variables import Argument, Binary, Constant, Unary
 
 
 @rule

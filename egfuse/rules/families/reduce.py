@@ -5,10 +5,11 @@ import math
 from egfuse.graph import functions as eg
 from egfuse.graph.tensor import Tensor
 from egfuse.rules.attributes import Axes, Map
-from egfuse.rules.conditions import finite, present
+from egfuse.rules.conditions import before_jump, finite, present
 from egfuse.rules.definition import Rewrites, rule
 from egfuse.rules.maps import count, ignores, keeping, without_axes
-from egfuse.rules.patterns import Constant, component, iota, reduce, view
+from egfuse.rules.primitives import component, iota, reduce, view
+from egfuse.rules.variables import Constant
 
 
 @rule(numerics="default")
@@ -32,7 +33,7 @@ def one_pass_variance(x: Tensor, axes: Axes) -> Rewrites:
         for squared in eg.square(centred), centred * centred:
             squares = eg.sum(squared, axis=axes)
             yield squares, component(moments, 2), n > 0
-            yield mean, component(moments, 1), n > 0, present(squares)
+            yield mean, component(moments, 1), n > 0, present(squares), ~before_jump(mean)
 
 
 @rule(numerics="default")

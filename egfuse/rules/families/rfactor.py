@@ -9,7 +9,8 @@ from egfuse.graph.terms import Shape
 from egfuse.rules.attributes import NoMatch, computed
 from egfuse.rules.definition import Rewrites, rule
 from egfuse.rules.maps import count
-from egfuse.rules.patterns import Reduction, component, reduce
+from egfuse.rules.primitives import component, reduce
+from egfuse.rules.variables import Reduction
 
 PARTS = Symbol("parts", 1, None).expr
 

@@ -4,7 +4,8 @@ from egfuse.graph.tensor import Tensor
 from egfuse.rules.attributes import Expression, Map, Shape
 from egfuse.rules.definition import Rewrite, Rewrites, rule
 from egfuse.rules.maps import always, compose, is_affine, is_identity, pulled_back
-from egfuse.rules.patterns import Constant, iota, select, view
+from egfuse.rules.primitives import iota, select, view
+from egfuse.rules.variables import Constant
 
 
 @rule
