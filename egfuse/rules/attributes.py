@@ -131,7 +131,7 @@ class Opaque(Computed):
     """The result of a user's function, which may read anything: a file, a module's attribute, an object's state."""
 
 
-def computed(function: Callable[..., Any]) -> Callable[..., Any]:
+def computed(function: Callable[..., Any], /) -> Callable[..., Any]:
     """Lets a rule call a plain function: given patterns, it is put off until they have values."""
 
     name = getattr(function, "__name__", "computed")

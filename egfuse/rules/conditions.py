@@ -38,27 +38,27 @@ class BeforeJump(Fact):
     pass
 
 
-def positive(x: Any) -> Any:
+def positive(x: Any, /) -> Any:
     """No element can be zero or below. An element of a tensor may still be NaN, unless it is `finite` too."""
     return Within("positive", x, POSITIVE)
 
 
-def nonnegative(x: Any) -> Any:
+def nonnegative(x: Any, /) -> Any:
     """No element can be below zero, or be -0.0."""
     return Within("nonnegative", x, NONNEGATIVE)
 
 
-def finite(x: Any) -> Any:
+def finite(x: Any, /) -> Any:
     """No element can be NaN or an infinity."""
     return Within("finite", x, FINITE)
 
 
-def used_once(x: Any) -> Any:
+def used_once(x: Any, /) -> Any:
     """The fusion, as it was written, has `x` and uses it in one place."""
     return UsedOnce("used_once", x)
 
 
-def before_jump(x: Any) -> Any:
+def before_jump(x: Any, /) -> Any:
     """`x` is a quotient or a root that goes straight into `floor`, a comparison or the like, where an ulp shows."""
     return BeforeJump("before_jump", x)
 
@@ -71,6 +71,6 @@ class Present:
         return f"present({self.tensor})"
 
 
-def present(x: Any) -> Any:
+def present(x: Any, /) -> Any:
     """The graph holds `x` too, which must share a tensor with the left side."""
     return Present(x)

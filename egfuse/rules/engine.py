@@ -8,15 +8,10 @@ from __future__ import annotations
 
 import ctypes
 import json
-import os
-import pickle
-import subprocess
-import sys
 import tempfile
-import threading
 from collections.abc import Sequence
 from threading import get_native_id
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 CONSTRUCTORS = (  # a head, and how many operands it has
     *("Input0", "Full0", "Iota0", "View1", "Component1", "Gather2", "Scatter3", "Select2"),
@@ -120,9 +115,10 @@ class Engine:
         except OSError:  # the disk is full or read-only
             self._run(*(f"(Row {' '.join(map(json.dumps, row))})" for row in rows))
 
-    def step(self, rows: Sequence[Row]) -> Step:
+    def step(self, rows: Sequence[Row], search: bool) -> Step:
+        """Adds `rows`, and finds the merges that follow. It finds matches only if asked to `search`."""
         self._insert(rows)
-        self._run("(run-schedule (seq (run forget) (run load) (run search)))")
+        self._run(f"(run-schedule (seq (run forget) (run load) (run {'search' if search else 'merges'})))")
         tables, integer = self._egraph.freeze().functions, self._egraph.value_to_i64
 
         def read(relation: str) -> list[tuple[int, ...]]:
@@ -133,73 +129,3 @@ class Engine:
 
     def finish(self) -> None:
         self._run("(pop)")
-
-
-class RemoteEngine:
-    """An `Engine` in a fresh process. egglog waits for ever in a forked one, for threads that the fork left behind."""
-
-    def __init__(self) -> None:
-        program = "import sys; sys.path[:] = sys.argv[1:]; from egfuse.rules.engine import serve; serve()"
-        command = [sys.executable, "-c", program, *sys.path]
-        # A session of its own keeps Ctrl-C from it.
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
-
-    def _call(self, *request: Any) -> Any:
-        assert self._process.stdin and self._process.stdout
-        pickle.dump(request, self._process.stdin)
-        self._process.stdin.flush()
-        return pickle.load(self._process.stdout)
-
-    def start(self, queries: Sequence[Query]) -> None:
-        self._call("start", queries)
-
-    def step(self, rows: Sequence[Row]) -> Step:
-        return Step(*self._call("step", rows))
-
-    def finish(self) -> None:
-        self._call("finish")
-
-
-def serve() -> None:
-    """Answers a `RemoteEngine` until its process ends."""
-    engine, requests, replies = Engine(), sys.stdin.buffer, sys.stdout.buffer
-    while True:
-        try:
-            method, *arguments = pickle.load(requests)
-        except EOFError:
-            return
-        pickle.dump(getattr(engine, method)(*arguments), replies)
-        replies.flush()
-
-
-class _Idle(threading.local):
-    """An egglog e-graph may be used only by the thread that made it."""
-
-    engine: Engine | RemoteEngine | None = None
-
-
-_idle = _Idle()
-_forked_after_egglog = False
-
-
-def acquire() -> Engine | RemoteEngine:
-    """This thread's engine. One that is not released, after an error or an interrupt, is never used again."""
-    engine, _idle.engine = _idle.engine, None
-    if engine is None:
-        return RemoteEngine() if _forked_after_egglog else Engine()
-    return engine
-
-
-def release(engine: Engine | RemoteEngine) -> None:
-    engine.finish()
-    _idle.engine = engine
-
-
-def _after_fork() -> None:
-    global _forked_after_egglog
-    _forked_after_egglog = "egglog" in sys.modules
-    _idle.engine = None
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

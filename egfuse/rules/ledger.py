@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 from egfuse.graph.terms import Component, Full, Head, Reduce, Type
+from egfuse.rules.crowding import Crowding
 from egfuse.rules.egraph import EClass, ENode
 from egfuse.rules.engine import Row
 from egfuse.rules.equation import spelling
@@ -51,6 +52,7 @@ class Ledger:
         self.pending: list[Row] = []  # what egglog has not been told yet
         self.canonical: list[int] = []  # the least class that egglog has found each to be equal to
         self.type_of: list[int] = []
+        self.crowding = Crowding()
         self._exact_heads: dict[int, int] = {}
         self._constants: set[int] = set()
         self._makers: list[Entry] = []
@@ -86,6 +88,7 @@ class Ledger:
             self._makers.append(entry)
             self.canonical.append(entry.eclass)
             self.type_of.append(type)
+        self.crowding.add(entry.eclass, (head, *(self._makers[operand].head for operand in operands)))
         if is_constant:
             self._constants.add(entry.eclass)
         if (head, len(operands)) not in self._spellings:
@@ -107,12 +110,14 @@ class Ledger:
     def merge(self, a: int, b: int) -> None:
         if self.canonical[a] != self.canonical[b]:
             self.pending.append(Row("Same", "other", 0, a, self.type_of[a], b))
+            self.crowding.merge(a, b)
             if self.is_constant(a) or self.is_constant(b):
                 self._constants.update((a, b))
 
     def learn(self, merged: Iterable[tuple[int, ...]]) -> None:
         for eclass, least in merged:
             self.canonical[eclass] = least
+            self.crowding.merge(eclass, least)
             if eclass in self._constants:
                 self._constants.add(least)
 

@@ -8,29 +8,29 @@ from egfuse.graph.terms import Component, Gather, Iota, Reduce, Select, View
 from egfuse.rules.patterns import Form, Node
 
 
-def view(x: Any, mapping: Any) -> Any:
+def view(x: Any, mapping: Any, /) -> Any:
     """`x[mapping(i)]`. Every permutation, reshape, slice, flip and broadcast is one."""
     return Node(Form(View, mapping), x)
 
 
-def gather(source: Any, picks: Any, mapping: Any, extent: Any) -> Any:
+def gather(source: Any, picks: Any, mapping: Any, extent: Any, /) -> Any:
     """`source[mapping(*i, picks[i])]`, with each pick brought into `[0, extent)`."""
     return Node(Form(Gather, mapping, extent), source, picks)
 
 
-def select(condition: Any, a: Any, then: Any, b: Any, otherwise: Any) -> Any:
+def select(condition: Any, a: Any, then: Any, b: Any, otherwise: Any, /) -> Any:
     """`a[then(i)] if condition(i) >= 0 else b[otherwise(i)]`. Every pad and concat is made of these."""
     return Node(Form(Select, condition, then, otherwise), a, b)
 
 
-def iota(shape: Any, value: Any) -> Any:
+def iota(shape: Any, value: Any, /) -> Any:
     return Node(Form(Iota, shape, value))
 
 
-def reduce(monoid: Any, axes: Any, *state: Any, parts: Any = None) -> Any:
-    return Node(Form(Reduce, monoid, axes, *([] if parts is None else [parts])), *state)
+def reduce(monoid: Any, axes: Any, /, *state: Any) -> Any:
+    return Node(Form(Reduce, monoid, axes), *state)
 
 
-def component(reduction: Any, position: int) -> Any:
+def component(reduction: Any, position: int, /) -> Any:
     """One value of a reduction whose monoid has several."""
     return Node(Form(Component, position), reduction)

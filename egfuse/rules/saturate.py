@@ -15,10 +15,11 @@ from typing import NamedTuple
 from egfuse.graph.jumps import before_jumps
 from egfuse.graph.signature import Graph
 from egfuse.graph.terms import Head, Input, Reduce, Term, walk
-from egfuse.rules import engine
+from egfuse.rules import pool
 from egfuse.rules.conditions import BeforeJump, Fact, Within
 from egfuse.rules.definition import Rule
 from egfuse.rules.egraph import EGraph
+from egfuse.rules.engine import Query
 from egfuse.rules.equation import Equation
 from egfuse.rules.ledger import Ledger
 
@@ -48,7 +49,7 @@ class Template:
 class Saturation:
     def __init__(self, graph: Graph, rules: Sequence[Rule]) -> None:
         self.graph, self.ledger = graph, Ledger()
-        self.equations: dict[engine.Query, list[tuple[Rule, Equation]]] = {}
+        self.equations: dict[Query, list[tuple[Rule, Equation]]] = {}
         for rule in rules:
             for equation in rule.equations:
                 self.equations.setdefault(equation.query, []).append((rule, equation))
@@ -90,15 +91,16 @@ class Saturation:
             entries[term].preferred = True
 
     def run(self) -> None:
-        ledger, egglog = self.ledger, engine.acquire()
+        ledger, egglog = self.ledger, pool.acquire()
         egglog.start(list(self.equations))
         by_position = list(self.equations.values())
         growing: Counter[Rule] = Counter()
         for round_number in range(ROUNDS + 1):
             rows, ledger.pending = ledger.pending, []
-            step = egglog.step(rows)
+            is_last = round_number == ROUNDS or ledger.crowding.is_crowded
+            step = egglog.step(rows, search=not is_last)
             ledger.learn(step.merged)
-            if round_number == ROUNDS:
+            if is_last:
                 self.stopped.update(dict.fromkeys(growing))
                 break
             before = self.rows.copy()
@@ -108,7 +110,7 @@ class Saturation:
             growing = self.rows - before
             if not ledger.pending:
                 break
-        engine.release(egglog)
+        pool.release(egglog)
 
     def _apply(self, rule: Rule, equation: Equation, classes: list[int], heads: list[int]) -> None:
         ledger, root = self.ledger, classes[equation.roots[0]]

@@ -12,7 +12,7 @@ from egfuse.graph.signature import Pin
 from egfuse.graph.terms import Reduce, View, walk
 from egfuse.graph.variants import bind, declared_layouts, specialize
 from egfuse.rules.catalog import select_rules
-from egfuse.rules.saturate import saturate
+from egfuse.rules.saturate import Saturation, saturate
 from tests.fuzz.generate import generate
 from tests.rules.graphs import assert_sound, first_terms, graph_of, saturated
 
@@ -54,6 +54,19 @@ def test_long_chains_stay_linear(step, steps):
     assert rows(egraph) < 1300 + 10 * len(walk(egraph.graph.roots))
     if steps < 100:
         assert_sound(egraph, [np.arange(24, dtype=np.float32).reshape(4, 6)], {})
+
+
+@pytest.mark.parametrize("steps", [200, pytest.param(5000, marks=pytest.mark.slow)])
+def test_steps_that_cancel_and_all_differ_are_matched_in_linear_time(steps, monkeypatch):
+    def chain(x):
+        for width in range(1, steps):
+            x = eg.pad(x, (0, width))[:4]
+        return x
+
+    matches, apply = [], Saturation._apply
+    monkeypatch.setattr(Saturation, "_apply", lambda *match: matches.append(apply(*match)))
+    assert_sound(saturated(chain, (4,)), [np.arange(4, dtype=np.float32)], {})
+    assert len(matches) < 80 * steps
 
 
 def pinned(function, rules):

@@ -1,7 +1,5 @@
 """A gather is an indirect view, and moves through pointwise ops to the load."""
 
-from functools import partial
-
 from egfuse.graph import functions as eg
 from egfuse.graph.tensor import Tensor
 from egfuse.rules.attributes import Extent, Map
@@ -16,9 +14,9 @@ def gather_through_pointwise(
     unary: Unary, binary: Binary, x: Tensor, y: Tensor, z: Tensor, picks: Tensor, m: Map, n: Extent
 ) -> Rewrites:
     """Apply the op to the few elements picked, so that its whole result need never be stored."""
-    picked = partial(gather, picks=picks, mapping=m, extent=n)
     for op, operands in (unary, [x]), (binary, [x, y]), (eg.where, [x, y, z]):
-        yield picked(op(*operands)), op(*map(picked, operands)), is_smaller(m.shape, x.shape), n > 0
+        picked = [gather(operand, picks, m, n) for operand in operands]
+        yield gather(op(*operands), picks, m, n), op(*picked), is_smaller(m.shape, x.shape), n > 0
 
 
 @rule

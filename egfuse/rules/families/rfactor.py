@@ -5,10 +5,11 @@ from typing import Any
 
 from egfuse.graph.index import Symbol
 from egfuse.graph.tensor import Tensor
-from egfuse.graph.terms import Shape
+from egfuse.graph.terms import Reduce, Shape
 from egfuse.rules.attributes import NoMatch, computed
 from egfuse.rules.definition import Rewrites, rule
 from egfuse.rules.maps import count
+from egfuse.rules.patterns import Form, Node
 from egfuse.rules.primitives import component, reduce
 from egfuse.rules.variables import Reduction
 
@@ -38,7 +39,7 @@ def _outer_and_inner(shape: Shape, axes: tuple[int, ...]) -> tuple[tuple[int, ..
 def reduce_in_parts(fold: Reduction, a: Tensor, b: Tensor, c: Tensor) -> Rewrites:
     """Many teams can then share one reduction. How many parts there are is the schedule's choice."""
     for state in [a], [a, b], [a, b, c]:
-        partial = reduce(fold.monoid, fold.axes, *state, parts=PARTS)
+        partial = Node(Form(Reduce, fold.monoid, fold.axes, PARTS), *state)
         yield fold(*state), reduce(fold.monoid, (0,), *_values(partial, state)), ~_is_trivial(a.shape, fold.axes)
 
 
