@@ -97,7 +97,7 @@ def test_egglog_is_told_no_name(monkeypatch, tmp_path):
     told = []
     for method in ("start", "step"):
         real = getattr(engine.Engine, method)
-        monkeypatch.setattr(engine.Engine, method, lambda self, x, real=real: told.append(repr(x)) or real(self, x))
+        monkeypatch.setattr(engine.Engine, method, lambda *a, real=real, **k: told.append(repr(a[1])) or real(*a, **k))
     (path := tmp_path / "f.json").write_text(built(["bait"] * 3, "bait", rows="bait"))
     assert eg.compile(eg.load(path), target="sim").kernels and told and "bait" not in "".join(told)
 
