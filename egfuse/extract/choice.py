@@ -6,14 +6,17 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from egfuse.extract.twins import Nodes, Twins
 from egfuse.graph.index import Expr, product, typical
 from egfuse.graph.monoids import MONOIDS
 from egfuse.graph.ops import OPS
+from egfuse.graph.signature import Numerics
 from egfuse.graph.terms import Cast, Component, Gather, Input, Pointwise, Reduce, Select, Shape, Term, View, postorder
 from egfuse.rules.egraph import EGraph, ENode
 
 # One rule's way to compute the reductions of one shape and axes. They switch together: often all must, to gain.
 Alternative = tuple[str, Shape, tuple[int, ...]]
+_PREFERRED, _AVOIDED = -1e9, 1e6  # ranks, of which the least wins
 
 
 def name_of(alternative: Alternative) -> str:
@@ -30,8 +33,8 @@ class Choice:
 
 
 class Chooser:
-    def __init__(self, egraph: EGraph) -> None:
-        self._egraph = egraph
+    def __init__(self, egraph: EGraph, numerics: Numerics) -> None:
+        self._egraph, self._twins = egraph, Twins(egraph, numerics)
         classes = egraph.classes
         self._sizes = [max(1, typical(product(eclass.type.shape))) for eclass in classes]
         self._readers = Counter(o for eclass in classes for o in eclass.nodes[0].operands if not eclass.nodes[0].rule)
@@ -50,23 +53,31 @@ class Chooser:
     def choose(self, taken: Sequence[Alternative] = (), dice: random.Random | None = None) -> Choice:
         """The least work, with the alternatives `taken`; where two of them disagree, the later wins."""
         classes = self._egraph.classes
-        nodes = self._cheapest({alternative: 1 + n for n, alternative in enumerate(taken)}, dice)
-        used = postorder(self._egraph.roots, lambda number: nodes[number].operands)
-        terms: dict[int, Term] = {}
-        for number in used:
-            terms[number] = Term(nodes[number].head, *(terms[operand] for operand in nodes[number].operands))
+        ranks, avoided = {alternative: 1 + n for n, alternative in enumerate(taken)}, Nodes()
+        while True:
+            nodes = self._cheapest(ranks, avoided, dice)
+            terms = self._terms(nodes)
+            if (unlike := self._twins.unlike(terms)) <= avoided:
+                break
+            avoided |= unlike
         alternatives: dict[Alternative, list[int]] = {}
-        for number in sorted(used, key=lambda number: -self._reduced[number]):
+        for number in sorted(terms, key=lambda number: -self._reduced[number]):
             for node in classes[number].nodes:
                 if (other := self._alternative(number, node)) and other not in taken and node != nodes[number]:
                     alternatives.setdefault(other, []).append(number)
-        rules = (rule for number in used if (rule := nodes[number].rule))
+        rules = (rule for number in terms if (rule := nodes[number].rule))
         return Choice(terms, tuple(dict.fromkeys(rules)), tuple(taken), alternatives)
 
     def alternatives(self) -> list[Alternative]:
         """All that the e-graph has."""
         nodes = ((number, node) for number, eclass in enumerate(self._egraph.classes) for node in eclass.nodes)
         return list(dict.fromkeys(filter(None, (self._alternative(*pair) for pair in nodes))))
+
+    def _terms(self, nodes: dict[int, ENode]) -> dict[int, Term]:
+        terms: dict[int, Term] = {}
+        for number in postorder(self._egraph.roots, lambda number: nodes[number].operands):
+            terms[number] = Term(nodes[number].head, *(terms[operand] for operand in nodes[number].operands))
+        return terms
 
     def _alternative(self, number: int, node: ENode) -> Alternative | None:
         eclass = self._egraph.classes[number]
@@ -76,7 +87,7 @@ class Chooser:
         axes = first.head.axes if isinstance(first.head, Reduce) and isinstance(node.head, Reduce) else ()
         return node.rule, eclass.type.shape, axes
 
-    def _cheapest(self, ranks: dict[Alternative, int], dice: random.Random | None) -> dict[int, ENode]:
+    def _cheapest(self, ranks: dict[Alternative, int], avoided: Nodes, dice: random.Random | None) -> dict[int, ENode]:
         """Settles classes from the leaves up, so no choice makes a cycle.
 
         A class waits until all its nodes can be costed. When all that are left wait on cycles, the cheapest goes.
@@ -93,8 +104,9 @@ class Chooser:
             node = classes[number].nodes[position]
             work = self._work[number][position] + sum(shares[operand] for operand in node.operands)
             alternative = self._alternative(number, node)
-            rank = -1e9 if node.preferred else -ranks.get(alternative, -0.5) if alternative else 0
-            offered = (rank, work, position, work) if not dice or node.preferred else (0, dice.random(), position, work)
+            rank = _PREFERRED if node.preferred else -ranks.get(alternative, -0.5) if alternative else 0
+            rank, order = (rank, work) if not dice or node.preferred else (0, dice.random())
+            offered = (rank + _AVOIDED * ((number, position) in avoided), order, position, work)
             best[number] = min(best.get(number, offered), offered)
             waiting[number] -= 1
             heapq.heappush(queue, (waiting[number] > 0, best[number][0], best[number][3], number))

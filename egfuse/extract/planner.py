@@ -115,7 +115,8 @@ class Forms:
 
     def __init__(self, egraph: EGraph, machine: Machine, numerics: Numerics, dice: Dice | None = None) -> None:
         self._make = partial(Form, egraph, Known(machine), numerics, dice=dice)
-        self._chooser, self._rolls = Chooser(egraph), random.Random(dice.seed) if dice and dice.terms else None
+        self._chooser = Chooser(egraph, numerics)
+        self._rolls = random.Random(dice.seed) if dice and dice.terms else None
         self._made: dict[tuple[Alternative, ...], Form] = {}
 
     def __getitem__(self, taken: tuple[Alternative, ...]) -> Form:

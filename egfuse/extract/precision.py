@@ -12,12 +12,15 @@ from egfuse.graph.ops import OPS
 from egfuse.graph.signature import Numerics
 from egfuse.graph.terms import Input, Pointwise, Term
 
+_ADDITIONS = Pointwise("add"), Pointwise("subtract")
+
 
 class Precision:
     def __init__(self, terms: Sequence[Term], roots: Sequence[Term], numerics: Numerics) -> None:
         """`terms` are all those under `roots`, operands first."""
         self._strict = numerics == "strict"
         self._uses = Counter([*roots, *(operand for term in terms for operand in term.operands)])
+        self._last_user = {operand: term for term in terms for operand in term.operands}
         self._seen_whole = {root for root in roots if not root.dtype.is_narrow}
         for term in reversed(terms):
             if term in self._seen_whole or not passes_errors_on(term):
@@ -36,6 +39,19 @@ class Precision:
     def facts(self, term: Term) -> tuple[Accuracy, bool]:
         """All that the other methods know of `term`."""
         return self.accuracy(term), self._uses[term] == 1
+
+    def rounding(self, term: Term) -> tuple[object, ...]:
+        """Terms that agree in this give their users the same bits for the same operands."""
+        if not isinstance(term.head, Pointwise):
+            return (term.head,)
+        op = OPS[term.head.op]
+        accuracy = self.accuracy(term) if op.has_shortcut or op.is_transcendental else None
+        return term.head, accuracy, *map(self._is_unrounded, (term, *term.operands))
+
+    def _is_unrounded(self, term: Term) -> bool:
+        if (user := self._last_user.get(term)) is None or not self.may_skip_rounding(user, term):
+            return False
+        return term.dtype.is_narrow or (term.head == Pointwise("multiply") and user.head in _ADDITIONS)
 
     def may_skip_rounding(self, user: Term, operand: Term) -> bool:
         """Whether `user` may take `operand` unrounded: a product for a fused multiply-add, or a 16-bit result."""

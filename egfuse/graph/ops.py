@@ -206,7 +206,7 @@ _ROWS = [
     _monotonic("asin", 1, FLOAT, np.arcsin, 25, turns=turns.beyond_a_half, library="asin"),
     _monotonic("acos", 1, FLOAT, np.arccos, 25, turns=turns.beyond_a_half, library="acos"),
     _monotonic("atan", 1, FLOAT, np.arctan, 22, library="atan"),
-    Op("atan2", 2, FLOAT, np.arctan2, 45, sees_sign=True, library="atan2"),
+    Op("atan2", 2, FLOAT, np.arctan2, 45, turns=turns.angle, sees_sign=True, library="atan2"),
     _monotonic("sinh", 1, FLOAT, np.sinh, 25, library="sinh"),
     _monotonic("cosh", 1, FLOAT, np.cosh, 16, library="cosh"),
     _monotonic("tanh", 1, FLOAT, np.tanh, 12, library="tanh"),

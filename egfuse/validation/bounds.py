@@ -108,6 +108,8 @@ def _step(term: Term, operands: Sequence[Bounded], sizes: Mapping[str, int], ulp
             return _product(values[0], errors[0], term.dtype, lambda fold, x: fold.accumulate(x, axis))
         case Scan(axis, monoid):
             value, worst = evaluate_term(term, values, sizes), np.maximum.accumulate(errors[0], axis)
+            if term.dtype.is_float:
+                return Bounded(value, _either_zero(value, worst))
             return Bounded(value, _anything(worst > 0, term.dtype) if monoid == "prod" else worst)
         case Component(position):
             return Bounded(values[0][position], errors[0][position])
@@ -209,7 +211,8 @@ def _float_op(op: Op, values: Sequence[Array], errors: Sequence[Array], dtype: D
         return Bounded(ideal, _either_zero(ideal, np.maximum(*errors)) if op.arity == 2 else errors[0])
     if op.name == "nextafter":
         ideal = convert(op.numpy(*(convert(x, dtype) for x in values)), float64)
-        return Bounded(ideal, np.where(errors[0] + errors[1] > 0, _rounded(ideal, errors[0], dtype, _ULPS), 0))
+        error = np.where(np.isinf(errors[1]), np.inf, errors[0])  # a goal that could be anything could be NaN
+        return Bounded(ideal, np.where(errors[0] + errors[1] > 0, _rounded(ideal, error, dtype, _ULPS), 0))
     if op.predicate and op.arity == 2:
         doubt = _of_number(errors[0]) + _of_number(errors[1])
         return Bounded(ideal, _anything((doubt > 0) & (distance(*values) <= doubt), bool_))

@@ -96,19 +96,21 @@ class Oracle:
             operands = [known.get(operand) for operand in term.operands]
             if isinstance(term.head, Input):
                 known[term] = self._inputs[term.head.position]
-            elif all(operand is not None for operand in operands) and self._is_fixed(term, operands):
+            elif all(operand is not None for operand in operands) and self._is_fixed(term, operands, term in given):
                 known[term] = evaluate_term(term, operands, self._sizes)
             for name, result in given.get(term, ()):
                 _require_same(result, known.setdefault(term, result), name)
 
-    def _is_fixed(self, term, operands):
+    def _is_fixed(self, term, operands, is_result):
         """Whether the bits of `term` follow from those of its operands."""
         is_float = any(operand.dtype.is_float for operand in term.operands)
         match term.head:
             case Pointwise(op) if is_float:
                 if OPS[op].sees_sign and any(np.isnan(operand).any() for operand in operands):
                     return False
-                return OPS[op].ulps <= (0.5 if self._numerics == "strict" else 0)
+                # A result is rounded, and so is an operand whose bits are known.
+                is_plain = self._numerics == "default" and is_result and not OPS[op].has_shortcut
+                return OPS[op].ulps <= (0.5 if self._numerics == "strict" or is_plain else 0)
             case Reduce("max" | "min") | Scan(_, "max" | "min") if is_float:
                 return bool(operands[0].all())  # which zero a fold gives is left open
             case Reduce("argmax" | "argmin"):

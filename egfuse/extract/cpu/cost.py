@@ -124,7 +124,7 @@ def _work(nest: Nest, s: CoreSchedule, sweeps: Sequence[Sweep], m: Machine) -> t
     once += m.thread_instructions + TILED_LOOP * len(s.tiled) + FOLD_LANES * len(nest.body.combines) * (not s.columns)
     steps, outer = typical(s.steps), typical(s.outer)
     vectors = nest.tiled_size
-    if s.columns:
+    if s.columns and s.tiled:
         width = typical(s.tiled[-1].extent)
         vectors = vectors // width * -(-width // s.vector)
     per_step *= 1 + LATENCY / registers

@@ -1,0 +1,58 @@
+"""Faults that the fuzzer found, and right results that `validate` once called wrong, each at its smallest."""
+
+import numpy as np
+import pytest
+
+import egfuse as eg
+from tests.fuzz.case import Call, Case
+from tests.fuzz.check import check
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def pick(x, indices):
+    return eg.take_along_axis(x, indices, axis=1)
+
+
+@pytest.mark.parametrize(
+    ("target", "function"),
+    [
+        ("cpu", lambda x, y, z, i: (product := x * y, product + z, pick(product + z, i))),
+        ("cpu", lambda x, y, z, i: (product := x * y, pick(product, i) + z[:, :4])),
+        ("sim", lambda x, y, z, i: (quotient := x / y, pick(quotient, i))),
+    ],
+)
+def test_a_picked_value_has_the_bits_of_its_other_uses(target, function):
+    fusion = eg.Fusion()
+    arrays = [*(normal(32, 64, seed=seed) for seed in range(3)), np.random.default_rng(0).integers(0, 64, (32, 4))]
+    for result in function(*(fusion.input(array.shape, array.dtype) for array in arrays)):
+        fusion.output(result)
+    check(Case(fusion, (Call.of(*arrays),)), target)
+
+
+def test_bound_loops_of_one_element():
+    fusion = eg.Fusion()
+    fusion.output(total := eg.sum(fusion.input((1, 1), eg.float64), axis=1))
+    loops = fusion.schedule(total)
+    loops.reorder([1, 0])
+    loops.split(1, 5, inner=False)
+    for loop, factor, kind in (0, 96, "thread"), (0, 2, "unroll"), (4, 32, "thread"):
+        loops.split(loop, factor)
+        loops.bind(loop + 1, kind)
+    assert eg.compile(fusion, target="cpu")(np.full((1, 1), 3.0)).tolist() == [3]
+
+
+@pytest.mark.parametrize(
+    ("function", "x"),
+    [
+        (lambda x: eg.pow(-2.0, x / 3 * 3), [1, 2, 5, 7, 11, 13, 14]),
+        (lambda x: eg.pow(eg.tanh(x), np.nan), [12]),
+        (lambda x: eg.copysign(1.0, -eg.sqrt(x) + eg.log(x)), [-1]),
+        (lambda x: eg.signbit(eg.cumulative_max(x)), [0.0, -0.0, 0.0, -0.0]),
+    ],
+)
+def test_what_rounding_or_an_open_sign_decides_is_not_wrong(function, x):
+    x = np.array(x, np.float32)
+    assert eg.validate(eg.jit(function).compile(x), x).verdict in ("right", "ill-conditioned")
