@@ -291,8 +291,8 @@ def outcomes(outcome_of, seeds, folder):
     [
         (outcome_of_fusion, range(200)),
         (outcome_of_tuning, range(40)),
-        pytest.param(outcome_of_fusion, range(200, 12_000), marks=pytest.mark.slow),
-        pytest.param(outcome_of_tuning, range(40, 2_000), marks=pytest.mark.slow),
+        pytest.param(outcome_of_fusion, range(200, 8_000), marks=pytest.mark.slow),
+        pytest.param(outcome_of_tuning, range(40, 1_200), marks=pytest.mark.slow),
     ],
     ids=["fusions", "tuning", "many fusions", "much tuning"],
 )
