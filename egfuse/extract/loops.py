@@ -11,6 +11,7 @@ from itertools import count
 
 from egfuse.extract.body import Pick
 from egfuse.graph.index import (
+    Atom,
     Index,
     Loop,
     Quotient,
@@ -170,9 +171,10 @@ class LoopSpace:
         return True
 
     def _split_for(self, index: Index) -> bool:
-        pending = [index]
+        pending, seen = [index], set[Atom]()  # a reshape of a transpose holds its operand's index twice
         for expression in pending:
-            for atom in sorted({atom for atoms in terms_of(expression) for atom in atoms}):
+            for atom in sorted({atom for atoms in terms_of(expression) for atom in atoms} - seen):
+                seen.add(atom)
                 pending.extend(atom.operands)
                 if isinstance(atom, Quotient | Remainder):
                     dividend, divisor = atom.operands

@@ -101,6 +101,8 @@ def evaluate_term(term: Term, operands: Sequence[Value], sizes: Mapping[str, int
         match term.head:
             case Full(dtype=dtype, bits=bits):
                 result = np.asarray(bits, f"u{dtype.itemsize}").view(dtype.numpy)
+            case Iota() | Select() if 0 in shape:  # nothing has proved that their expressions fit 64 bits
+                result = np.zeros(shape, term.dtype.numpy)
             case Iota(value=value):
                 result = np.asarray(_at(value, _grid(shape), sizes), np.int64)
             case Pointwise(op=op):
@@ -125,9 +127,9 @@ def evaluate_term(term: Term, operands: Sequence[Value], sizes: Mapping[str, int
                 result = operands[0]
             case Select(condition=condition, then=then, otherwise=otherwise):
                 grid = _grid(shape)
-                taken, some = np.asarray(_at(condition, grid, sizes) >= 0), 0 not in shape
-                first = _read(operands[0], then, grid, sizes, taken & some)
-                result = np.where(taken, first, _read(operands[1], otherwise, grid, sizes, ~taken & some))
+                taken = np.asarray(_at(condition, grid, sizes) >= 0)
+                first = _read(operands[0], then, grid, sizes, taken)
+                result = np.where(taken, first, _read(operands[1], otherwise, grid, sizes, ~taken))
             case Reduce() as head:
                 state = _reduce(head, operands, term.type.dtypes, sizes)
                 return state if len(state) > 1 else state[0]

@@ -19,7 +19,7 @@ def require_in_range(term: Term, sizes: Mapping[str, int]) -> None:
         return
     match term.head:
         case Iota(value=value):
-            _span(value, box, sizes, limit=2**63)
+            _span(value, box, sizes, limit=2**63 - 1)
         case View(map=mapping):
             _require_inside(mapping, box, term.operands[0], sizes)
         case Gather(map=mapping, extent=extent) | Scatter(map=mapping, extent=extent):
@@ -60,11 +60,12 @@ def _narrowed(box: Box, condition: Index, sizes: Mapping[str, int]) -> Box:
 def _span(index: Index, box: Box, sizes: Mapping[str, int], limit: int = MAX_INTEGER) -> Span:
     low = high = reach = 0
     for atoms, scale in terms_of(index).items():
-        ends = [scale]
+        ends, largest = [scale], abs(scale)  # of any partial product, which a later 0 does not undo
         for atom in atoms:
             factor = _atom_span(atom, box, sizes)
             ends = [a * b for a in (min(ends), max(ends)) for b in factor]
-        low, high, reach = low + min(ends), high + max(ends), reach + max(map(abs, ends))
+            largest *= max(1, *map(abs, factor))
+        low, high, reach = low + min(ends), high + max(ends), reach + largest
     if reach > limit:
         raise Error(f"the expression {index} may overflow 64 bits")
     return low, high

@@ -179,3 +179,16 @@ def test_sizes_that_overflow_are_refused():
     fusion.output(eg.sum(eg.broadcast_to(x, x.shape * 4)))
     with pytest.raises(eg.Error, match=r"at most 2\*\*62 elements"):
         eg.compile(fusion)(np.ones(2**16, np.int8))
+
+
+@pytest.mark.parametrize(
+    "value", ["4611686018427387904*n", "4611686018427387904*n*i0", "i0 // (4611686018427387904*n)"]
+)
+def test_an_index_that_overflows_is_refused_unless_there_is_no_element(load, value):
+    fusion = eg.Fusion()
+    fusion.output(eg.arange(fusion.input(("m", "n"), eg.int8).shape[0]))
+    loaded = load(fusion.to_json().replace('"value": "i0"', f'"value": "{value}"'))
+    for run in (eg.compile(loaded), lambda x: eg.reference(loaded, x)):
+        assert run(np.ones((0, 2), np.int8)).shape == (0,)
+        with pytest.raises(eg.Error, match="may overflow"):
+            run(np.ones((1, 2), np.int8))

@@ -13,9 +13,10 @@ from itertools import islice
 from egfuse.graph.errors import Error
 from egfuse.graph.extents import require_plain, symbol
 from egfuse.graph.index import Coordinate, Expr, Index, divide, interval, minimum, terms_of, total, variables
-from egfuse.graph.limits import MAX_DEPTH, MAX_INTEGER, MAX_LENGTH
+from egfuse.graph.limits import MAX_DEPTH, MAX_LENGTH
 
 _TOKEN = re.compile(r"\w+|//|\S", re.ASCII)
+_LARGEST = 2**63 - 1
 _MOST_TOKENS = 4 * MAX_LENGTH  # enough for any expression within the limits, as it is saved
 _GROWTH = 32  # A few characters can multiply out to very many. This keeps time and memory in proportion to the file.
 
@@ -30,7 +31,7 @@ def parse(text: str, rank: int) -> Index:
 
 
 def require_fit(number: int) -> None:
-    if abs(number) > 2 * MAX_INTEGER:
+    if abs(number) > _LARGEST:
         raise Error(f"{reprlib.repr(number)} does not fit 64 bits")
 
 
