@@ -118,7 +118,11 @@ _SMALL_GPU = replace(
     memory_bytes_per_us=0.8e6,
     instructions_per_cycle=100,
 )
-_GPUS = {80: A100, 90: H100, 100: replace(H100, multiprocessors=148, memory_bytes_per_us=7e6)}
+GPUS = {  # by compute capability
+    80: A100,
+    90: H100,
+    100: replace(H100, multiprocessors=148, memory_bytes_per_us=7e6),
+}
 
 # Tiny and slow, so that small tensors get the schedules that large ones get on a real GPU.
 SIMULATED = replace(
@@ -143,7 +147,7 @@ SIMULATED = replace(
 
 def gpu(capability: int, multiprocessors: int | None = None, shared_bytes_per_block: int | None = None) -> Machine:
     """The GPU of this compute capability (90 for 9.0), with the sizes that the driver reports for it."""
-    known = _GPUS.get(capability, _SMALL_GPU)
+    known = GPUS.get(capability, _SMALL_GPU)
     return replace(
         known,
         name=f"sm_{capability}",

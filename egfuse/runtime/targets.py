@@ -7,15 +7,15 @@ from typing import Literal
 
 from egfuse.codegen import ir
 from egfuse.codegen.shared import shared_bytes
-from egfuse.extract.machine import SIMULATED, Machine, gpu, host_cpu
+from egfuse.extract.machine import GPUS, SIMULATED, Machine, gpu, host_cpu
 from egfuse.graph.errors import Error
 from egfuse.runtime import driver
 from egfuse.runtime.executable import Binary
 from egfuse.runtime.parallel import interruptible, map_distinct
 
 Emit = Literal["cuda", "ptx"]
-# Those of CUDA 13.0. A GPU that is in the machine may be a later one.
-_ARCHITECTURES = (80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121)
+# Those of CUDA 13.0, and any other that is described. A GPU that is in the machine may be a later one.
+_ARCHITECTURES = sorted({80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121, *GPUS})
 
 
 @dataclass(frozen=True)
