@@ -108,7 +108,7 @@ def test_a_bad_index_must_raise(monkeypatch):
     check(case, "sim")
     unchecked = fusion.copy()
     unchecked.checks = {}
-    monkeypatch.setattr("tests.fuzz.check._compile", lambda *_: eg.compile(unchecked, target="sim"))
+    monkeypatch.setattr("tests.fuzz.check._program", lambda *_: eg.compile(unchecked, target="sim"))
     with pytest.raises(Failure, match="not raised"):
         check(case, "sim")
 

@@ -50,4 +50,5 @@ if __name__ == "__main__":
         signal.signal(ending, signal.default_int_handler)
     with tempfile.TemporaryDirectory() as cache:
         os.environ["EGFUSE_CACHE_DIR"] = cache
+        os.environ["CUDA_CACHE_DISABLE"] = "1"  # no kernel comes twice, and all workers would write to one folder
         sys.exit(main())

@@ -1,7 +1,7 @@
 """The properties of a case on a target. `check` raises if one is broken."""
 
 import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import egfuse as eg
 from egfuse.extract.dice import Dice
@@ -9,7 +9,10 @@ from egfuse.graph.extents import values_of
 from egfuse.graph.files import from_json
 from egfuse.graph.sizes import measure
 from egfuse.graph.terms import Scatter, walk
-from egfuse.pipeline import compile_with_dice
+from egfuse.options import parse_options
+from egfuse.pipeline import Pipeline, assemble
+from egfuse.program import Program
+from egfuse.runtime.compiling import compiling
 from egfuse.runtime.transfer import to_numpy
 from tests.fuzz.devices import OnGpu, OnHost
 from tests.fuzz.oracle import Failure, Oracle, written
@@ -36,12 +39,12 @@ def _without_bindings(fusion):
 
 
 def _check(case, target, routes):
+    plans = {}
+    programs = {route: _program(case, target, route, plans) for route in routes}
     if target.startswith("sm_"):
-        for route in routes:
-            assert all(kernel.source for kernel in _compile(case, target, route).specialize(**case.sizes).kernels)
+        assert all(kernel.source for each in programs.values() for kernel in each.specialize(**case.sizes).kernels)
         return
-    # Results stay alive to the end, or an output that is never written could find the right values in its memory.
-    programs, runs = {route: _compile(case, target, route) for route in routes}, []
+    runs = []  # they stay alive, or an output that is never written could find the right values in its memory
     for number, call in enumerate(case.calls):
         try:
             sizes = measure(case.fusion, call.shapes)
@@ -56,7 +59,7 @@ def _check(case, target, routes):
                 runs.append(run := Run(program, call, target))
                 run.judge(oracle, sizes)
                 if number == 0 and run.error is None and target != "sim":
-                    again = _compile(case, target, route) if case.settings.reloaded else program
+                    again = _program(case, target, route, plans) if case.settings.reloaded else program
                     runs.append(Run(again, call, target))
                     run.require_same_bits(runs[-1])
             except Exception as error:
@@ -64,17 +67,30 @@ def _check(case, target, routes):
                 raise
 
 
-def _compile(case, target, route):
+def _program(case, target, route, plans):
+    """Unlike `eg.compile`, it spends no time on the declared layouts, which a call may never have."""
     settings, fusion = case.settings, case.fusion
-    if settings.reloaded:
-        fusion = from_json(fusion.to_json())
-        if fusion.to_json() != case.fusion.to_json():
-            raise Failure("not saved", "the fusion is another after it is saved and loaded")
-    # Dice keep a program out of the disk cache, even if they decide nothing.
-    dice = Dice(settings.dice, settings.random_terms, settings.random_schedules)
-    dice = None if settings.reloaded and not (dice.terms or dice.schedules) else dice
-    options = {"target": target, "emit": route, "numerics": settings.numerics, "without": settings.without}
-    return compile_with_dice(fusion, dice, **options)
+    options = parse_options(
+        {"target": target, "emit": route, "numerics": settings.numerics, "without": settings.without}
+    )
+    is_random = settings.random_terms or settings.random_schedules
+    dice = Dice(settings.dice, settings.random_terms, settings.random_schedules) if is_random else None
+    if not settings.reloaded:
+        return Program(_Uncached(fusion, options, dice, plans=plans))
+    if (loaded := from_json(fusion.to_json())).to_json() != fusion.to_json():
+        raise Failure("not saved", "the fusion is another after it is saved and loaded")
+    return Program(Pipeline(loaded, options, dice))
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Uncached(Pipeline):
+    plans: dict  # by request; both routes have the same
+
+    def executable(self, request):
+        with compiling():
+            if request not in self.plans:
+                self.plans[request] = self.plan(request)
+            return assemble(self.plans[request], request.target, self.options.emit)
 
 
 class Run:
