@@ -13,8 +13,6 @@ from egfuse.torch.nodes import is_plain
 
 Function = Callable[..., Any]
 
-_storage_of = torch._C._storage_address  # type: ignore[attr-defined]
-
 
 def guarded(
     compiled: Function, eager: Function, traced: Sequence[Any], written: Collection[int], fallback: bool
@@ -49,7 +47,7 @@ def _has_tangent(argument: Any) -> bool:
 
 def _overlaps(arguments: Sequence[Any], tensors: Sequence[int], written: Collection[int]) -> list[tuple[int, ...]]:
     """The positions and the offsets of each two tensors whose bytes may meet, where one of them is written."""
-    storages = [_storage_of(arguments[position]) for position in tensors]
+    storages = [arguments[position].untyped_storage() for position in tensors]  # one object for all its views
     if len(set(storages)) == len(storages):
         return []
     sharing = defaultdict(list)

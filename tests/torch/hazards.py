@@ -19,14 +19,24 @@ def gradients(function, *tensors):
     return result, torch.autograd.grad(result, leaves, rnd(*result.shape, dtype=result.dtype, seed=9).to(result.device))
 
 
+@torch.library.custom_op("egfuse_test::noise_like", mutates_args=())
+def noise_like(x: torch.Tensor) -> torch.Tensor:
+    return torch.randn_like(x)
+
+
+noise_like.register_fake(torch.empty_like)
+
+
 def check_ops_that_only_look_alike_are_not_merged(device):
     def function(x, weight):
         noises = torch.randn_like(x) - torch.randn_like(x), x.clone().uniform_() - x.clone().uniform_()
-        return torch.stack([*noises, (1 / (x * 0.0)).sign() - (1 / (x * -0.0)).sign()]) * weight
+        signs = (1 / (x * 0.0)).sign() - (1 / (x * -0.0)).sign()
+        return torch.stack([*noises, noise_like(x) - noise_like(x), signs]) * weight
 
     x = torch.ones(2000, device=device)
-    normal, uniform, signs = compiled(function)(x, x.clone().requires_grad_())
-    assert abs(normal.var() - 2) < 0.4 and abs(uniform.var() - 1 / 6) < 0.04 and (signs == 2).all()
+    normal, uniform, custom, signs = compiled(function, fallback=True)(x, x.clone().requires_grad_())
+    assert abs(normal.var() - 2) < 0.4 and abs(uniform.var() - 1 / 6) < 0.04 and abs(custom.var() - 2) < 0.4
+    assert (signs == 2).all()
 
 
 def check_the_backward_pass_sees_the_same_random_numbers(device):

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
 from egfuse.torch.extremes import compared_with_their_extremes, products_under_maxima
-from egfuse.torch.nodes import example, is_random, is_update, op_name, with_views
+from egfuse.torch.nodes import example, is_library_call, is_random, is_tensor_work, is_update, op_name, with_views
 from egfuse.torch.passes.editing import emit, recomputed
 from egfuse.torch.passes.layouts import put_channels_last
 from egfuse.torch.passes.products import pad_products
@@ -50,9 +50,12 @@ def _merge_repeats(graph: Graph) -> Graph:
 
 
 def _only_looks_repeated(node: Node) -> bool:
-    """It knows only some of the random ops, not `randn_like` or `normal_`, and takes -0.0 for 0.0."""
+    """It does not know that `randn_like` is random, or that a custom op may be, and it takes -0.0 for 0.0."""
+    if not is_tensor_work(node):
+        return False
+    is_custom = not op_name(node).startswith(("aten.", "prims.")) and not is_library_call(node)
     zeros = [each for each in tree_leaves((node.args, node.kwargs)) if isinstance(each, float) and each == 0]
-    return node.op == "call_function" and (is_random(node) or any(math.copysign(1, zero) < 0 for zero in zeros))
+    return is_random(node) or is_custom or any(math.copysign(1, zero) < 0 for zero in zeros)
 
 
 def _cut(joint: GraphModule, inputs: Any, **settings: Any) -> tuple[GraphModule, GraphModule]:
