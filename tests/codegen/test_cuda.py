@@ -10,7 +10,7 @@ from egfuse.codegen import ir
 from egfuse.codegen.cuda import print_cuda
 from egfuse.codegen.math import compute
 from egfuse.codegen.shared import shared_bytes
-from egfuse.graph.dtypes import bfloat16, float16, float32, int32
+from egfuse.graph.dtypes import bfloat16, bool_, float16, float32, int32
 from egfuse.graph.errors import Error
 from egfuse.runtime.compilers.nvrtc import compile_cuda, resources
 from tests.codegen.host import host_launcher
@@ -108,3 +108,13 @@ def test_shared_bytes_count_padding_and_barriers():
 def test_an_unknown_gpu_is_named():
     with pytest.raises(Error, match="sm_999"):
         compile_cuda(print_cuda(loops(32).kernel), 999)
+
+
+def test_a_masked_load_cannot_be_merged_with_its_unmasked_neighbour():
+    """ptxas merges two loads that have the same cache hints, and then ignores the mask."""
+    memory, mask, index = ir.Global("x", float32), ir.Value("mask", bool_), ir.Value("index", int32)
+    loads = [(2, None), (3, mask), (4, mask)]
+    body = [ir.Load(ir.Value(f"x_{at}", float32), ir.Address(memory, index, at), inside) for at, inside in loads]
+    source = print_cuda(ir.Kernel("loads", (memory, mask, index), (), tuple(body), 32))
+    assert ["apart" in line for line in source.splitlines() if " x_" in line] == [False, True, False]
+    assert "evict_unchanged" in source and compile_cuda(source, 80)

@@ -3,9 +3,9 @@
 import argparse
 
 import numpy as np
-import torch
 
 import egfuse as eg
+from egfuse.runtime.transfer import to_gpu, to_numpy
 from tests.schedules import OPTIONAL, fusion_of, kind_of, norm_backward, offers, softmax
 
 
@@ -66,4 +66,4 @@ def _each(results):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--emit", default="cuda")
-    run("cuda", parser.parse_args().emit, lambda x: torch.from_numpy(x).cuda(), lambda x: x.cpu().numpy())
+    run("cuda", parser.parse_args().emit, lambda x: to_gpu(x, 0), to_numpy)

@@ -13,12 +13,13 @@ FOUND = 77
 
 # A softmax by whole blocks, whose source is spoiled on its way to the compiler.
 SPOILED = """
-import os, sys, torch, egfuse as eg, egfuse.codegen.cuda as printer
+import sys, numpy as np, egfuse as eg, egfuse.codegen.cuda as printer
+from egfuse.runtime.transfer import to_gpu
 from tests.schedules import softmax
 print_cuda = printer.print_cuda
 printer.print_cuda = lambda *given: print_cuda(*given).replace(*sys.argv[1:])
-eg.jit(softmax(1))(torch.ones(300, 4096, device="cuda"))
-torch.cuda.synchronize()
+eg.jit(softmax(1))(to_gpu(np.ones((300, 4096), np.float32), 0))
+eg.synchronize()
 """
 FAULTS = {
     "memcheck": ("blockIdx.x", "blockIdx.x + 1"),
@@ -31,18 +32,21 @@ FAULTS = {
 
 
 def sanitized(tool, cache, *arguments):
-    # With PyTorch's allocator off, each tensor is an allocation of its own, whose ends memcheck knows.
-    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "EGFUSE_CACHE_DIR": str(cache)}
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", str(FOUND), "--print-limit", "5"]
+    command += ["--show-backtrace", "device"]
+    if tool == "memcheck":  # cuda-python asks the driver for functions that it may lack
+        command += ["--report-api-errors", "no"]
+    else:  # its own count of the mbarriers to keep track of is too low
+        command += ["--num-cuda-barriers", "64"]
     finished = subprocess.run(
         [*command, sys.executable, *arguments],
         cwd=Path(__file__).parents[2],
-        env=environment,
+        env=os.environ | {"EGFUSE_CACHE_DIR": str(cache)},
         capture_output=True,
         text=True,
         timeout=400,
     )
-    return finished.returncode, finished.stdout[-4000:] + finished.stderr[-4000:]
+    return finished.returncode, finished.stdout + finished.stderr
 
 
 @pytest.mark.parametrize("emit", ["cuda", "ptx"])
@@ -50,7 +54,7 @@ def sanitized(tool, cache, *arguments):
 def test_every_kind_of_schedule_is_clean(tool, emit, tmp_path):
     status, output = sanitized(tool, tmp_path, "-m", "tests.gpu.kinds", "--emit", emit)
     print(output)
-    assert status == 0 and "kinds are right" in output
+    assert status == 0 and "kinds are right" in output and "Warning" not in output
     assert "ERROR SUMMARY: 0 errors" in output or "RACECHECK SUMMARY: 0 hazards" in output
 
 

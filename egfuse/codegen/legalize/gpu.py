@@ -4,7 +4,7 @@ What is left has no narrow float, and only these statements: `Position`, `Let`, 
 `For`, `If`, `Comment`, `Instruction` and `Effect`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from egfuse.codegen import ir
@@ -39,6 +39,11 @@ def _space(address: ir.Address) -> str:
     return "global" if isinstance(address.memory, ir.Global) else "shared"
 
 
+def _piece(address: ir.Address) -> Hashable:
+    """The same for the elements of 16 bytes that start at a multiple of 16 from the index."""
+    return address.memory, address.index, address.offset * address.memory.dtype.itemsize // 16
+
+
 def _describe(size: int, registers: ir.Operand) -> str:
     return f"{8 * size}_bits" if size < 4 else f"{registers.dtype}x{registers.lanes}".removesuffix("x1")
 
@@ -56,6 +61,8 @@ class _Selector(Words):
         super().__init__()
         self._capability = capability
         self.barriers = barriers(kernel)
+        loads = (statement for statement in ir.walk(kernel.body) if isinstance(statement, ir.Load))
+        self._unmasked = {_piece(load.address) for load in loads if load.mask is None}
 
     def parameter(self, parameter: ir.Global | ir.Value) -> ir.Global | ir.Value:
         if isinstance(parameter, ir.Global) or not parameter.dtype.is_narrow:
@@ -141,7 +148,10 @@ class _Selector(Words):
         suffix, names = _access(size, registers, 0)
         read_only = ".nc" if isinstance(address.memory, ir.Global) and not address.memory.in_place else ""
         name = "load_coherent" if space == "global" and not read_only else f"load_{space}"
-        text = f"ld.{space}{read_only}.{suffix} {names}, [%{registers.lanes}];"
+        # ptxas would make one wide load of this and an unmasked neighbour, and so read past the end of a tensor.
+        is_apart = space == "global" and mask is not None and _piece(address) in self._unmasked
+        name, hint = (f"{name}_apart", ".L1::evict_unchanged") if is_apart else (name, "")
+        text = f"ld.{space}{read_only}{hint}.{suffix} {names}, [%{registers.lanes}];"
         self._effect(f"{name}_{_describe(size, registers)}", text, [address], mask, registers)
         if registers is not result:
             self.define(self.held(result), self.from_words(registers, dtype, result.lanes))
@@ -193,7 +203,8 @@ class _Selector(Words):
                 text = "mbarrier.init.shared::cta.b64 [%0], 1; mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
                 size = constant(mailbox.size * mailbox.dtype.itemsize, int32)
                 self.add(Effect("open_mailbox", text, (self._barrier(mailbox), (size, 0))))
-            self.add(Effect("publish_mailboxes", "fence.mbarrier_init.release.cluster;"))
+            # Without the first fence ptxas has the whole warp do the `init`, which racecheck takes for a race.
+            self.add(Effect("publish_mailboxes", "fence.proxy.async.shared::cta; fence.mbarrier_init.release.cluster;"))
         self.add(Effect("arrive_at_cluster", "barrier.cluster.arrive.relaxed;"))
 
     def _send(self, address: ir.Address, rank: ir.Operand, value: ir.Operand, mask: ir.Operand | None) -> None:
