@@ -227,6 +227,15 @@ def test_all_threads_may_report_at_once():
     np.testing.assert_array_equal(k.run(blocks=3, size=3), [0, 1, 0])
 
 
+@pytest.mark.parametrize("is_put_first", [True, False])
+def test_a_put_races_with_any_access_but_a_put(is_put_first):
+    k = Sketch()
+    steps = [lambda: k.emit(ir.Put(k.at(k.y, 3), k.one, None, False)), lambda: k.store(k.y, k.thread, k.one)]
+    for step in steps if is_put_first else steps[::-1]:
+        step()
+    k.fails("race", r"y\[3\], which thread \d+ of block 0 (puts to|writes)")
+
+
 def test_shared_memory_starts_with_nothing_in_each_block():
     k = Sketch()
     k.store(k.tile, k.thread, k.one, k.apply("not_equal", k.place, 70))

@@ -192,9 +192,9 @@ class _Interpreter:
                 self.globals[address.memory].add(access("adds to", address, value.lanes), self.pick(value, threads))
             case ir.Put(address, value):
                 bits = _to_bits(self.pick(value, threads))
-                self.globals[address.memory].write(access("puts to", address, value.lanes), bits, may_race=True)
+                self.globals[address.memory].write(access("puts to", address, value.lanes), bits, is_put=True)
             case ir.Report(address):
-                self.globals[address.memory].write(access("reports to", address, 1), np.ones(1), may_race=True)
+                self.globals[address.memory].write(access("reports to", address, 1), np.ones(1), is_put=True)
             case ir.Copy(target, source, lanes):
                 bits = self.globals[source.memory].read(access("copies from", source, lanes))
                 self.shared.start_copy(access("copies to", target, lanes), bits)

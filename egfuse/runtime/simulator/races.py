@@ -14,16 +14,16 @@ _THREAD = FIRST_EPOCH - 1
 class RaceDetector:
     """For each cell of a memory: its last writer, its last reader, and a reader other than that one.
 
-    Two readers are enough, since a writer can be at most one of them.
+    Two readers are enough, since a writer can be at most one of them. Puts may meet each other, but nothing else.
     """
 
     def __init__(self, cells: int, advice: str) -> None:
-        self.writer, self.reader, self.other_reader = (np.zeros(cells, np.int64) for _ in range(3))
-        self.was_read = False
+        self.writer, self.reader, self.other_reader, self.putter = (np.zeros(cells, np.int64) for _ in range(4))
+        self.was_read = self.was_put = False
         self.advice = advice
 
     def read(self, access: Access, cells: Array, stamps: Array) -> None:
-        self._check(access, self.writer[cells], stamps, "writes")
+        self._check_writers(access, cells, stamps)
         self.was_read = True
         earlier = self.reader[cells]
         self.reader[cells] = stamps
@@ -33,13 +33,26 @@ class RaceDetector:
             self.other_reader[cells[others]] = displaced[others]
 
     def write(self, access: Access, cells: Array, stamps: Array) -> None:
-        self._check(access, self.writer[cells], stamps, "writes")
-        if self.was_read:
-            self._check(access, self.reader[cells], stamps, "reads")
-            self._check(access, self.other_reader[cells], stamps, "reads")
+        self._check_writers(access, cells, stamps)
+        self._check_readers(access, cells, stamps)
         self.writer[cells] = stamps
         # Of the threads that write one cell in this very access, only one has left its stamp.
         self._check(access, self.writer[cells], stamps, "writes")
+
+    def put(self, access: Access, cells: Array, stamps: Array) -> None:
+        self._check(access, self.writer[cells], stamps, "writes")
+        self._check_readers(access, cells, stamps)
+        self.putter[cells], self.was_put = stamps, True
+
+    def _check_writers(self, access: Access, cells: Array, stamps: Array) -> None:
+        self._check(access, self.writer[cells], stamps, "writes")
+        if self.was_put:
+            self._check(access, self.putter[cells], stamps, "puts to")
+
+    def _check_readers(self, access: Access, cells: Array, stamps: Array) -> None:
+        if self.was_read:
+            self._check(access, self.reader[cells], stamps, "reads")
+            self._check(access, self.other_reader[cells], stamps, "reads")
 
     def _check(self, access: Access, found: Array, stamps: Array, verb: str) -> None:
         racing = _conflict(found, stamps)

@@ -81,28 +81,31 @@ class GlobalMemory:
         cells = self._cells(access)
         if self.races is not None:
             self.races.read(access, cells, _stamps(access))
-        if self.region.written is not None:
-            access.forbid(~self.region.written[cells], "unwritten", "which nothing wrote")
+        self._require_written(access, cells)
         bits: Array = self.region.bits[cells]
         return bits
 
-    def write(self, access: Access, bits: Array, may_race: bool = False) -> None:
-        if self.races is None:
-            access.fail("launch", 0, 0, "which is read-only")
-        cells = self._cells(access)
-        if not may_race:
-            self.races.write(access, cells, _stamps(access))
+    def write(self, access: Access, bits: Array, is_put: bool = False) -> None:
+        cells = self._changed(access, is_put)
         if self.region.written is not None:
             self.region.written[cells] = True
         self.region.bits[cells] = bits
 
     def add(self, access: Access, values: Array) -> None:
+        cells = self._changed(access, is_put=True)
+        self._require_written(access, cells)
+        np.add.at(self.region.bits.view(values.dtype), cells, values)
+
+    def _changed(self, access: Access, is_put: bool) -> Array:
         if self.races is None:
             access.fail("launch", 0, 0, "which is read-only")
         cells = self._cells(access)
+        (self.races.put if is_put else self.races.write)(access, cells, _stamps(access))
+        return cells
+
+    def _require_written(self, access: Access, cells: Array) -> None:
         if self.region.written is not None:
             access.forbid(~self.region.written[cells], "unwritten", "which nothing wrote")
-        np.add.at(self.region.bits.view(values.dtype), cells, values)
 
 
 def _stamps(access: Access) -> Array:
