@@ -16,7 +16,8 @@ from egfuse.program import Program, synchronize
 from egfuse.rules.ranges import limits
 from egfuse.runtime import destinations
 from egfuse.runtime.transfer import to_numpy
-from egfuse.validation.bounds import Array, Bounded, bounded, distance
+from egfuse.validation.bounds import bounded
+from egfuse.validation.rounding import Array, Bounded, distance
 
 __all__ = ["Mismatch", "Validation", "validate"]
 

@@ -8,7 +8,8 @@ from egfuse.graph.dtypes import convert, float64
 from egfuse.graph.ops import OPS
 from egfuse.graph.reference import evaluate, evaluate_term
 from egfuse.graph.terms import Input, Pointwise, Reduce, Scan, Scatter, walk
-from egfuse.validation.bounds import bounded, distance
+from egfuse.validation.bounds import bounded
+from egfuse.validation.rounding import distance
 
 
 class Failure(AssertionError):

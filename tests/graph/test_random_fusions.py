@@ -11,7 +11,7 @@ from egfuse.graph.ops import OPS
 from egfuse.graph.reference import evaluate, evaluate_term
 from egfuse.graph.terms import Cast, Input, Pointwise, Scan, View, walk
 from egfuse.graph.variants import Layout, bind, specialize
-from egfuse.validation.bounds import Bounded
+from egfuse.validation.rounding import Bounded
 from tests.fuzz.case import Call, Case
 from tests.fuzz.generate import generate
 from tests.fuzz.oracle import assert_close, expectations

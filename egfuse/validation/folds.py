@@ -1,0 +1,118 @@
+"""The bounds of reductions, running folds and scatters, whose order is left open."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from egfuse.graph.dtypes import DType, convert, float64
+from egfuse.graph.errors import Error
+from egfuse.graph.reference import evaluate_term, scatter_arrays
+from egfuse.graph.terms import (
+    Reduce,
+    Scan,
+    Scatter,
+    Term,
+)
+from egfuse.validation.rounding import EITHER_ZERO, Array, Bounded, anything, distance, either_zero, exact, rounded
+
+_SCAN_CHAIN = 2048  # additions that lead to one element of a running sum, over all its levels
+
+
+def reduce_bound(term: Term, head: Reduce, operands: Sequence[Bounded], sizes: Mapping[str, int]) -> Bounded:
+    def rows(array: Array) -> Array:
+        moved = np.moveaxis(array, head.axes, range(-len(head.axes), 0))
+        kept = moved.shape[: array.ndim - len(head.axes)]
+        return moved.reshape((*kept, math.prod(moved.shape[len(kept) :])))
+
+    values, errors, dtype = rows(operands[0].value), rows(operands[0].error), term.dtype
+    worst = errors.max(-1, initial=0)
+    match head.monoid:
+        case "argmax" | "argmin":
+            native = [convert(x.value, source.dtype) for x, source in zip(operands, term.operands, strict=True)]
+            extreme, position = evaluate_term(term, native, sizes)
+            extreme = exact(extreme, dtype).value
+            rivals = (distance(values, extreme[..., None]) <= errors + worst[..., None]).sum(-1) > 1
+            return Bounded((extreme, position), (worst, np.where(rivals & (worst > EITHER_ZERO), np.inf, 0)))
+        case "max" | "min" if dtype.is_float:
+            fold, start = (np.max, -np.inf) if head.monoid == "max" else (np.min, np.inf)
+            extreme = np.asarray(fold(values, -1, initial=start))
+            return Bounded(extreme, either_zero(extreme, worst))
+        case "sum" if dtype.is_float:
+            return _sum(values, errors, dtype)
+        case "prod" if dtype.is_float:
+            return _product(values, errors, dtype, lambda fold, x: fold.reduce(x, -1))
+        case "sum" | "prod" | "max" | "min":
+            error = {"sum": errors.sum(-1), "prod": anything(worst > 0, dtype)}.get(head.monoid, worst)
+            return Bounded(evaluate_term(term, [operands[0].value], sizes), np.asarray(error))
+    raise Error(f"there is no error bound for a reduction over {head.monoid!r}")
+
+
+def scan_bound(term: Term, head: Scan, x: Bounded, sizes: Mapping[str, int]) -> Bounded:
+    axis, dtype = head.axis, term.dtype
+    if head.monoid == "sum":
+        value, count = np.cumsum(x.value, axis, x.value.dtype), min(x.value.shape[axis], _SCAN_CHAIN)
+        return _added(value, x.error.cumsum(axis), _size(x.value).cumsum(axis), np.asarray(count), dtype)
+    if head.monoid == "prod" and dtype.is_float:
+        return _product(x.value, x.error, dtype, lambda fold, array: fold.accumulate(array, axis))
+    value, worst = evaluate_term(term, [x.value], sizes), np.maximum.accumulate(x.error, axis)
+    if head.monoid == "prod":
+        return Bounded(value, anything(worst > 0, dtype))
+    return Bounded(value, either_zero(value, worst) if dtype.is_float else worst)
+
+
+def scatter_bound(term: Term, head: Scatter, operands: Sequence[Bounded], sizes: Mapping[str, int]) -> Bounded:
+    (base, base_error), (picks, doubt), (values, errors) = operands
+
+    def scatter(base: Array, values: Array, add: bool = head.add) -> Array:
+        return scatter_arrays(replace(head, add=add), [base, picks, values], sizes)
+
+    value, counts = scatter(base, values), scatter(np.zeros(base.shape), np.ones(values.shape), add=True)
+    error = scatter(base_error, errors) + (np.inf if doubt.any() else 0)
+    if not head.add:
+        return Bounded(value, np.where(counts > 1, np.inf, error))
+    return _added(value, error, scatter(_size(base), _size(values)), counts, term.dtype)
+
+
+def _sum(values: Array, errors: Array, dtype: DType) -> Bounded:
+    """Allows a tree its worst case, and a chain of additions a random walk with steps as large as its partial sums.
+
+    A chain's own worst case is so large that, for a long row, it would excuse any result.
+    """
+    count, info = values.shape[-1], np.finfo(dtype.numpy)
+    finite = np.where(np.isfinite(values), values, 0)
+    size = abs(finite).sum(-1)
+    partial = np.minimum(size, abs(finite.cumsum(-1)).max(-1, initial=0) + 4 * np.sqrt((finite * finite).sum(-1)))
+    rounding = (2 + count.bit_length() / 2) * size + min(count / 4, 4 * math.sqrt(count)) * partial
+    error = errors.sum(-1) + float(info.eps) * rounding + count * float(info.tiny)
+    total = np.asarray(values.sum(-1))
+    return Bounded(total, rounded(total, np.where(size < float(info.max) / 2, error, np.inf), dtype, 1))
+
+
+def _product(values: Array, errors: Array, dtype: DType, over: Callable[[np.ufunc, Array], Any]) -> Bounded:
+    """`over` folds an array as the product does: in rows, or running."""
+    count, info = over(np.add, np.ones(values.shape)), np.finfo(dtype.numpy)
+    size = np.where(np.isfinite(values), abs(values), 0)
+    largest = over(np.multiply, size + errors)
+    error = largest - over(np.multiply, size) + count * float(info.eps) * largest
+    # In some order the partial products may overflow or vanish.
+    swing = sum(over(np.add, abs(np.log(np.where(x > 0, x, 1)))) for x in (size, size + errors)) / 2
+    is_plain = over(np.logical_and, np.isfinite(values)) | over(np.logical_and, errors < size)
+    sure = (swing < 0.8 * math.log(info.max)) & is_plain
+    total = np.asarray(over(np.multiply, values))
+    return Bounded(total, rounded(total, np.where(sure, error, np.inf), dtype, 1))
+
+
+def _added(total: Array, error: Array, size: Array, count: Array, dtype: DType) -> Bounded:
+    """A sum in any order of `count` additions, where `size` is that of the magnitudes."""
+    if not dtype.is_float:
+        return Bounded(total, error)
+    info = np.finfo(dtype.numpy)
+    error = error + np.minimum(count, 4 * np.sqrt(count)) * float(info.eps) * size + count * float(info.tiny)
+    return Bounded(total, rounded(total, np.where(size < float(info.max) / 2, error, np.inf), dtype, 1))
+
+
+def _size(values: Array) -> Array:
+    return np.where(np.isfinite(values), abs(convert(values, float64)), 0)
