@@ -42,6 +42,8 @@ from egfuse.runtime.launchers import Call
 from egfuse.runtime.memo import Memo
 from egfuse.surroundings import Read, Surroundings, has_changed
 
+_MOST_ENTRIES, _MOST_PROGRAMS = 4096, 1024  # of one function; many shapes may share a program
+
 
 @dataclass(frozen=True)
 class _Trace:
@@ -79,7 +81,7 @@ class Jitted:
         functools.update_wrapper(self, function, updated=())
         self._function, self._signature, self._options = function, inspect.signature(function), parse_options(options)
         self._given_options = options
-        self._entries: Memo[Hashable, _Entry] = Memo(4096)
+        self._entries: Memo[Hashable, _Entry] = Memo(_MOST_ENTRIES)
         self._histories: Memo[Hashable, _History] = Memo(256)
         self._warm: Call = miss
 
@@ -157,7 +159,8 @@ class Jitted:
         )
         fixes_scalars = any(is_number(leaf) and n not in plain.inputs for n, leaf in enumerate(leaves))
         entry = _Entry(replace(plain, program=trace.program, inputs=trace.inputs), is_direct, surroundings.unchanged())
-        return self._entries.keep(by_value if fixes_scalars or checks_each else key, entry)
+        limit = _MOST_PROGRAMS if trace is plain else None
+        return self._entries.keep(by_value if fixes_scalars or checks_each else key, entry, limit)
 
     def _plain_trace(self, structure: Structure, leaves: Sequence[Any]) -> tuple[_Trace, tuple[Leaf, ...]]:
         """The trace with every extent and int as it is, which defines what the call means."""

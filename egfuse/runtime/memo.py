@@ -13,9 +13,9 @@ class Memo(dict[Key, Value]):
     def __init__(self, limit: int) -> None:
         self.limit = limit
 
-    def keep(self, key: Key, value: Value) -> Value:
-        """The value that `key` now has: `value`, unless another thread came first."""
+    def keep(self, key: Key, value: Value, limit: int | None = None) -> Value:
+        """The value that `key` now has: `value`, unless another thread came first. It may set a lower `limit`."""
         with suppress(KeyError, RuntimeError):  # another thread is making room too
-            while len(self) >= self.limit:
+            while len(self) >= (limit or self.limit):
                 del self[next(iter(self))]
         return self.setdefault(key, value)

@@ -46,6 +46,7 @@ def target_named(name: str, ordinal: int | None = None) -> Target:
         case "sim":
             return Target(SIMULATED, 90, simulated=True)
         case "cuda":
+            driver.api()  # raises in a forked child, where all that follows may be known already
             ordinal = driver.current_gpu() if ordinal is None else ordinal
             machine, capability = driver.machine(ordinal), driver.capability(ordinal)
         case _:

@@ -1,6 +1,7 @@
 """What the tests of threads, forks, interrupts, memory and the cache run in processes of their own."""
 
 import ctypes
+import faulthandler
 import gc
 import os
 import random
@@ -309,18 +310,29 @@ def with_no_right_to_write():
         print("right")
 
 
+def report_a_hang(seconds):
+    """By a signal, since `dump_traceback_later` has a thread, for which it would wait in a forked child."""
+    faulthandler.register(signal.SIGALRM, chain=True)
+    signal.alarm(seconds)
+
+
 def a_fork_after_using_the_gpu():
+    """The child ends as those of `multiprocessing` do, without the exit handlers of the driver."""
+    report_a_hang(40)
     x, index = to_gpu(X, 0), to_gpu(np.array([3]), 0)
     take = eg.jit(lambda x, index: eg.take(x, index, axis=0))
     take(x, index)
 
     def child():
+        report_a_hang(20)
         for use in (lambda: take(x, index), lambda: eg.jit(lambda x: -x)(x), eg.synchronize):
             try:
                 use()
             except eg.Error as error:
                 print(error, flush=True)
         compile_and_check(2)
+        assert eg.jit(lambda x: -x, target="sm_90").compile(X).kernels
+        os._exit(0)
 
     in_a_child(child)
     assert np.array_equal(to_numpy(take(x, index)), X[[3]])

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +20,12 @@ _PTX_TRIPLE = "nvptx64-nvidia-cuda"
 # Any other GPU gets the last one before it, which its driver can assemble: LLVM aborts on a pair that it does not know.
 _PTX_VERSIONS = {80: 81, 86: 81, 87: 81, 89: 81, 90: 81, 100: 87, 103: 88, 110: 90, 120: 88, 121: 88}
 
+_LOADS_A_JIT = 128  # a JIT keeps 9 KB for all that it has ever loaded, until it dies with the last of that
+
 _lock = threading.RLock()  # target machines and the JIT are shared; llvmlite runs one call at a time in any case
 _library_numbers = itertools.count()
 # Unloading takes llvmlite's lock, so it waits for the next load: code may die on any thread, at any moment.
-_unused_trackers: list[Any] = []
+_unused: list[tuple[Any, Any]] = []  # a tracker, and its JIT
 
 
 @dataclass(frozen=True)
@@ -62,11 +64,14 @@ def load_cpu(object_code: bytes, name: str, *more: str) -> Loaded:
     for symbol in (name, *more):
         library.export_symbol(symbol)
     with _lock:
-        while _unused_trackers:
-            _unused_trackers.pop().close()
-        tracker = library.link(_jit(), f"egfuse{next(_library_numbers)}")
+        while _unused:
+            tracker, jit = _unused.pop()
+            tracker.close()
+        number = next(_library_numbers)
+        jit = _jit(number // _LOADS_A_JIT)
+        tracker = library.link(jit, f"egfuse{number}")
     loaded = Loaded(tracker[name], tracker)
-    weakref.finalize(loaded, _unused_trackers.append, tracker)
+    weakref.finalize(loaded, _unused.append, (tracker, jit))
     return loaded
 
 
@@ -101,8 +106,8 @@ def _machine(processor: Processor, effort: int) -> Any:
     return target.create_target_machine(processor.name, processor.features, effort, reloc="pic", codemodel="small")
 
 
-@cache
-def _jit() -> Any:
+@lru_cache(maxsize=1)
+def _jit(generation: int) -> Any:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     return binding.create_lljit_compiler()

@@ -18,6 +18,8 @@ try:
 except ImportError as error:
     raise Error("compiling CUDA C++ needs NVRTC: install egfuse[cuda]") from error
 
+# For its own cache NVRTC would start the driver, which a forked child must not touch, and its parent may not want.
+_OPTIONS = ("--fmad=false", "--minimal", "--disable-warnings", "--no-cache")
 _STARTING = threading.Lock()
 _ACTION_BYTES = 256  # more than a `struct sigaction` takes
 
@@ -35,7 +37,7 @@ def compile_cuda(source: str, capability: int) -> bytes:
 
 def resources(source: str, capability: int) -> Resources:
     """What the assembler says that the kernel uses."""
-    log = _compile(source, capability, "--ptxas-options=--verbose", "--no-cache")[1]
+    log = _compile(source, capability, "--ptxas-options=--verbose")[1]
     patterns = (r"Used (\d+) registers", r"(\d+) bytes spill stores", r"(\d+) bytes stack frame")
     return Resources(*(max(map(int, re.findall(pattern, log))) for pattern in patterns))
 
@@ -51,7 +53,8 @@ def _start() -> None:
     program = _checked(nvrtc.nvrtcCreateProgram(b"#error", b"first.cu", 0, [], []))
     for number, action in actions.items():
         set_action(number, None, action)
-    first = threading.Thread(target=nvrtc.nvrtcCompileProgram, args=(program, 1, [b"--minimal"]))
+    options = [option.encode() for option in _OPTIONS]
+    first = threading.Thread(target=nvrtc.nvrtcCompileProgram, args=(program, len(options), options))
     with suppress(RuntimeError):  # the interpreter is ending
         first.start()
     is_running = True
@@ -67,7 +70,7 @@ def _start() -> None:
 def _compile(source: str, capability: int, *more: str) -> tuple[bytes, str]:
     with _STARTING:
         _start()
-    options = [f"--gpu-architecture=sm_{capability}", "--fmad=false", "--minimal", "--disable-warnings", *more]
+    options = [f"--gpu-architecture=sm_{capability}", *_OPTIONS, *more]
     program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])

@@ -18,6 +18,8 @@ _MOST_PIECES = 64  # for each thread
 _STALL_US = 2000.0  # less than a time slice
 _CALLS_APART = 64  # that keep away from OpenMP, once it has stalled twice in a row
 
+_LOADED: list[object] = []  # for ever: llvmlite unloads nothing once the interpreter is ending, while helpers still run
+
 
 def thread_count() -> int:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -38,7 +40,7 @@ def _native() -> dict[str, Any]:
         "add_helper": CFUNCTYPE(None, c_void_p),
     }
     code = load_cpu(compile_cpu(Path(__file__).with_suffix(".ll").read_text(), effort=0), *types)
-    code.tracker.detach()  # it is never unloaded: helpers still run while the interpreter takes its modules apart
+    _LOADED.append(code)
     return {name: type_(code.tracker[name]) for name, type_ in types.items()}
 
 
