@@ -33,7 +33,7 @@ class Calls:
         if list(self._calls) == [self._declared]:
             return
         known = read_calls(self._fusion, self._path)
-        new = [call for call in map(tuple, self._calls.values()) if call not in known]
+        new = [call for call in map(tuple, list(self._calls.values())) if call not in known]
         lines = (json.dumps({"version": VERSION, "arguments": list(map(asdict, call))}) for call in new)
         try:
             with self._path.open("a", encoding="utf-8") as file:

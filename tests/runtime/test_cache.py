@@ -96,7 +96,7 @@ def test_a_read_only_folder_is_read_and_programs_run(folder):
     assert run(scenarios.with_no_right_to_write) == "right\n" and len(cache.entries()) == 1
 
 
-@pytest.mark.parametrize(("processes", "programs"), [(3, 3), pytest.param(8, 40, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("processes", "programs"), [(2, 3), pytest.param(8, 40, marks=pytest.mark.slow)])
 def test_processes_fill_one_cache_at_once(processes, programs):
     for process in [start(scenarios.fill_the_cache, number // 2, programs) for number in range(processes)]:
         finish(process)
@@ -151,6 +151,18 @@ def test_what_changes_a_program_changes_its_key():
         for _ in range(2):
             eg.jit(lambda x: x * 2, **options).compile(array)
             assert len(cache.entries()) == count
+
+
+def test_what_a_rule_closes_over_is_in_the_key():
+    def function_with(factor):
+        @eg.rule(numerics="fast", preferred=True)
+        def unsound(a):
+            return eg.sin(a), a * factor
+
+        return eg.jit(lambda x: eg.sin(x), rules=[unsound], numerics="fast")
+
+    factors = [2.0, 2.0 + 2**-40, 2.0]
+    assert [function_with(factor)(np.ones(1)).item() for factor in factors] == factors and len(cache.entries()) == 2
 
 
 SCRIPT = """

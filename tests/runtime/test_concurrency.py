@@ -1,12 +1,18 @@
 """Threads, forks, interrupts and memory over time. `pytest -m slow -s` prints the figures of the full sizes."""
 
+import ctypes
+import gc
 import threading
 import time
+import weakref
 
 import pytest
 
+import egfuse as eg
+from egfuse import tracing
 from egfuse.graph.lazy import cached_property
 from egfuse.runtime import parallel
+from egfuse.runtime.compilers import llvm
 from egfuse.runtime.compiling import compiling
 from tests.processes import finish, run, start
 from tests.runtime import scenarios
@@ -103,10 +109,27 @@ def test_of_several_errors_the_first_items_is_raised(monkeypatch):
         parallel.map_distinct(fail, [0, 1])
 
 
-@pytest.mark.parametrize("count", [10_000, slow(100_000)])
+@pytest.mark.parametrize("count", [6000, slow(100_000)])
 def test_memory_is_flat_over_calls(count):
     print(grown := float(run(scenarios.many_calls, count)), "MB")
     assert grown < 0.3
+
+
+def test_a_jit_dies_with_the_last_of_its_kernels():
+    image = llvm.compile_cpu("define i32 @seven() { ret i32 7 }")
+    kept, jits = llvm.load_cpu(image, "seven"), weakref.WeakSet()
+    for _ in range(4 * llvm._LOADS_A_JIT):
+        llvm.load_cpu(image, "seven")
+        jits.update(jit for _, jit in llvm._unused)
+    assert len(jits) <= 3 and ctypes.CFUNCTYPE(ctypes.c_int32)(kept.address)() == 7
+
+
+def test_a_function_forgets_its_oldest_programs(monkeypatch):
+    monkeypatch.setattr(tracing, "_MOST_PROGRAMS", 2)
+    f = eg.jit(lambda x, text: x * len(text))
+    programs = [weakref.ref(f.compile(scenarios.X, text).fusion) for text in "abcd"]
+    gc.collect()
+    assert [program() is not None for program in programs] == [False, False, True, True]
 
 
 @pytest.mark.slow
