@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import ctypes
 import json
+import sys
 import tempfile
 from collections.abc import Sequence
-from threading import get_native_id
+from contextlib import suppress
+from threading import Thread, get_native_id
 from typing import NamedTuple
 
 CONSTRUCTORS = (  # a head, and how many operands it has
@@ -65,10 +67,20 @@ def _prelude() -> list[str]:
     return commands
 
 
+def _import_egglog() -> None:
+    with suppress(Exception):  # it comes again where it can be raised
+        import egglog  # noqa: F401
+
+
 class Engine:
     """One egglog e-graph. Queries are declared once, and each fusion lives between a push and a pop."""
 
     def __init__(self) -> None:
+        if "egglog" not in sys.modules:
+            # egglog keeps the frames that import it, and with them every array that the caller has in a variable.
+            with suppress(RuntimeError):  # there is no thread to be had
+                (importer := Thread(target=_import_egglog)).start()
+                importer.join()
         from egglog import bindings
 
         self._bindings = bindings

@@ -12,6 +12,7 @@ import threading
 import time
 import traceback
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -177,7 +178,7 @@ def is_running(names):
 
 
 STAGES = {
-    "importing egglog": ("cpu", "cuda", ["acquire", "_find_and_load"]),
+    "importing egglog": ("cpu", "cuda", ["_import_egglog"]),
     "egglog": ("cpu", "cuda", ["saturate", "step"]),
     "planning": ("cpu", "cuda", ["cheapest"]),
     "lowering": ("cpu", "cuda", ["lower"]),
@@ -235,6 +236,12 @@ def many_calls(count):
     """Warm, nested, with `out=`, failing, and alternating between two layouts."""
     f, nested = eg.jit(lambda x, a: centred(eg, x, a)), eg.jit(lambda x, index: {"y": eg.take(x, index, axis=0)})
     out, indices = np.empty_like(X), np.array([[0], [99]])
+
+    first = weakref.ref(x := X.copy())
+    f(x, 1.0)
+    del x
+    gc.collect()
+    assert first() is None, "the call that imported the stages keeps its argument"
 
     def step(number):
         f(X, float(number))
