@@ -85,8 +85,8 @@ def _float_op(op: Op, values: Sequence[Array], errors: Sequence[Array], dtype: D
     spread = _spread(op, ideal, values, errors)
     if op.turns is not None:
         spread = np.where(op.turns(*values, *errors), np.inf, spread)
-    if op.name in ("sin", "cos"):  # an extreme may lie between the ends
-        spread = spread + errors[0] ** 2
+    if op.smooth and not op.monotonic:  # an extreme may lie between the ends
+        spread = spread + np.minimum(sum(errors), 1) ** 2
     spread = spread + _CANCELLED_ULPS * op.cancels * float(np.finfo(dtype.computed.numpy).eps)
     return Bounded(ideal, rounded(ideal, spread, dtype, ulps if op.cost > 1 else _ULPS))
 

@@ -97,11 +97,12 @@ def test_threads_compile_at_once():
         assert list(pool.map(add, range(24))) == list(range(24))
 
 
-def test_code_is_unloaded_with_its_handle():
+def test_code_is_unloaded_at_the_next_load_after_its_handle_dies():
     kernel = Map(lambda b, x: [x], [float32], 32, 8, "cpu").kernel
-    loaded = load_cpu(compile_cpu(print_llvm(kernel, "cpu")), kernel.name)
-    tracker = weakref.ref(loaded.tracker)
-    del loaded
+    code = compile_cpu(print_llvm(kernel, "cpu"))
+    tracker = weakref.ref(load_cpu(code, kernel.name).tracker)
+    gc.collect()
+    load_cpu(code, kernel.name)
     gc.collect()
     assert tracker() is None
 
