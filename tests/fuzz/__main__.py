@@ -6,11 +6,13 @@ import os
 import signal
 import sys
 import tempfile
+from contextlib import closing
 from pathlib import Path
 
 from tests.fuzz.campaign import Campaign
 from tests.fuzz.case import Case
 from tests.fuzz.check import ROUTES
+from tests.fuzz.workers import on_endings
 
 
 def parse(words):
@@ -35,7 +37,8 @@ def main(words=None):
         given.target, given.folder, (given.emit,) if given.emit else ROUTES, given.patience, given.shrink
     )
     if given.replay:
-        failure = campaign.worker().run(Case.load(given.replay))
+        with closing(campaign.worker()) as worker:
+            failure = worker.run(Case.load(given.replay))
         print(failure or f"{given.replay} passes on {given.target}")
         return int(failure is not None)
     try:
@@ -45,9 +48,13 @@ def main(words=None):
     return int(bool(campaign.failed))
 
 
+def interrupt(*_):
+    on_endings(signal.SIG_IGN)  # a second one must not cut the ending short
+    raise KeyboardInterrupt
+
+
 if __name__ == "__main__":
-    for ending in signal.SIGINT, signal.SIGTERM:  # a shell starts its background jobs deaf to the first
-        signal.signal(ending, signal.default_int_handler)
+    on_endings(interrupt)
     with tempfile.TemporaryDirectory() as cache:
         os.environ["EGFUSE_CACHE_DIR"] = cache
         os.environ["CUDA_CACHE_DISABLE"] = "1"  # no kernel comes twice, and all workers would write to one folder

@@ -82,6 +82,14 @@ def normalise(draft, x):
     return draft.rng.choice([eg.subtract, eg.multiply, eg.add, eg.divide])(x, reduced)
 
 
+def both_ways(draft, x):
+    """Reductions along the last axis and along the others, which one kernel can do only with persistent teams."""
+    if x.ndim < 2 or x.dtype is eg.bool:
+        return None
+    draft.pool.append(eg.sum(x * x if draft.chance(0.5) else x, axis=tuple(range(x.ndim - 1))))
+    return x - draft.rng.choice([eg.sum, eg.mean])(x, axis=-1, keepdims=True)
+
+
 def scan(draft, x):
     if not x.ndim:
         return None
@@ -113,4 +121,14 @@ def create(draft, x):
     return draft.rng.choice([eg.zeros, eg.ones])(x.shape)
 
 
-WEIGHTS = {elementwise: 13, composite: 2, cast: 2, reduce: 5, normalise: 3, scan: 1, random: 0.4, create: 1}
+WEIGHTS = {
+    elementwise: 13,
+    composite: 2,
+    cast: 2,
+    reduce: 5,
+    normalise: 3,
+    both_ways: 0.5,
+    scan: 1,
+    random: 0.4,
+    create: 1,
+}

@@ -16,8 +16,7 @@ from tests.fuzz.schedules import random_bindings, random_steps
 
 # By target: the share of cases that are large, and the most elements in them. The simulated machine is tiny.
 LARGE = {"cpu": (0.02, 400_000), "sim": (0.02, 60_000), "cuda": (0.08, 1_500_000)}
-_WEIGHTS = computing.WEIGHTS | moving.WEIGHTS
-_LARGE_WEIGHTS = _WEIGHTS | {computing.reduce: 12, computing.normalise: 12, moving.permute: 6}
+_LARGE_WEIGHTS = {computing.reduce: 10, computing.normalise: 14, computing.both_ways: 8, moving.cross: 8}
 # `x + a + b` as `x + (a + b)` is outside the bounds of the sums as they were written, where `x + a` cancels.
 _NOT_JUDGED = ("merge_constants",)
 
@@ -37,9 +36,9 @@ def draw(seed, target):
         most if rng.random() < share else SMALL,
         rng.choices(["plain", "special", "extreme"], [7, 2, 1])[0],
         **_common(rng),
-        updates=rng.random() < 0.3,
-        aliased=rng.random() < 0.3,
-        bad_index=rng.random() < 0.1,
+        updates=(updates := rng.random() < 0.3),
+        aliased=rng.random() < (0.6 if updates else 0.15),
+        bad_index=rng.random() < 0.06,
         bindings=rng.random() < 0.5,
     )
     draft = _draft(rng, traits)
@@ -53,8 +52,13 @@ def _common(rng):
 
 def _draft(rng, traits):
     draft, is_large = Draft(rng, traits), traits.elements > SMALL
-    pool, weights = draft.pool, _LARGE_WEIGHTS if is_large else _WEIGHTS
+    pool, weights = draft.pool, computing.WEIGHTS | moving.WEIGHTS | (_LARGE_WEIGHTS if is_large else {})
+    if traits.bad_index:
+        weights |= {moving.gather: 12, moving.scatter: 8}
     pool.append(draft.input(draft.first_shape()))
+    if traits.aliased:  # only arguments of one dtype share memory
+        pool.append(draft.input(pool[0].shape, pool[0].dtype))
+        draft.used.update(x.term for x in pool)
     count = rng.choice([1, 2, 3, 4] if is_large else [1, 2, 2, 3, 3, 4, 5, 6, 8, 12])
     for step in rng.choices(list(weights), list(weights.values()), k=count):
         x = pool[-1] if draft.chance(0.6) else rng.choice(pool)

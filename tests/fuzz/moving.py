@@ -22,6 +22,11 @@ def permute(draft, x):
     return eg.permute_dims(x, order)
 
 
+def cross(draft, x):
+    """`x` meets an input that is laid out the other way round."""
+    return x + draft.input([*x.shape[:-2], x.shape[-1], x.shape[-2]]).mT if x.ndim > 1 else None
+
+
 def reshape(draft, x):
     start = draft.rng.randint(0, max(0, x.ndim - 1))
     stop = draft.rng.randint(start + 1, max(1, x.ndim))
@@ -110,4 +115,4 @@ def scatter(draft, x):
     return (eg.scatter_add if add else eg.scatter)(x, indices, values, axis=axis)
 
 
-WEIGHTS = {permute: 2.5, reshape: 3, cut: 2, stretch: 2, pad: 1.2, join: 1.8, gather: 2, scatter: 1.5}
+WEIGHTS = {permute: 2.5, cross: 0.7, reshape: 3, cut: 2, stretch: 2, pad: 1.2, join: 1.8, gather: 2, scatter: 1.5}

@@ -26,8 +26,13 @@ def outcome(case, target, routes):
     return None
 
 
+def on_endings(handler):
+    for ending in signal.SIGINT, signal.SIGTERM:
+        signal.signal(ending, handler)
+
+
 def _serve(connection, function, arguments):
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    on_endings(signal.SIG_IGN)  # they reach the whole group, and would look like a crash
     gc.set_threshold(50_000)  # a compilation makes very many small objects
     try:
         while True:
