@@ -22,6 +22,8 @@ CASES = [
     (softmax(0), [(2500, 44)], np.float32),
     (norm_backward(1), [(1501, 261)] * 2, np.float32),
     (norm_backward(1), [(4507, 24)] * 2, np.float32),
+    (norm_backward(1), [(1501, 5)] * 2, np.float32),
+    (softmax(0), [(8999, 8)], np.float32),
     (norm_backward(0), [(37, 520)] * 2, np.float32),
     (lambda x, y: (x + y.T,), [(68, 104), (104, 68)], np.float32),
     (lambda x: (x.T + 1,), [(257, 50)], np.int16),
@@ -33,29 +35,33 @@ CASES = [
 ]
 
 
-def programs(function, arrays, seen, **options):
-    """The cost model's own, and the cheapest of each kind that is not among those `seen`."""
-    fusion = fusion_of(function, arrays)
-    yield eg.compile(fusion, **options)
-    for offer in offers(fusion, **options):
-        kind = kind_of(offer.schedule)
-        if kind not in seen and (program := offer.program()):
-            seen.add(kind)
-            yield program
+def run(target, emit, place, fetch, most_wide_blocks=None):
+    """For each case the cost model's plan, and the cheapest schedule of each kind that no earlier case has run."""
+    offered, seen = set(), set()
 
+    def is_allowed(program):
+        wide = [kernel.blocks for kernel in program.kernels if kernel.binary.cluster > 8]
+        return most_wide_blocks is None or max(wide, default=0) <= most_wide_blocks
 
-def run(target, emit, place, fetch):
-    seen = set()
     for function, shapes, dtype in CASES:
         arrays = [(np.random.default_rng(n).standard_normal(shape) * 3).astype(dtype) for n, shape in enumerate(shapes)]
-        expected = _each(eg.reference(fusion_of(function, arrays), *arrays))
-        for program in programs(function, arrays, seen, target=target, emit=emit):
+        fusion = fusion_of(function, arrays)
+        programs = list(filter(is_allowed, [eg.compile(fusion, target=target, emit=emit)]))
+        tried = set(seen)
+        for offer in offers(fusion, target=target, emit=emit):
+            if (kind := kind_of(offer.schedule)) not in tried and (program := offer.program()):
+                tried.add(kind)
+                if is_allowed(program):
+                    programs.append(program)
+                    seen.add(kind)
+        offered |= tried
+        expected = _each(eg.reference(fusion, *arrays))
+        for program in programs:
             for got, wanted in zip(_each(program(*map(place, arrays))), expected, strict=True):
-                np.testing.assert_allclose(
-                    fetch(got), wanted, 1e-4, 1e-5 * abs(wanted).max(), err_msg=str(program.kernels)
-                )
+                tolerances = 1e-4, 1e-5 * abs(wanted).max()
+                np.testing.assert_allclose(fetch(got), wanted, *tolerances, err_msg=str(program.kernels))
     missing = {*OPTIONAL, "columns", "shuffles", "warps", "wide", "registers", "shared", "reread"}.difference(*seen)
-    assert not missing, f"no case has a schedule with {missing}"
+    assert not missing and seen == offered, f"no case has run {missing or offered - seen}"
     print(f"{len(seen)} kinds are right")
 
 
@@ -66,4 +72,6 @@ def _each(results):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--emit", default="cuda")
-    run("cuda", parser.parse_args().emit, lambda x: to_gpu(x, 0), to_numpy)
+    parser.add_argument("--most-wide-blocks", type=int, help="in a kernel whose clusters have more than 8")
+    given = parser.parse_args()
+    run("cuda", given.emit, lambda x: to_gpu(x, 0), to_numpy, given.most_wide_blocks)

@@ -36,8 +36,6 @@ def sanitized(tool, cache, *arguments):
     command += ["--show-backtrace", "device"]
     if tool == "memcheck":  # cuda-python asks the driver for functions that it may lack
         command += ["--report-api-errors", "no"]
-    else:  # its own count of the mbarriers to keep track of is too low
-        command += ["--num-cuda-barriers", "64"]
     finished = subprocess.run(
         [*command, sys.executable, *arguments],
         cwd=Path(__file__).parents[2],
@@ -52,7 +50,10 @@ def sanitized(tool, cache, *arguments):
 @pytest.mark.parametrize("emit", ["cuda", "ptx"])
 @pytest.mark.parametrize("tool", FAULTS)
 def test_every_kind_of_schedule_is_clean(tool, emit, tmp_path):
-    status, output = sanitized(tool, tmp_path, "-m", "tests.gpu.kinds", "--emit", emit)
+    # synccheck 2025.3 loses track when two clusters of 16 share multiprocessors: it reports a missing wait even in a
+    # kernel that only makes an mbarrier, arrives and waits. So it gets each such kind in six clusters or fewer.
+    few = ["--most-wide-blocks", "96"] if tool == "synccheck" else []
+    status, output = sanitized(tool, tmp_path, "-m", "tests.gpu.kinds", "--emit", emit, *few)
     print(output)
     assert status == 0 and "kinds are right" in output and "Warning" not in output
     assert "ERROR SUMMARY: 0 errors" in output or "RACECHECK SUMMARY: 0 hazards" in output
