@@ -345,3 +345,18 @@ def test_out():
 def test_errors(function, arguments, cause):
     with pytest.raises(eg.Error, match=cause):
         eg.jit(function)(*arguments)
+
+
+def test_an_augmented_assignment_warns_only_where_python_would_have_changed_the_argument():
+    @eg.jit
+    def step(x, rate):
+        rate *= 2
+        x -= rate
+        x += 1
+        return x
+
+    x = np.ones(3, np.float32)
+    with pytest.warns(UserWarning, match="eg.assign") as warned:
+        assert np.array_equal(step(x, 0.25), x + 0.5)
+    assert np.array_equal(x, np.ones(3)) and len({(each.filename, each.lineno) for each in warned}) == 1
+    assert warned[0].filename == __file__

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -190,6 +191,16 @@ class Tensor:
     __abs__, __invert__ = _unary("abs"), _unary("bitwise_invert")
 
 
+def _in_place(name: str) -> Callable[[StandIn, Any], Any]:
+    def method(self: StandIn, other: Any) -> Any:
+        if hasattr(self._kind, f"__i{name}__"):
+            told = "an operator such as += leaves the caller's array as it was: use eg.assign, or write x = x + y"
+            warnings.warn(told, stacklevel=2)
+        return NotImplemented  # Python goes on to the plain operator
+
+    return method
+
+
 class StandIn(Tensor):
     """An input that a traced function gets in place of a number or an array. It seems to be of that one's class."""
 
@@ -203,3 +214,7 @@ class StandIn(Tensor):
     def __class__(self) -> type:
         is_told = is_users if self.weak else is_type_test
         return self._kind if is_told(sys._getframe(1)) else StandIn
+
+    __iadd__, __isub__, __imul__, __ipow__, __imod__ = map(_in_place, ["add", "sub", "mul", "pow", "mod"])
+    __itruediv__, __ifloordiv__, __ilshift__, __irshift__ = map(_in_place, ["truediv", "floordiv", "lshift", "rshift"])
+    __iand__, __ior__, __ixor__ = map(_in_place, ["and", "or", "xor"])
