@@ -6,6 +6,7 @@ import pytest
 import egfuse as eg
 from tests.fuzz.case import Call, Case
 from tests.fuzz.check import check
+from tests.fuzz.oracle import Failure, Oracle
 
 
 def normal(*shape, seed=0):
@@ -56,3 +57,17 @@ def test_bound_loops_of_one_element():
 def test_what_rounding_or_an_open_sign_decides_is_not_wrong(function, x):
     x = np.array(x, np.float32)
     assert eg.validate(eg.jit(function).compile(x), x).verdict in ("right", "ill-conditioned")
+
+
+def test_equal_addends_may_drift():
+    """0.1 is rounded the same way at each step of a chain, which is a right order for a sum."""
+    fusion, x, picks = eg.Fusion(), np.full(12_000, 0.1, np.float32), np.zeros(12_000, np.int64)
+    values = fusion.input(x.shape, x.dtype)
+    fusion.output(eg.sum(values, keepdims=True))
+    fusion.output(eg.scatter_add(eg.zeros(1), fusion.input(picks.shape, picks.dtype), values))
+    oracle = Oracle(fusion, [x, picks], {}, "strict")
+    oracle.judge([x.cumsum()[-1:]] * 2)
+    with pytest.raises(Failure, match="wrong"):
+        oracle.judge([x[100:].cumsum()[-1:]] * 2)
+    wide = np.full(12_000, 1.0319)
+    assert eg.validate(eg.jit(lambda x: eg.cumulative_sum(x)).compile(wide), wide).verdict == "right"

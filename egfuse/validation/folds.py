@@ -41,7 +41,7 @@ def reduce_bound(term: Term, head: Reduce, operands: Sequence[Bounded], sizes: M
             extreme = np.asarray(fold(values, -1, initial=start))
             return Bounded(extreme, either_zero(extreme, worst))
         case "sum" if dtype.is_float:
-            return _sum(values, errors, dtype)
+            return _sum(values, errors, _repeating(operands[0].value, head.axes), dtype)
         case "prod" if dtype.is_float:
             return _product(values, errors, dtype, lambda fold, x: fold.reduce(x, -1))
         case "sum" | "prod" | "max" | "min":
@@ -53,8 +53,11 @@ def reduce_bound(term: Term, head: Reduce, operands: Sequence[Bounded], sizes: M
 def scan_bound(term: Term, head: Scan, x: Bounded, sizes: Mapping[str, int]) -> Bounded:
     axis, dtype = head.axis, term.dtype
     if head.monoid == "sum":
-        value, count = np.cumsum(x.value, axis, x.value.dtype), min(x.value.shape[axis], _SCAN_CHAIN)
-        return _added(value, x.error.cumsum(axis), _size(x.value).cumsum(axis), np.asarray(count), dtype)
+        # NumPy's running sum is one long chain, which in float64 strays further than a kernel's.
+        value = np.cumsum(x.value, axis, np.longdouble if dtype is float64 else x.value.dtype).astype(x.value.dtype)
+        count, repeating = min(x.value.shape[axis], _SCAN_CHAIN), np.expand_dims(_repeating(x.value, [axis]), axis)
+        drift = min(count, 4 * math.sqrt(count)) + repeating * count / 2
+        return _added(value, x.error.cumsum(axis), _size(x.value).cumsum(axis), count, drift, dtype)
     if head.monoid == "prod" and dtype.is_float:
         return _product(x.value, x.error, dtype, lambda fold, array: fold.accumulate(array, axis))
     value, worst = evaluate_term(term, [x.value], sizes), np.maximum.accumulate(x.error, axis)
@@ -73,19 +76,32 @@ def scatter_bound(term: Term, head: Scatter, operands: Sequence[Bounded], sizes:
     error = scatter(base_error, errors) + (np.inf if doubt.any() else 0)
     if not head.add:
         return Bounded(value, np.where(counts > 1, np.inf, error))
-    return _added(value, error, scatter(_size(base), _size(values)), counts, term.dtype)
+    # The values that meet are one chain of additions, and are often equal.
+    return _added(value, error, scatter(_size(base), _size(values)), counts, counts, term.dtype)
 
 
-def _sum(values: Array, errors: Array, dtype: DType) -> Bounded:
+def _repeating(values: Array, axes: Sequence[int]) -> Array:
+    """From 0 to 1, for each row along `axes`: how much it repeats itself, as a broadcast does.
+
+    Equal addends round the same way each time, so their errors pile up where others' cancel.
+    """
+    repeats = [(values == np.roll(values, 1, axis)) & (values != 0) & (values.shape[axis] > 1) for axis in axes]
+    count = max(1, math.prod(values.shape[axis] for axis in axes))
+    return np.asarray(np.maximum.reduce([same.sum(tuple(axes)) / count for same in repeats]) ** 2)
+
+
+def _sum(values: Array, errors: Array, repeating: Array, dtype: DType) -> Bounded:
     """Allows a tree its worst case, and a chain of additions a random walk with steps as large as its partial sums.
 
-    A chain's own worst case is so large that, for a long row, it would excuse any result.
+    A chain's own worst case is so large that, for a long row, it would excuse any result. Only a row that is
+    `repeating` comes near it.
     """
     count, info = values.shape[-1], np.finfo(dtype.numpy)
     finite = np.where(np.isfinite(values), values, 0)
     size = abs(finite).sum(-1)
     partial = np.minimum(size, abs(finite.cumsum(-1)).max(-1, initial=0) + 4 * np.sqrt((finite * finite).sum(-1)))
-    rounding = (2 + count.bit_length() / 2) * size + min(count / 4, 4 * math.sqrt(count)) * partial
+    drift = min(count / 4, 4 * math.sqrt(count)) + repeating * count / 2
+    rounding = (2 + count.bit_length() / 2) * size + drift * partial
     error = errors.sum(-1) + float(info.eps) * rounding + count * float(info.tiny)
     total = np.asarray(values.sum(-1))
     return Bounded(total, rounded(total, np.where(size < float(info.max) / 2, error, np.inf), dtype, 1))
@@ -105,12 +121,12 @@ def _product(values: Array, errors: Array, dtype: DType, over: Callable[[np.ufun
     return Bounded(total, rounded(total, np.where(sure, error, np.inf), dtype, 1))
 
 
-def _added(total: Array, error: Array, size: Array, count: Array, dtype: DType) -> Bounded:
-    """A sum in any order of `count` additions, where `size` is that of the magnitudes."""
+def _added(total: Array, error: Array, size: Array, count: Array | int, drift: Array, dtype: DType) -> Bounded:
+    """A sum of `count` additions, which strays by `drift` ulp of `size`, the sum of the magnitudes."""
     if not dtype.is_float:
         return Bounded(total, error)
     info = np.finfo(dtype.numpy)
-    error = error + np.minimum(count, 4 * np.sqrt(count)) * float(info.eps) * size + count * float(info.tiny)
+    error = error + drift * float(info.eps) * size + count * float(info.tiny)
     return Bounded(total, rounded(total, np.where(size < float(info.max) / 2, error, np.inf), dtype, 1))
 
 
