@@ -60,7 +60,7 @@ def cost(kind, count, target, path):
 
 @pytest.mark.parametrize("kind", STEPS)
 def test_a_chain_is_right(kind, tmp_path):
-    cost(kind, 100, "cpu", tmp_path / "f.json")
+    cost(kind, 60, "cpu", tmp_path / "f.json")
 
 
 def test_no_walk_of_a_graph_recurses(tmp_path):

@@ -289,10 +289,10 @@ def outcomes(outcome_of, seeds, folder):
 @pytest.mark.parametrize(
     ("outcome_of", "seeds"),
     [
-        (outcome_of_fusion, range(200)),
-        (outcome_of_tuning, range(40)),
-        pytest.param(outcome_of_fusion, range(200, 8_000), marks=pytest.mark.slow),
-        pytest.param(outcome_of_tuning, range(40, 1_200), marks=pytest.mark.slow),
+        (outcome_of_fusion, range(120)),
+        (outcome_of_tuning, range(20)),
+        pytest.param(outcome_of_fusion, range(120, 8_000), marks=pytest.mark.slow),
+        pytest.param(outcome_of_tuning, range(20, 1_200), marks=pytest.mark.slow),
     ],
     ids=["fusions", "tuning", "many fusions", "much tuning"],
 )
