@@ -52,11 +52,23 @@ class Boundaries:
                 raise Error(str(refusal)) from None
             except Refusal as refusal:
                 if refusal.culprit is not None and refusal.culprit not in self.stored:
-                    self.stored.add(refusal.culprit)
+                    self._store(refusal.culprit)
                 elif tighter := limits.tighter():
                     self._cut(limits := tighter)
                 else:
                     raise AssertionError(f"a single term was refused: {refusal}") from refusal
+
+    def _store(self, culprit: Term) -> None:
+        """And the culprits under all other seeds, since to search again for each would take quadratic time."""
+        found = {culprit}
+        while not found <= self.stored:
+            self.stored |= found
+            seeds = Seeds.among(self.terms, self.grouper.storage.sinks, self.stored)
+            for seed in (seed for seed, needs in seeds.needs.items() if not any(map(is_partial, needs))):
+                try:
+                    self.grouper.plan((seed,), seeds, {})
+                except Refusal as refusal:
+                    found.add(refusal.culprit or culprit)
 
     def _cut(self, limits: Limits) -> None:
         found = cuts(self.terms, self.stored, limits)
