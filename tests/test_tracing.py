@@ -234,6 +234,11 @@ def test_a_dtype_equals_that_of_another_library():
         assert eg.float32 != other and other != eg.float32
 
 
+def test_a_dtype_does_not_answer_numpys_question_in_other_words():
+    with pytest.raises(AttributeError, match="kind"):
+        eg.jit(lambda x: x * (x.dtype.kind == "f"))(X)
+
+
 def test_len_and_numpys_elementwise_functions():
     def f(x):
         return np.maximum(np.exp(-x), np.float32(0.5) < x) / len(x) + np.power(x, np.ndim(x))

@@ -165,7 +165,7 @@ class _Verifier:
             if operand.lanes != result.lanes and operand.lanes != 1:
                 raise InvalidKernel("an operand has the result's lanes, or is a scalar")
             expected = dtype
-        if dtype.kind not in op.kinds:
+        if dtype.number_kind not in op.kinds:
             raise InvalidKernel(f"{op.name} does not take {dtype}")
         if dtype.itemsize < 4 and dtype.is_narrow and op.name != "where":
             raise InvalidKernel(f"{op.name} does not compute in the narrow float {dtype}")

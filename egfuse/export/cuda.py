@@ -63,7 +63,7 @@ def _call(start: str, arguments: Sequence[str], end: str) -> str:
 
 def _scalar_type(dtype: DType) -> str:
     """C has no narrow floats, so those are given as their bits."""
-    return _TYPES.get(dtype) or f"{'' if dtype.kind == 'int' else 'u'}int{8 * dtype.itemsize}_t"
+    return _TYPES.get(dtype) or f"{'' if dtype.number_kind == 'int' else 'u'}int{8 * dtype.itemsize}_t"
 
 
 class _Printer:

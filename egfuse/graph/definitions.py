@@ -56,7 +56,7 @@ def float_floor_divide(a: Any, b: Any) -> Any:
 
 def integer_floor_divide(a: Any, b: Any) -> Any:
     """Divides magnitudes as unsigned numbers, which cannot trap."""
-    if a.dtype.kind == "int" and b.known is not None and b.known > 0:
+    if a.dtype.number_kind == "int" and b.known is not None and b.known > 0:
         flip = a >> (a.width - 1)
         return (a ^ flip).unsigned_quotient(b) ^ flip
     dividend, divisor = abs(a), b.equal(0).where(1, abs(b))

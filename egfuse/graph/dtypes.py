@@ -18,7 +18,8 @@ class DType:
     """An element type. There is one object for each, so `is` compares them."""
 
     name: str
-    kind: Literal["bool", "int", "uint", "float"]
+    # Not `kind`, which is a letter in NumPy: a traced `x.dtype.kind == "f"` would quietly be false.
+    number_kind: Literal["bool", "int", "uint", "float"]
     itemsize: int
     numpy: np.dtype[Any]
 
@@ -35,16 +36,16 @@ class DType:
 
     @property
     def is_float(self) -> bool:
-        return self.kind == "float"
+        return self.number_kind == "float"
 
     @property
     def is_integer(self) -> bool:
-        return self.kind in ("int", "uint")
+        return self.number_kind in ("int", "uint")
 
     @property
     def is_narrow(self) -> bool:
         """A float type that is only stored: its arithmetic is done in float32."""
-        return self.kind == "float" and self.itemsize < 4
+        return self.number_kind == "float" and self.itemsize < 4
 
     @property
     def computed(self) -> "DType":

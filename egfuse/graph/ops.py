@@ -26,7 +26,7 @@ Column: TypeAlias = T | Mapping[str, T] | None  # one entry for all dtypes, or e
 
 
 def entry(column: Column[T], dtype: DType) -> T | None:
-    return column.get(dtype.name, column.get(dtype.kind)) if isinstance(column, Mapping) else column
+    return column.get(dtype.name, column.get(dtype.number_kind)) if isinstance(column, Mapping) else column
 
 
 @dataclass(frozen=True, eq=False)

@@ -203,7 +203,7 @@ def infer(head: Head, operands: Sequence[Type]) -> Type:
             op = OPS[name]
             require(len(operands) == op.arity and len(set(shapes)) == 1, f"{op.arity} operands of one shape")
             require(name != "where" or dtypes.pop(0) is bool_, "a bool condition")
-            require(len(set(dtypes)) == 1 and dtypes[0].kind in op.kinds, f"one {' or '.join(op.kinds)} dtype")
+            require(len(set(dtypes)) == 1 and dtypes[0].number_kind in op.kinds, f"one {' or '.join(op.kinds)} dtype")
             return Type(shapes[0], (bool_ if op.predicate else dtypes[0],))
         case Cast(dtype=dtype):
             require(len(operands) == 1, "one operand")

@@ -43,7 +43,7 @@ def kind_of(value: Any) -> Kind:
 def widest(dtype: DType) -> Range:
     if dtype.is_float:
         return ANYTHING
-    return FINITE - ({"-0"} if dtype.kind == "int" else {"-0", "negative"})
+    return FINITE - ({"-0"} if dtype.number_kind == "int" else {"-0", "negative"})
 
 
 def _ends(kind: Kind, dtype: DType) -> list[float]:

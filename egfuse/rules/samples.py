@@ -157,7 +157,7 @@ class _Inventor:
     def _pointwise(self, node: Node, shape: Shape | None, dtype: DType) -> None:
         if self._is_open(node):
             arity, casts = len(node.operands), [Cast(self.chance.choice([dtype, self.sampler.dtype()]))]
-            ops = [Pointwise(op.name) for op in PUBLIC_OPS if op.arity == arity and dtype.kind in op.kinds]
+            ops = [Pointwise(op.name) for op in PUBLIC_OPS if op.arity == arity and dtype.number_kind in op.kinds]
             is_cast = node.head.kind is Cast or (arity == 1 and self.chance.random() < 0.2)
             bind(node.head, self.chance.choice(casts if is_cast else ops), self.bindings)
         head = node.head.evaluate(self.bindings) if node.head.kind is Pointwise else None

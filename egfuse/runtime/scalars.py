@@ -10,7 +10,7 @@ import numpy as np
 from egfuse.graph.dtypes import DTYPES, DType, float32, float64
 from egfuse.graph.errors import Error
 
-_NUMPY_KINDS = {dtype.numpy.type: dtype.kind for dtype in DTYPES.values()}
+_NUMPY_KINDS = {dtype.numpy.type: dtype.number_kind for dtype in DTYPES.values()}
 _KINDS: tuple[tuple[Any, str], ...] = (
     (bool | np.bool_, "bool"),
     (int | np.integer, "int"),
@@ -22,13 +22,13 @@ _ACCEPTED = {"bool": ("bool",), "int": ("bool", "int"), "uint": ("bool", "int"),
 def accepts(dtype: DType, value: object) -> bool:
     """Whether numbers of the type of `value` may be given for a scalar of `dtype`."""
     kind = next((kind for types, kind in _KINDS if isinstance(value, types)), _NUMPY_KINDS.get(type(value)))
-    return kind in _ACCEPTED[dtype.kind]
+    return kind in _ACCEPTED[dtype.number_kind]
 
 
 @cache
 def packer(dtype: DType) -> Callable[[Any], bytes]:
     """Gives the little-endian bytes of a number as a `dtype`."""
-    size, signed = dtype.itemsize, dtype.kind == "int"
+    size, signed = dtype.itemsize, dtype.number_kind == "int"
     pack = struct.Struct("<d" if dtype is float64 else "<f").pack
 
     def integer(value: Any) -> bytes:

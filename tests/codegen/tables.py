@@ -137,13 +137,13 @@ def op_case(row, dtype, accuracy, gpu, second=None):
 
 
 def op_table(dtype, accuracy, gpu, lanes):
-    rows = [row for row in PUBLIC_OPS if dtype.kind in row.kinds]
+    rows = [row for row in PUBLIC_OPS if dtype.number_kind in row.kinds]
     if accuracy != "exact":
         rows = [row for row in rows if formula(row.name, dtype, accuracy, gpu)]
     cases = [op_case(row, dtype, accuracy, gpu) for row in rows]
     if dtype.is_integer:
         names = ["floor_divide", "remainder", "pow", "bitwise_left_shift", "bitwise_right_shift"]
-        seconds = [0, 5, 64] + [-1] * (dtype.kind == "int")
+        seconds = [0, 5, 64] + [-1] * (dtype.number_kind == "int")
         cases += [op_case(OPS[name], dtype, accuracy, gpu, second) for name in names for second in seconds]
     if dtype is float32:
         cases += [op_case(OPS["divide"], dtype, accuracy, gpu, second) for second in (3.0, -0.0, 1e-40, 3e38, math.inf)]

@@ -80,7 +80,7 @@ def test_a_shared_divisor_costs_two_products_a_lane():
 
 def test_every_row_reaches_every_target():
     for row in OPS.values():
-        for dtype in (dtype for dtype in COMPUTED if dtype.kind in row.kinds):
+        for dtype in (dtype for dtype in COMPUTED if dtype.number_kind in row.kinds):
             spelled = entry(row.cuda, dtype) and entry(row.llvm, dtype)
             assert spelled or entry(row.define, dtype) or row.library or (row.internal and row.ptx), (row.name, dtype)
 

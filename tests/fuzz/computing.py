@@ -15,7 +15,7 @@ _LONGEST_PRODUCT = 32
 
 def elementwise(draft, x):
     op = draft.rng.choice(_COMMON_OPS if draft.chance(0.5) else _OPS)
-    dtypes = [dtype for dtype in DTYPES.values() if dtype.kind in op.kinds]
+    dtypes = [dtype for dtype in DTYPES.values() if dtype.number_kind in op.kinds]
     if x.dtype not in dtypes and ("float" not in op.kinds or x.dtype is eg.bool):
         x = eg.astype(x, draft.rng.choice(dtypes))
     operands = [x, *(draft.partner(x) for _ in range(op.arity - 1))]

@@ -47,7 +47,7 @@ BEYOND_NUMPY = {
     ids=lambda op: op.name,
 )
 def test_every_row_of_the_table_is_a_function(op):
-    for dtype in (dtype for dtype in (eg.float32, eg.int32, eg.uint8) if dtype.kind in op.kinds):
+    for dtype in (dtype for dtype in (eg.float32, eg.int32, eg.uint8) if dtype.number_kind in op.kinds):
         arrays = [convert(X * 3, dtype), convert(abs(X[0, :, :1]) * 3, dtype)][: op.arity]
         with np.errstate(all="ignore"):
             expected = (BEYOND_NUMPY.get(op.name) or getattr(np, op.name, op.numpy))(*arrays)

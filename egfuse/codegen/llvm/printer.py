@@ -127,11 +127,11 @@ class Printer(ABC):
         if source.is_float and target.is_float:
             opcode = "fpext" if wider else "fptrunc"
         elif source.is_float:
-            opcode = "fptosi" if target.kind == "int" else "fptoui"
+            opcode = "fptosi" if target.number_kind == "int" else "fptoui"
         elif target.is_float:
-            opcode = "sitofp" if source.kind == "int" else "uitofp"
+            opcode = "sitofp" if source.number_kind == "int" else "uitofp"
         else:
-            opcode = "trunc" if not wider else "sext" if source.kind == "int" else "zext"
+            opcode = "trunc" if not wider else "sext" if source.number_kind == "int" else "zext"
         return self.emit(f"{opcode} {before} {value} to {after}")
 
     def _let(self, statement: ir.Let) -> None:
@@ -184,7 +184,7 @@ class Printer(ABC):
     @contextmanager
     def loop(self, counter: ir.Value, first: str, end: str, body: Sequence[ir.Statement]) -> Iterator[None]:
         """Tests at the bottom, behind a guard: the form that back ends want, and that no pass is run to make."""
-        type_, less = type_of(counter.dtype), f"icmp {'slt' if counter.dtype.kind == 'int' else 'ult'}"
+        type_, less = type_of(counter.dtype), f"icmp {'slt' if counter.dtype.number_kind == 'int' else 'ult'}"
         with self.branch(self.emit(f"{less} {type_} {first}, {end}"), body):
             earlier, origin = {counter: [first], **self._assigned(body)}, self.label
             head, done = self.fresh("loop"), self.fresh("done")
@@ -194,7 +194,7 @@ class Printer(ABC):
             names = {v: [f"%{self.fresh(v.name)}" for _ in parts] for v, parts in earlier.items()}
             self.values.update(names)
             yield
-            wrap = "nsw" if counter.dtype.kind == "int" else "nuw"
+            wrap = "nsw" if counter.dtype.number_kind == "int" else "nuw"
             following = self.emit(f"add {wrap} {type_} {names[counter][0]}, 1")
             self.values[counter] = [following]
             again = self.emit(f"{less} {type_} {following}, {end}")

@@ -25,7 +25,7 @@ def cast(x: Expression, dtype: DType, native: Collection[DType]) -> Expression:
         return cast(_widen(x, native), dtype, native)
     if dtype.is_narrow:
         return _narrow(x.astype(float32), dtype, native)
-    if dtype.kind == "bool":
+    if dtype.number_kind == "bool":
         return x.not_equal(0)
     if x.dtype.is_float and dtype.is_integer:
         return _saturate(x, dtype)

@@ -214,5 +214,5 @@ def _bits(value: Any, dtype: DType) -> int:
 
 def _require_state(head: Reduce, dtypes: tuple[DType, ...]) -> None:
     kinds = OPS[MONOIDS[head.monoid].stages[0].op].kinds
-    if dtypes[0].kind not in kinds or any(positions is not int64 for positions in dtypes[1:]) or not head.axes:
+    if dtypes[0].number_kind not in kinds or any(positions is not int64 for positions in dtypes[1:]) or not head.axes:
         raise Error(f"{head.monoid} cannot reduce {'/'.join(map(str, dtypes))} over the axes {list(head.axes)}")

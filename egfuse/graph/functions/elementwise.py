@@ -36,7 +36,7 @@ def _apply(call: Call, op: Op, arguments: Sequence[Any]) -> Term:
         op = OPS[_ON_BOOL.get(op.name, op.name)]
     elif op.predicate and dtype.is_integer and not all(_holds(dtype, operand) for operand in operands):
         dtype = int64
-    if dtype.kind not in op.kinds:
+    if dtype.number_kind not in op.kinds:
         raise Error(f"the operands must be {' or '.join(op.kinds)}, not {dtype}")
     terms = [conform(call, operand, shape, dtype) for operand in operands]
     return _narrow_nextafter(call, *terms) if op.name == "nextafter" and dtype.is_narrow else pointwise(op.name, *terms)

@@ -208,7 +208,10 @@ def _where(b: Builder, condition: Operand, x: Operand, y: Operand) -> Operand:
 @op("lerp")
 def _interpolate(b: Builder, x: Operand, y: Operand, weight: Operand) -> Operand:
     dtype = _arithmetic([x, y, weight])
-    ends = [end.dtype if isinstance(end, Quantity) and end.dtype.kind == dtype.kind else dtype for end in (x, y)]
+    ends = [
+        end.dtype if isinstance(end, Quantity) and end.dtype.number_kind == dtype.number_kind else dtype
+        for end in (x, y)
+    ]
     dtype = ends[0] if ends[0] is ends[1] else promote(*ends).computed  # a scalar end is not cast first
     return apply(b, "lerp", _widened(_lerp), dtype, x, y, weight)
 
@@ -216,7 +219,7 @@ def _interpolate(b: Builder, x: Operand, y: Operand, weight: Operand) -> Operand
 @op("addcmul")
 def _addcmul(b: Builder, x: Operand, y: Operand, z: Operand, alpha: Quantity) -> Operand:
     dtype = _arithmetic([x, y, z])
-    if dtype.kind == alpha.dtype.kind and all(isinstance(each, Quantity) for each in (x, y, z)):
+    if dtype.number_kind == alpha.dtype.number_kind and all(isinstance(each, Quantity) for each in (x, y, z)):
         dtype = _arithmetic([x, y, z, alpha])
     return apply(b, "addcmul", lambda x, y, z, alpha: x + y * (z * alpha), dtype, x, y, z, alpha)
 

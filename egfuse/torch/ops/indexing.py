@@ -35,7 +35,7 @@ def _gather(out: Result, x: Tensor, dim: int, picks: Tensor, sparse_grad: bool =
 @row("index.Tensor _unsafe_index.Tensor")
 def _index(out: Result, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     given = {axis: picks for axis, picks in enumerate(indices) if picks is not None}
-    if any(picks.dtype.kind != "int" for picks in given.values()):
+    if any(picks.dtype.number_kind != "int" for picks in given.values()):
         raise Error("a mask selects a number of elements that depends on its values")
     axes = list(given)
     if len(axes) == 1:

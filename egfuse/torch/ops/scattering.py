@@ -71,7 +71,7 @@ def _index_put(
 ) -> Tensor:
     given = {axis: picks for axis, picks in enumerate(indices) if picks is not None}
     axes, values = list(given), convert(values, x.dtype)
-    if any(picks.dtype.kind != "int" for picks in given.values()):
+    if any(picks.dtype.number_kind != "int" for picks in given.values()):
         if len(axes) > 1 or values.ndim or given[axes[0]].dtype is not eg.bool:
             raise Error("a mask selects a number of elements that depends on its values")
         mask = given[axes[0]]
