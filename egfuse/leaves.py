@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from egfuse.graph.dtypes import DTYPES, DType, float64, int64
+from egfuse.graph.dtypes import DTYPES, DType, float64, int64, is_dtype
+from egfuse.graph.errors import Error
 from egfuse.runtime.arguments import Operand
 from egfuse.runtime.arrays import DLPACK, library_of
 
 # A mutable object could change behind a compiled program's back.
-STATIC = (int, str, bytes, type, enum.Enum, DType, np.dtype, types.NoneType, types.EllipsisType, types.FunctionType)
+_STATIC = (int, str, bytes, type, enum.Enum, types.NoneType, types.EllipsisType, types.FunctionType, np.ufunc)
 _NUMPY_SCALARS = {dtype.numpy.type: dtype for dtype in DTYPES.values()}
 
 
@@ -46,12 +47,16 @@ def key_of(value: Any) -> Hashable:
     if kind is float:
         return kind
     if (library := library_of(kind)) is None:
-        return kind, value if isinstance(value, STATIC) else None
+        return kind, value if is_static(value) else None
     return Operand("an argument", value).signature if library is DLPACK else (kind, value.dtype, value.shape)
 
 
 def is_number(value: Any) -> bool:
     return (isinstance(value, float) and not isinstance(value, enum.Enum)) or type(value) in _NUMPY_SCALARS
+
+
+def is_static(value: Any) -> bool:
+    return isinstance(value, _STATIC) or is_dtype(value)
 
 
 def static(value: Any) -> Static:
@@ -62,8 +67,13 @@ def static(value: Any) -> Static:
 def leaf_of(name: str, value: Any) -> Leaf:
     if is_number(value):
         return Scalar(float64 if isinstance(value, float) else _NUMPY_SCALARS[type(value)], type(value))
-    if isinstance(value, STATIC):
+    if is_static(value):
         return static(value)
+    if library_of(type(value)) is None:
+        raise Error(
+            f"argument {name!r} is of type {type(value).__name__}: jit takes arrays, numbers, strings, None, dtypes, "
+            "enums and plain functions, also in plain tuples, lists and dicts"
+        )
     found = Operand(f"argument {name!r}", value).describe()
     return Array(found.dtype, found.shape, type(value), found.strides)
 

@@ -19,12 +19,12 @@ from egfuse.graph.tensor import StandIn, Tensor
 from egfuse.graph.terms import full
 from egfuse.instances import is_instance
 from egfuse.leaves import (
-    STATIC,
     Array,
     Leaf,
     Scalar,
     Static,
     is_number,
+    is_static,
     key_of,
     kind_of,
     leaf_of,
@@ -227,7 +227,7 @@ class Jitted:
         for result in returned:
             if isinstance(result, Tensor):
                 fusion.output(result)
-            elif not isinstance(result, (*STATIC, float, np.generic, Expr)):
+            elif not (is_static(result) or isinstance(result, float | np.generic | Expr)):
                 raise Error(f"{self._name} returns a {type(result).__name__}, which is no tensor or plain value")
         inputs = tuple(position for position, leaf in enumerate(leaves) if not isinstance(leaf, Static))
         return _Trace(Program(Pipeline(fusion.copy(), self._options)), inputs, returned_structure, tuple(returned))

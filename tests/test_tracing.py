@@ -1,3 +1,4 @@
+import copy
 import enum
 import functools
 import math
@@ -234,6 +235,17 @@ def test_a_dtype_equals_that_of_another_library():
         assert eg.float32 != other and other != eg.float32
 
 
+def test_dtypes_pass_between_libraries():
+    cast = eg.jit(lambda x, dtype, function: eg.astype(function(x), dtype))
+    for given, expected in [(torch.float16, np.float16), (torch.int32, np.int32), (copy.deepcopy(eg.int32), np.int32)]:
+        np.testing.assert_array_equal(cast(X, given, np.negative), (-X).astype(expected), strict=True)
+
+    def f(x):
+        return x * np.finfo(x.dtype).eps * np.issubdtype(x.dtype, np.floating)
+
+    np.testing.assert_array_equal(eg.jit(f)(X), f(X))
+
+
 def test_a_dtype_does_not_answer_numpys_question_in_other_words():
     with pytest.raises(AttributeError, match="kind"):
         eg.jit(lambda x: x * (x.dtype.kind == "f"))(X)
@@ -334,7 +346,7 @@ def test_out():
         (lambda x, a: x if eg.sum(x) > a else -x, (X, 1.0), "has no value"),
         (lambda x, y: x + y, (X,), "missing a required argument: 'y'"),
         (lambda x, y: x + y, (X, X.T), "do not broadcast"),
-        (lambda x, y: x, (X, {1, 2}), "'y'.*set"),
+        (lambda x, y: x, (X, {1, 2}), "'y'.*set: jit takes"),
         (lambda x: x.sum(), (X,), r"no \.sum, at test_tracing.py:\d+: write egfuse.sum"),
         (lambda x: x.unsqueeze(0), (X,), "write egfuse.expand_dims"),
         (lambda x: np.concatenate([x, x]), (X,), "write egfuse.concat"),

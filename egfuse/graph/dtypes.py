@@ -30,9 +30,18 @@ class DType:
         """Equal to its counterpart in another library too, or `if x.dtype == np.float16` would quietly be false."""
         if isinstance(other, DType):
             return self is other
-        return _name_of(other).removeprefix("torch.") == self.name
+        return _name_of(other) == self.name
 
     __hash__ = object.__hash__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy would not equal its original."""
+        return as_dtype, (self.name,)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """NumPy looks for this, as in `np.finfo(x.dtype)`."""
+        return self.numpy
 
     @property
     def is_float(self) -> bool:
@@ -96,14 +105,19 @@ def numpy_name(dtype: np.dtype[Any]) -> str:
     return dtype.name
 
 
+def is_dtype(value: object) -> bool:
+    """One of egfuse, NumPy or PyTorch, which need not be installed."""
+    return isinstance(value, DType | np.dtype) or type(value).__name__ == "dtype"
+
+
 def _name_of(dtype: object) -> str:
-    if not isinstance(dtype, type | np.dtype | str) and type(dtype).__name__ != "dtype":
-        return ""
-    return np.dtype(dtype).name if isinstance(dtype, type) else str(dtype)
+    if isinstance(dtype, type):
+        return np.dtype(dtype).name
+    return str(dtype).removeprefix("torch.") if isinstance(dtype, str) or is_dtype(dtype) else ""
 
 
 def as_dtype(dtype: Any) -> DType:
-    """The type that a `DType`, its name, or its NumPy counterpart stands for."""
+    """The type that a `DType`, its name, or its counterpart in NumPy or PyTorch stands for."""
     if isinstance(dtype, DType):
         return dtype
     if (name := _name_of(dtype)) not in DTYPES:
