@@ -350,7 +350,11 @@ def test_out():
         (lambda x: x.sum(), (X,), r"no \.sum, at test_tracing.py:\d+: write egfuse.sum"),
         (lambda x: x.unsqueeze(0), (X,), "write egfuse.expand_dims"),
         (lambda x: np.concatenate([x, x]), (X,), "write egfuse.concat"),
-        (lambda x: np.add.reduce(x), (X,), "add.reduce cannot take"),
+        (lambda x: np.add.reduce(x), (X,), "add.reduce cannot take.*build it from"),
+        (lambda x: eg.where(x[:, :2] == [0, 1], 1, 0), (X,), "not list"),
+        (lambda x: x * (x != 1j), (X,), "not complex"),
+        (lambda x: eg.sum(x, dim=1), (X,), r"test_tracing.py:\d+: .*'dim'; it takes \(x, /, axis=None, "),
+        (lambda x: eg.reshape(x, 10, 60), (X,), r"too many positional arguments; it takes \(x, "),
         (lambda x: np.exp(x, out=X), (X,), "exp with keywords"),
         (lambda x: X * x, (X,), "must come in as an argument"),
         (lambda x: torch.exp(x), (X,), "write egfuse.exp.*torch.compile"),
@@ -362,6 +366,13 @@ def test_out():
 def test_errors(function, arguments, cause):
     with pytest.raises(eg.Error, match=cause):
         eg.jit(function)(*arguments)
+
+
+def test_the_reference_of_a_jitted_function_is_that_of_its_trace():
+    f = eg.jit(lambda x: -x)
+    with pytest.raises(eg.Error, match=r"takes a Fusion.*\.trace"):
+        eg.reference(f, X)
+    np.testing.assert_array_equal(eg.reference(f.trace(X), X), -X)
 
 
 def test_an_augmented_assignment_warns_only_where_python_would_have_changed_the_argument():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import warnings
 from collections.abc import Callable, Iterator
+from numbers import Number
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -35,8 +36,7 @@ def _unary(name: str) -> Callable[[Tensor], Tensor]:
 
 def _binary(name: str, reflected: bool = False) -> Callable[[Tensor, Any], Tensor]:
     def method(self: Tensor, other: Any) -> Any:
-        # An array goes on to be refused: left to Python, `tensor == array` would quietly be False.
-        if not isinstance(other, Tensor | int | float | Expr | np.generic) and not hasattr(type(other), "__dlpack__"):
+        if not _is_numeric(other):
             return NotImplemented
         if name == "add" and _is_truth_value(self) and _is_truth_value(other):
             raise Error(
@@ -45,6 +45,12 @@ def _binary(name: str, reflected: bool = False) -> Callable[[Tensor, Any], Tenso
         return _call(name, other, self) if reflected else _call(name, self, other)
 
     return method
+
+
+def _is_numeric(value: object) -> bool:
+    """Some of these go on to be refused: left to Python, `tensor == [1, 2]` would quietly be False."""
+    kinds = Tensor | Number | Expr | np.generic | list | tuple | range
+    return isinstance(value, kinds) or hasattr(type(value), "__dlpack__")
 
 
 def _is_truth_value(operand: Any) -> bool:
@@ -139,7 +145,9 @@ class Tensor:
         operands = [value[()] if isinstance(value, np.ndarray) and not value.ndim else value for value in inputs]
         if (name := own_name(ufunc.__name__)) is None or method != "__call__" or keywords:
             called = ufunc.__name__ + f".{method}" * (method != "__call__") + " with keywords" * bool(keywords)
-            raise Error(f"NumPy's {called} cannot take the tensor {self}, {advice(name or '')}")
+            raise Error(
+                f"NumPy's {called} cannot take the tensor {self}, {advice(called if method != '__call__' else name or '')}"
+            )
         return _call(name, *operands)
 
     def __array_function__(self, function: Callable[..., Any], types: Any, args: Any, kwargs: Any) -> Any:

@@ -91,12 +91,24 @@ def public(function: Callable[Concatenate[Call, Parameters], Term]) -> Callable[
             return call.finish(function(call, *args, **kwargs))
         except Error as error:
             raise Error(f"{call}: {error}") from None
+        except TypeError:
+            _require_fit(call, visible, args, kwargs)
+            raise
 
     signature = inspect.signature(function)
     visible = signature.replace(parameters=[*signature.parameters.values()][1:], return_annotation=Tensor)
     wrapper.__dict__["__signature__"] = visible
     FUNCTIONS[name] = wrapper
     return wrapper
+
+
+def _require_fit(call: Call, signature: inspect.Signature, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """Python's own message would count the hidden first parameter, and not say what `dim=` is called here."""
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        bare = [parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()]
+        raise Error(f"{call}: {error}; it takes {inspect.Signature(bare)}") from None
 
 
 def _flattened(arguments: Sequence[Any]) -> Iterator[Any]:
