@@ -1,7 +1,8 @@
 """What a Python function reads besides its arguments, so that `jit` can tell when a trace of it is out of date.
 
 They are found in its bytecode: globals and closure variables, their attributes and their items at constant keys, and
-the same for the user's functions among those. Nothing is looked for inside libraries.
+the same for the user's functions among those. Where a small dict, list or tuple is used in any other way, all its items
+count. Nothing is looked for inside libraries.
 """
 
 import dis
@@ -13,6 +14,9 @@ from functools import lru_cache, partial
 from operator import getitem
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
+
+_CONTAINERS = (dict, list, tuple)  # a subclass may compute its items
+_MOST_ITEMS = 64  # of one; each is looked at in every call
 
 
 class Read(NamedTuple):
@@ -66,10 +70,12 @@ class Surroundings:
 
     def _visit(self, value: Any) -> None:
         match value:
+            case _ if type(value) in _CONTAINERS:
+                self._watch_items(value)
             case MethodType(__func__=FunctionType() as function):
                 self._scan(function, dict.fromkeys(function.__code__.co_varnames[:1], value.__self__))
             case partial():
-                self._waiting.append(value.func)
+                self._waiting += [value.func, *filter(callable, (*value.args, *value.keywords.values()))]
             case _ if (inner := inspect.getattr_static(value, "__wrapped__", None)) is not None:
                 self._waiting.append(inner)
             case _ if isinstance(call := inspect.getattr_static(type(value), "__call__", None), FunctionType):
@@ -90,13 +96,22 @@ class Surroundings:
             elif name in bound:
                 self._follow(bound[name], steps)
 
+    def _watch_items(self, container: Any) -> None:
+        if len(container) > _MOST_ITEMS:
+            return
+        # Python has one object for each int this small, so `is` compares lengths too.
+        self._reads[id(container), len] = Read(partial(len, container), len(container))
+        for key in list(container) if isinstance(container, dict) else range(len(container)):
+            self._follow(container, [_Step(getitem, key)])
+
     def _follow(self, holder: Any, steps: list[_Step]) -> None:
+        start = holder
         with suppress(AttributeError, LookupError, TypeError, ValueError):  # it is not there, or not yet
             for get, key in steps:
                 if not _is_stored(holder, _Step(get, key)):
-                    if get is getattr and isinstance(method := inspect.getattr_static(holder, key), FunctionType):
-                        self._waiting.append(MethodType(method, holder))
-                    return
+                    if get is getattr:
+                        self._follow_method(holder, inspect.getattr_static(holder, key))
+                    break
                 value = get(holder, key)
                 if isinstance(value, ModuleType) and self._is_library(vars(value)):
                     return
@@ -104,6 +119,19 @@ class Surroundings:
                 if callable(value):
                     self._waiting.append(value)
                 holder = value
+        if holder is not start and type(holder) in _CONTAINERS:
+            self._waiting.append(holder)
+
+    def _follow_method(self, holder: Any, found: object) -> None:
+        match found:
+            case FunctionType():
+                self._waiting.append(MethodType(found, holder))
+            case classmethod():
+                self._waiting.append(MethodType(found.__func__, holder if isinstance(holder, type) else type(holder)))
+            case staticmethod():
+                self._waiting.append(found.__func__)
+            case _ if callable(found):  # such as a jitted function that is an attribute of a class
+                self._waiting.append(found)
 
     def _is_library(self, variables: Mapping[str, Any]) -> bool:
         """`variables` are a module's."""
@@ -119,7 +147,7 @@ def _package(module: object) -> str:
 def _is_stored(holder: object, step: _Step) -> bool:
     """Whether taking `step` only finds a value, and runs none of the user's code to make one."""
     if step.get is getitem:
-        return type(holder) in (dict, list, tuple)
+        return type(holder) in _CONTAINERS
     if step.key == "cell_contents":
         return True
     found = inspect.getattr_static(holder, step.key)

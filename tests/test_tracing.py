@@ -161,10 +161,19 @@ class Layer:
     def shifted(self, x):
         return x + self.bias
 
+    @staticmethod
+    def louder(x):
+        return amplified(x)
+
+    @classmethod
+    def biased(cls, x):
+        return x + cls.bias
+
 
 def test_what_is_read_from_outside_may_be_assigned_to(monkeypatch):
     scale, layer, inner = 2.0, Layer(), eg.jit(amplified)
     config = types.SimpleNamespace(steps=[1], named={"eps": 1})
+    layers = (layer,)
     functions = [
         lambda x: x * scale,
         lambda x: {"y": sum(x * scale for _ in range(2))},
@@ -174,6 +183,11 @@ def test_what_is_read_from_outside_may_be_assigned_to(monkeypatch):
         amplified,
         functools.partial(amplified),
         layer.shifted,
+        lambda x: x + config.named.get("eps") + config.named.get("late", 0),
+        lambda x: x + sum(config.steps),
+        lambda x: sum(each(x) for each in layers),
+        lambda x: layer.louder(x),
+        lambda x: Layer.biased(x),
     ]
     jitted = [eg.jit(function) for function in functions]
     for number in (3, 4):
@@ -182,6 +196,11 @@ def test_what_is_read_from_outside_may_be_assigned_to(monkeypatch):
                 np.testing.assert_equal(f(X), function(X))
         scale = config.steps[0] = config.named["eps"] = layer.bias = number
         monkeypatch.setitem(globals(), "GAIN", number)
+        monkeypatch.setattr(Layer, "bias", number)
+    config.named["late"] = 5
+    config.steps.append(5)
+    for f, function in zip(jitted, functions, strict=True):
+        np.testing.assert_equal(f(X), function(X))
     np.testing.assert_array_equal(inner(X), X * 4)
     np.testing.assert_array_equal(jitted[0].compile(X)(X), X * 4)
 
