@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, overload
@@ -112,6 +113,21 @@ class Jitted:
         outputs = iter((results,) if len(trace.program.fusion.results) == 1 else results)
         returned = (next(outputs) if isinstance(leaf, Tensor) else leaf for leaf in trace.returned)
         return nesting.unflatten(trace.structure, returned)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Jitted:
+        """It would not be given `self`, and each argument would take the place of the one before."""
+        if instance is not None and inspect.isfunction(self._function):
+            raise Error(
+                f"jit cannot decorate the method {self._name}: write self.{self._name} = jit(self.{self._name}) in "
+                "__init__, or put @staticmethod above it"
+            )
+        return self
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """By name where it has taken its function's, as Python pickles a function. No program goes with it."""
+        module, name = sys.modules.get(self.__module__), getattr(self, "__qualname__", "")
+        found = functools.reduce(lambda holder, part: getattr(holder, part, None), name.split("."), module)
+        return name if found is self else (Jitted, (self._function, self._given_options))
 
     def compile(self, /, *args: Any, **kwargs: Any) -> Program:
         """The program for such a call. It takes the call's arrays and scalars, in order and not nested."""

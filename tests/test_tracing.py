@@ -3,6 +3,7 @@ import enum
 import functools
 import math
 import numbers
+import pickle
 import types
 from collections import namedtuple
 
@@ -345,6 +346,39 @@ def test_a_jitted_function_fuses_into_another():
     program = eg.jit(lambda x: square(x) + 1).compile(X)
     assert len(program.kernels) == 1
     np.testing.assert_array_equal(program(X), X * X + 1)
+
+
+class Scaler:
+    def __init__(self):
+        self.gain, self.scaled = 2, eg.jit(self.scaled)
+
+    def scaled(self, x):
+        return x * self.gain
+
+    @eg.jit
+    def decorated(self, x, gain=2):
+        return x * gain
+
+    @staticmethod
+    @eg.jit
+    def negated(x):
+        return -x
+
+
+def test_a_decorated_method_is_refused():
+    with pytest.raises(eg.Error, match=r"self\.decorated = jit\(self\.decorated\)"):
+        Scaler().decorated(X, 3)
+    np.testing.assert_array_equal(Scaler().negated(X), -X)
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
+def test_a_jitted_function_can_be_copied_and_sent_to_another_process(copied):
+    assert copied(Scaler.negated) is Scaler.negated
+    first = Scaler()
+    first.scaled(X)
+    second = copied(first)
+    second.gain = 3
+    np.testing.assert_equal((first.scaled(X), second.scaled(X)), (X * 2, X * 3))
 
 
 def test_out():
