@@ -69,13 +69,14 @@ def leaf_of(name: str, value: Any) -> Leaf:
         return Scalar(float64 if isinstance(value, float) else _NUMPY_SCALARS[type(value)], type(value))
     if is_static(value):
         return static(value)
-    if library_of(type(value)) is None:
+    kind: type = type(value)
+    if library_of(kind) is None:
         raise Error(
-            f"argument {name!r} is of type {type(value).__name__}: jit takes arrays, numbers, strings, None, dtypes, "
+            f"argument {name!r} is of type {kind.__name__}: jit takes arrays, numbers, strings, None, dtypes, "
             "enums and plain functions, also in plain tuples, lists and dicts"
         )
     found = Operand(f"argument {name!r}", value).describe()
-    return Array(found.dtype, found.shape, type(value), found.strides)
+    return Array(found.dtype, found.shape, kind, found.strides)
 
 
 def numbers_of(leaf: Leaf) -> tuple[int | str, ...]:

@@ -55,6 +55,7 @@ class Surroundings:
         self.asks_types = False  # `type` is called somewhere, which no tensor can answer as a number does
         self._package = _package(getattr(function, "__module__", ""))
         self._reads: dict[tuple[int, object], Read] = {}
+        self._contents: list[list[Read]] = []  # of each container whose items all count
         self._waiting: list[Any] = [function, *(value for value in arguments if isinstance(value, FunctionType))]
         seen: dict[object, object] = {}
         while self._waiting:
@@ -66,7 +67,8 @@ class Surroundings:
 
     def unchanged(self) -> tuple[Read, ...]:
         """After a trace, it leaves out what the function itself changes, such as a count of its calls."""
-        return tuple(read for read in self._reads.values() if not has_changed([read]))
+        groups = [*([read] for read in self._reads.values()), *self._contents]
+        return tuple(read for group in groups if not has_changed(group) for read in group)
 
     def _visit(self, value: Any) -> None:
         match value:
@@ -99,10 +101,11 @@ class Surroundings:
     def _watch_items(self, container: Any) -> None:
         if len(container) > _MOST_ITEMS:
             return
-        # Python has one object for each int this small, so `is` compares lengths too.
-        self._reads[id(container), len] = Read(partial(len, container), len(container))
-        for key in list(container) if isinstance(container, dict) else range(len(container)):
-            self._follow(container, [_Step(getitem, key)])
+        items = list(container.items() if isinstance(container, dict) else enumerate(container))
+        self._waiting += [item for _, item in items if callable(item) or type(item) in _CONTAINERS]
+        if not isinstance(container, tuple):
+            length = Read(partial(len, container), len(items))  # Python has one object for each int this small
+            self._contents.append([length, *(Read(partial(getitem, container, key), item) for key, item in items)])
 
     def _follow(self, holder: Any, steps: list[_Step]) -> None:
         start = holder

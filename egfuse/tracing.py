@@ -125,8 +125,10 @@ class Jitted:
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         """By name where it has taken its function's, as Python pickles a function. No program goes with it."""
-        module, name = sys.modules.get(self.__module__), getattr(self, "__qualname__", "")
-        found = functools.reduce(lambda holder, part: getattr(holder, part, None), name.split("."), module)
+        name: str = getattr(self, "__qualname__", "")
+        found: object = sys.modules.get(self.__module__)
+        for part in name.split("."):
+            found = getattr(found, part, None)
         return name if found is self else (Jitted, (self._function, self._given_options))
 
     def compile(self, /, *args: Any, **kwargs: Any) -> Program:

@@ -220,6 +220,19 @@ def test_a_function_that_counts_its_own_traces_is_not_traced_again_for_that():
     assert traces == 2
 
 
+def test_functions_that_count_their_traces_in_one_dict_do_not_outdate_each_other():
+    traces = {"f": 0, "g": 0}
+
+    def counted(x, name):
+        traces[name] += 1
+        return -x
+
+    f, g = eg.jit(counted), eg.jit(counted)
+    for _ in range(3):
+        f(X, "f"), g(X, "g")
+    assert traces == {"f": 1, "g": 1}
+
+
 Rate = enum.Enum("Rate", {"low": 1.0, "high": 2.0}, type=float)
 
 

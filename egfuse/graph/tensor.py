@@ -49,7 +49,7 @@ def _binary(name: str, reflected: bool = False) -> Callable[[Tensor, Any], Tenso
 
 def _is_numeric(value: object) -> bool:
     """Some of these go on to be refused: left to Python, `tensor == [1, 2]` would quietly be False."""
-    kinds = Tensor | Number | Expr | np.generic | list | tuple | range
+    kinds = (Tensor, Number, Expr, np.generic, list, tuple, range)
     return isinstance(value, kinds) or hasattr(type(value), "__dlpack__")
 
 
@@ -145,9 +145,8 @@ class Tensor:
         operands = [value[()] if isinstance(value, np.ndarray) and not value.ndim else value for value in inputs]
         if (name := own_name(ufunc.__name__)) is None or method != "__call__" or keywords:
             called = ufunc.__name__ + f".{method}" * (method != "__call__") + " with keywords" * bool(keywords)
-            raise Error(
-                f"NumPy's {called} cannot take the tensor {self}, {advice(called if method != '__call__' else name or '')}"
-            )
+            wanted = ufunc.__name__ if method == "__call__" else called
+            raise Error(f"NumPy's {called} cannot take the tensor {self}, {advice(wanted)}")
         return _call(name, *operands)
 
     def __array_function__(self, function: Callable[..., Any], types: Any, args: Any, kwargs: Any) -> Any:
