@@ -72,8 +72,8 @@ def leaf_of(name: str, value: Any) -> Leaf:
     kind: type = type(value)
     if library_of(kind) is None:
         raise Error(
-            f"argument {name!r} is of type {kind.__name__}: jit takes arrays, numbers, strings, None, dtypes, "
-            "enums and plain functions, also in plain tuples, lists and dicts"
+            f"argument {name!r} must be an array, a number, a string, None, a dtype, an enum, a plain function, "
+            f"or a plain tuple, list or dict of those, and is of type {kind.__name__}"
         )
     found = Operand(f"argument {name!r}", value).describe()
     return Array(found.dtype, found.shape, kind, found.strides)

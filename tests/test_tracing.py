@@ -412,7 +412,7 @@ def test_out():
         (lambda x, a: x if eg.sum(x) > a else -x, (X, 1.0), "has no value"),
         (lambda x, y: x + y, (X,), "missing a required argument: 'y'"),
         (lambda x, y: x + y, (X, X.T), "do not broadcast"),
-        (lambda x, y: x, (X, {1, 2}), "'y'.*set: jit takes"),
+        (lambda x, y: x, (X, {1, 2}), "'y' must be an array, a number.*set"),
         (lambda x: x.sum(), (X,), r"no \.sum, at test_tracing.py:\d+: write egfuse.sum"),
         (lambda x: x.unsqueeze(0), (X,), "write egfuse.expand_dims"),
         (lambda x: np.concatenate([x, x]), (X,), "write egfuse.concat"),
