@@ -25,10 +25,10 @@ from egfuse.options import parse_options
 from egfuse.pipeline import Pipeline
 from egfuse.program import Request, symbols_of
 from egfuse.runtime.attributes import function_attributes
+from egfuse.runtime.calls import MAX_BLOCKS
 from egfuse.runtime.targets import target_named
 
 _SCRATCH_ALIGNMENT = 256
-_MAX_BLOCKS = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -184,7 +184,7 @@ def _exported(plan: Plan, domain: Domain, parameters: Sequence[Parameter], name:
         for output, r in zip(outputs, plan.results, strict=False)
         if output.role == "view"
     }
-    conditions = [*domain.conditions(), *undecided([(_MAX_BLOCKS - launch.blocks,) for launch in launches])]
+    conditions = [*domain.conditions(), *undecided([(MAX_BLOCKS - launch.blocks,) for launch in launches])]
     return Exported(domain.ranges, conditions, reaches, scratch_bytes, launches, views)
 
 

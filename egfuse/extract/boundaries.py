@@ -59,7 +59,7 @@ class Boundaries:
                     raise AssertionError(f"a single term was refused: {refusal}") from refusal
 
     def _store(self, culprit: Term) -> None:
-        """And the culprits under all other seeds, since to search again for each would take quadratic time."""
+        """Stores `culprit`, and those under all other seeds: to search again for each would take quadratic time."""
         found = {culprit}
         while not found <= self.stored:
             self.stored |= found
@@ -68,7 +68,8 @@ class Boundaries:
                 try:
                     self.grouper.plan((seed,), seeds, {})
                 except Refusal as refusal:
-                    found.add(refusal.culprit or culprit)
+                    if refusal.culprit is not None:
+                        found.add(refusal.culprit)
 
     def _cut(self, limits: Limits) -> None:
         found = cuts(self.terms, self.stored, limits)

@@ -67,10 +67,8 @@ def _image(head: Pointwise | Cast, ranges: tuple[Range, ...], source: DType, res
         for kinds in itertools.product(*ranges):
             corners = np.array(list(itertools.product(*(_ends(kind, source) for kind in kinds)))).T
             exact = corners[0] if isinstance(head, Cast) else OPS[head.op].numpy(*corners.astype(source.computed.numpy))
-            # The rounding after a 16-bit op may be skipped, so both count.
-            image |= _between(frozenset(map(kind_of, exact))) | _between(
-                frozenset(map(kind_of, convert(exact, result)))
-            )
+            for values in exact, convert(exact, result):  # the rounding after a 16-bit op may be skipped
+                image |= _between(frozenset(map(kind_of, values)))
     if isinstance(head, Pointwise) and head.op in ("maximum", "minimum") and all(r & {"0", "-0"} for r in ranges):
         image |= (ranges[0] | ranges[1]) & {"0", "-0"}  # either zero may win
     return frozenset(image)

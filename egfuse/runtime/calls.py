@@ -39,7 +39,7 @@ from egfuse.runtime.launchers import Body, Call, Launcher
 from egfuse.runtime.launchers.cpu import CpuLauncher
 from egfuse.runtime.launchers.cuda import CudaLauncher
 
-_MAX_BLOCKS = 2**31 - 1
+MAX_BLOCKS = 2**31 - 1
 MISS = object()  # what a call gives, having done nothing, for arguments of another signature
 
 
@@ -83,8 +83,8 @@ class _Writer:
         if updated:
             self.guard_updates(updated)
         kernels = [kernel for kernel in self.executable.kernels if self.size(kernel.blocks) > 0]
-        if any(self.size(kernel.blocks) > _MAX_BLOCKS for kernel in kernels):
-            raise Error(f"the arguments are too large: a kernel would need more than {_MAX_BLOCKS} blocks")
+        if any(self.size(kernel.blocks) > MAX_BLOCKS for kernel in kernels):
+            raise Error(f"the arguments are too large: a kernel would need more than {MAX_BLOCKS} blocks")
         last_use = {argument: step for step, kernel in enumerate(kernels) for argument in kernel.arguments}
         # A scalar may not fit, and memory may run out. Neither must come to light after an argument has been changed.
         changes_arguments = any(position < len(self.operands) - len(self.outputs) for position in updated)

@@ -4,7 +4,6 @@ import hashlib
 import os
 import tempfile
 from collections.abc import Hashable, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -81,7 +80,7 @@ def _compile(region: Region, translation: Translation, job: Job) -> Compiled:
     try:
         job.wait()
         # A new thread has no current GPU, and would compile for the first.
-        with driver.on_gpu(region.device.index) if job.options["target"] == "cuda" else nullcontext():
+        with driver.on_device(job.target.ordinal):
             return Compiled(eg.compile(job.fusion, **job.options), translation.witnesses)
     except Exception as error:
         raise failure(error, job.fusion, describe(region)) from error

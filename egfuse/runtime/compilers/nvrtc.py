@@ -28,7 +28,6 @@ _ACTION_BYTES = 256  # more than a `struct sigaction` takes
 class Resources:
     registers: int  # for each thread
     spill_bytes: int
-    stack_bytes: int
 
 
 def compile_cuda(source: str, capability: int) -> bytes:
@@ -38,7 +37,7 @@ def compile_cuda(source: str, capability: int) -> bytes:
 def resources(source: str, capability: int) -> Resources:
     """What the assembler says that the kernel uses."""
     log = _compile(source, capability, "--ptxas-options=--verbose")[1]
-    patterns = (r"Used (\d+) registers", r"(\d+) bytes spill stores", r"(\d+) bytes stack frame")
+    patterns = (r"Used (\d+) registers", r"(\d+) bytes spill stores")
     return Resources(*(max(map(int, re.findall(pattern, log))) for pattern in patterns))
 
 

@@ -1,7 +1,8 @@
 """The kernels that are loaded on the GPUs.
 
-One is unloaded when no program has used it lately, unless it has run on a stream other than the default. Any other
-may be capturing a CUDA graph, which can launch it at any later time, and to ask at each launch would slow the call.
+One is unloaded when no program holds it and it is not among the latest to be loaded. One that has run on a stream other
+than the default stays: that stream may have been capturing a CUDA graph, which can launch it at any later time, and to
+ask at each launch would slow the call.
 """
 
 import weakref
