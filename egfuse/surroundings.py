@@ -2,20 +2,23 @@
 
 They are found in its bytecode: globals and closure variables, their attributes and their items at constant keys, and
 the same for the user's functions among those. Where a small dict, list or tuple is used in any other way, all its items
-count. Nothing is looked for inside libraries.
+count. Where an object is handed on whole, so does each attribute that the code takes of a value that cannot be told
+from the bytecode, such as a local variable. Nothing is looked for inside libraries.
 """
 
 import dis
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
+from itertools import product
 from operator import getitem
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-_CONTAINERS = (dict, list, tuple)  # a subclass may compute its items
+_CONTAINERS = (dict, OrderedDict, defaultdict, list, tuple)  # another subclass may compute its items
 _MOST_ITEMS = 64  # of one; each is looked at in every call
 
 
@@ -32,7 +35,7 @@ class _Step(NamedTuple):
 class _Path(NamedTuple):
     """Such as `config.layers[0]`."""
 
-    name: str
+    name: str | None  # None: it starts at the result of an expression
     is_global: bool
     steps: list[_Step]
 
@@ -56,6 +59,8 @@ class Surroundings:
         self._package = _package(getattr(function, "__module__", ""))
         self._reads: dict[tuple[int, object], Read] = {}
         self._contents: list[list[Read]] = []  # of each container whose items all count
+        self._handed_on: list[object] = []
+        self._loose: set[tuple[_Step, ...]] = set()  # the paths that could start at any of those
         self._waiting: list[Any] = [function, *(value for value in arguments if isinstance(value, FunctionType))]
         seen: dict[object, object] = {}
         while self._waiting:
@@ -77,17 +82,22 @@ class Surroundings:
             case MethodType(__func__=FunctionType() as function):
                 self._scan(function, dict.fromkeys(function.__code__.co_varnames[:1], value.__self__))
             case partial():
-                self._waiting += [value.func, *filter(callable, (*value.args, *value.keywords.values()))]
+                self._waiting += [value.func, *value.args, *value.keywords.values()]
             case _ if (inner := inspect.getattr_static(value, "__wrapped__", None)) is not None:
                 self._waiting.append(inner)
             case _ if isinstance(call := inspect.getattr_static(type(value), "__call__", None), FunctionType):
                 self._waiting.append(MethodType(call, value))
         if isinstance(value, FunctionType):
             self._scan(value, {})
+        elif not isinstance(value, (MethodType, str, int, float, *_CONTAINERS)):
+            self._handed_on.append(value)
+            for steps in self._loose:
+                self._follow(value, steps)
 
     def _scan(self, function: FunctionType, bound: Mapping[str, object]) -> None:
         if self._is_library(function.__globals__):
             return
+        self._waiting += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         for name, is_global, steps in _paths(function.__code__):
             if is_global:
@@ -95,19 +105,29 @@ class Surroundings:
                 self._follow(function.__globals__, [_Step(getitem, name), *steps])
             elif name in cells:
                 self._follow(cells[name], [_Step(getattr, "cell_contents"), *steps])
-            elif name in bound:
+            elif name and name in bound:
                 self._follow(bound[name], steps)
+            elif steps and steps[0].get is getattr and (loose := tuple(steps)) not in self._loose:
+                self._loose.add(loose)
+                for holder in self._handed_on:
+                    self._follow(holder, loose)
+        if "super" in function.__code__.co_names:
+            for instance in bound.values():
+                for base, name in product(type(instance).__mro__, function.__code__.co_names):
+                    self._follow_method(instance, vars(base).get(name))
 
     def _watch_items(self, container: Any) -> None:
         if len(container) > _MOST_ITEMS:
             return
         items = list(container.items() if isinstance(container, dict) else enumerate(container))
-        self._waiting += [item for _, item in items if callable(item) or type(item) in _CONTAINERS]
+        self._waiting += [item for _, item in items]
         if not isinstance(container, tuple):
             length = Read(partial(len, container), len(items))  # Python has one object for each int this small
-            self._contents.append([length, *(Read(partial(getitem, container, key), item) for key, item in items)])
+            self._contents.append(
+                [length, *(Read(_reader(container, _Step(getitem, key)), item) for key, item in items)]
+            )
 
-    def _follow(self, holder: Any, steps: list[_Step]) -> None:
+    def _follow(self, holder: Any, steps: Sequence[_Step]) -> None:
         start = holder
         with suppress(AttributeError, LookupError, TypeError, ValueError):  # it is not there, or not yet
             for get, key in steps:
@@ -115,14 +135,14 @@ class Surroundings:
                     if get is getattr:
                         self._follow_method(holder, inspect.getattr_static(holder, key))
                     break
-                value = get(holder, key)
+                value = (again := _reader(holder, _Step(get, key)))()
                 if isinstance(value, ModuleType) and self._is_library(vars(value)):
                     return
-                self._reads[id(holder), key] = Read(partial(get, holder, key), value)
+                self._reads[id(holder), key] = Read(again, value)
                 if callable(value):
                     self._waiting.append(value)
                 holder = value
-        if holder is not start and type(holder) in _CONTAINERS:
+        if holder is not start or not steps:
             self._waiting.append(holder)
 
     def _follow_method(self, holder: Any, found: object) -> None:
@@ -147,6 +167,12 @@ def _package(module: object) -> str:
     return str(module).partition(".")[0]
 
 
+def _reader(holder: Any, step: _Step) -> Callable[[], object]:
+    if step.get is getitem and isinstance(holder, defaultdict):
+        return partial(holder.get, step.key)  # or looking would add the key
+    return partial(step.get, holder, step.key)
+
+
 def _is_stored(holder: object, step: _Step) -> bool:
     """Whether taking `step` only finds a value, and runs none of the user's code to make one."""
     if step.get is getitem:
@@ -164,16 +190,19 @@ def _paths(code: CodeType) -> tuple[_Path, ...]:
     steps: list[_Step] = []
     for instruction in _instructions(code):
         operation, value = instruction.opname, instruction.argval
+        if instruction.is_jump_target:  # as in `(a if flag else b).eps`
+            paths.append(_Path(None, False, steps := []))
         if operation in ("LOAD_ATTR", "LOAD_METHOD"):
             steps.append(_Step(getattr, value))
         elif operation in ("LOAD_CONST", "LOAD_SMALL_INT") and isinstance(value, str | int):
             steps.append(_Step(getitem, value))
         elif operation not in ("BINARY_SUBSCR", "EXTENDED_ARG"):
-            steps = []
+            steps, name = [], None
             if operation in ("LOAD_GLOBAL", "LOAD_DEREF") or "LOAD_FAST" in operation:
-                name = value[-1] if isinstance(value, tuple) else value  # one instruction may load two
-                paths.append(_Path(name, operation == "LOAD_GLOBAL", steps))
-    return tuple(paths)
+                *others, name = value if isinstance(value, tuple) else (value,)  # one instruction may load two
+                paths += [_Path(other, False, []) for other in others]
+            paths.append(_Path(name, operation == "LOAD_GLOBAL", steps))
+    return tuple(path for path in paths if path.name or path.steps)
 
 
 def _instructions(outermost: CodeType) -> Iterator[dis.Instruction]:

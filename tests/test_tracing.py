@@ -5,7 +5,7 @@ import math
 import numbers
 import pickle
 import types
-from collections import namedtuple
+from collections import OrderedDict, defaultdict, namedtuple
 
 import numpy as np
 import pytest
@@ -204,6 +204,42 @@ def test_what_is_read_from_outside_may_be_assigned_to(monkeypatch):
         np.testing.assert_equal(f(X), function(X))
     np.testing.assert_array_equal(inner(X), X * 4)
     np.testing.assert_array_equal(jitted[0].compile(X)(X), X * 4)
+
+
+def test_what_is_read_from_outside_may_reach_the_function_by_any_way():
+    config, ordered, counts = types.SimpleNamespace(gain=2), OrderedDict(gain=2), defaultdict(int)
+    nothing = types.SimpleNamespace(gain=0)
+
+    def scaled(x, settings):
+        return x * settings.gain
+
+    class Base:
+        def forward(self, x):
+            return x * config.gain
+
+    class Derived(Base):
+        def forward(self, x):
+            return super().forward(x) + 1
+
+    functions = [
+        lambda x: scaled(x, config),
+        lambda x, settings=config: x * settings.gain,
+        lambda x, *, function=Base.forward: function(None, x),
+        functools.partial(scaled, settings=config),
+        lambda x: x * (config if x.ndim else nothing).gain,
+        lambda x: sum(scaled(x, each) for each in (config, nothing)),
+        lambda x: Base().forward(x),
+        Derived().forward,
+        lambda x: x * ordered["gain"],
+        lambda x: x * counts["gain"] if "gain" in counts else -x,
+    ]
+    jitted = [eg.jit(function) for function in functions]
+    for f in jitted:
+        f(X)
+    assert not counts
+    config.gain = ordered["gain"] = counts["gain"] = 3
+    for f, function in zip(jitted, functions, strict=True):
+        np.testing.assert_equal(f(X), function(X))
 
 
 def test_a_function_that_counts_its_own_traces_is_not_traced_again_for_that():
