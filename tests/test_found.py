@@ -1,5 +1,7 @@
 """Faults that the fuzzer found, and right results that `validate` once called wrong, each at its smallest."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -71,3 +73,18 @@ def test_equal_addends_may_drift():
         oracle.judge([x[100:].cumsum()[-1:]] * 2)
     wide = np.full(12_000, 1.0319)
     assert eg.validate(eg.jit(lambda x: eg.cumulative_sum(x)).compile(wide), wide).verdict == "right"
+
+
+def test_an_angle_may_fall_on_either_side_of_its_jump():
+    y, x = np.array([-1e-7], np.float32), np.array([-1], np.float32)
+    fusion = eg.Fusion()
+    given = [fusion.input((1,), eg.float32) for _ in range(2)]
+    fusion.output(eg.atan2(given[0] + 1000 - 1000, given[1]))
+    Oracle(fusion, [y, x], {}, "strict").judge([np.array([np.pi], np.float32)])
+
+
+def test_a_sum_of_doubles_down_columns_is_judged_by_its_exact_value():
+    x = np.tile([[0.1], [0.3]], (50_000, 2))
+    fusion = eg.Fusion()
+    fusion.output(eg.sum(fusion.input(x.shape, eg.float64), axis=0))
+    Oracle(fusion, [x], {}, "strict").judge([np.full(2, math.fsum(x[:, 0]))])

@@ -34,8 +34,9 @@ def power(base: Any, exponent: Any, base_doubt: Any, exponent_doubt: Any) -> Any
 
 
 def angle(y: Any, x: Any, y_doubt: Any, x_doubt: Any) -> Any:
-    """Round the origin there is every angle."""
-    return (y_doubt + x_doubt > 0) & (abs(y) <= 2 * y_doubt) & (abs(x) <= 2 * x_doubt)
+    """Round the origin there is every angle, and across the axis to its left a jump from π to -π."""
+    is_at_origin = (y_doubt + x_doubt > 0) & (abs(y) <= 2 * y_doubt) & (abs(x) <= 2 * x_doubt)
+    return is_at_origin | (y_doubt > 0) & (abs(y) <= y_doubt) & (x < x_doubt)
 
 
 def lgamma(x: Any, doubt: Any) -> Any:

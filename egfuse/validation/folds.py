@@ -98,7 +98,8 @@ def _sum(values: Array, errors: Array, repeating: Array, dtype: DType) -> Bounde
     drift = min(count / 4, 4 * math.sqrt(count)) + repeating * count / 2
     rounding = (2 + count.bit_length() / 2) * size + drift * partial
     error = errors.sum(-1) + float(info.eps) * rounding + count * float(info.tiny)
-    total = np.asarray(values.sum(-1))
+    # Down a column NumPy's sum is one long chain, which in float64 strays further than a kernel's.
+    total = np.asarray(values.sum(-1, np.longdouble if dtype is float64 else None), values.dtype)
     return Bounded(total, rounded(total, np.where(size < float(info.max) / 2, error, np.inf), dtype, 1))
 
 

@@ -63,7 +63,7 @@ def _emulate(helper):
     """The helper, with the body that the PTX manual gives its instruction."""
     signature, body = helper[1], helper[2]
     returns, parameters = signature.split("__forceinline__ ")[1], re.findall(r"(\w)[,)]", signature.split("(", 1)[1])
-    if access := re.search(r"(ld|st)\.\w+(?:\.nc)?(?:\.v(\d))?\.[bu](\d+)", body):
+    if access := re.search(r"(ld|st)\.\w+(?:\.nc)?(?:\.L1::\w+)?(?:\.v(\d))?\.[bu](\d+)", body):
         lanes, size = int(access[2] or 1), int(access[3]) // 8
         guard = f"if ({parameters[-1]}) " if "@p" in body else ""
         if access[1] == "st":
@@ -76,6 +76,8 @@ def _emulate(helper):
     elif found := re.search(r"(\w+)x2\.f32 \S+ %(\d), %(\d)", body):
         upper, lower = (f"to_{found[1]}({'ab'[int(found[n]) - 1]})" for n in (2, 3))
         value = f"{upper} << {8 * _NARROW[found[1]].itemsize} | {lower}"
+    elif re.search(r"add\.rn\.f\d+ %0, %1, 0\.0;", body):
+        value = "a + 0"
     elif found := re.search(r"cvt\.f32\.f16 %0, (\w+)", body):
         value = f"f16[{_HALF[found[1]]}]"
     elif found := re.search(r"cvt\.rn\.f16x2\.e4m3x2 %0, (\w+)", body):

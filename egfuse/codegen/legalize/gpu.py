@@ -14,7 +14,7 @@ from egfuse.codegen.legalize.ops import expand_ops
 from egfuse.codegen.legalize.words import Words, word_count
 from egfuse.codegen.math.expression import BITS_OF_SIZE
 from egfuse.codegen.shared import barriers
-from egfuse.graph.dtypes import bfloat16, float8_e4m3fn, float8_e5m2, float16, float32, int32
+from egfuse.graph.dtypes import bfloat16, bool_, float8_e4m3fn, float8_e5m2, float16, float32, int32
 from egfuse.graph.ops import OPS
 
 _FLOAT8_CAPABILITY = 89
@@ -87,6 +87,8 @@ class _Selector(Words):
                 else:
                     converted = self.decode(operand) if operand.dtype.is_narrow else self.encode(operand, result.dtype)
                 self.define(self.held(result), converted)
+            case ir.Convert(result, operand, False) if result.dtype.is_float and not operand.dtype.is_float:
+                self._to_float(result, operand)
             case ir.Pack(result, picks) if result.dtype.is_narrow:
                 self.define(self.held(result), self.repack(result, picks))
             case ir.Declare(result, initial):
@@ -125,6 +127,14 @@ class _Selector(Words):
                 self.add(Effect("receive", text, (self._barrier(mailbox),)))
             case _:
                 self.emit(statement)
+
+    def _to_float(self, result: ir.Value, operand: ir.Operand) -> None:
+        """Where the integer is a truth value, ptxas folds a later negation into the conversion, and loses -0.0."""
+        if operand.dtype is bool_:
+            self.emit(ir.Let(result, "where", (operand, constant(1, result.dtype), constant(0, result.dtype))))
+        else:
+            text = f"add.rn.f{8 * result.dtype.itemsize} %0, %1, 0.0;"
+            self.add(Instruction(result, f"plus_zero_{result.dtype}", text, (self.convert(operand, result.dtype),)))
 
     def _effect(
         self,
