@@ -3,6 +3,7 @@
 import ctypes
 import faulthandler
 import gc
+import mmap
 import os
 import random
 import resource
@@ -273,6 +274,28 @@ def many_compilations(count, kind):
             print(f"{number + 1}: {resident_mb():.1f} MB")
 
     print(growth_mb(step, count, count * 3 // 4))
+
+
+def a_load_into_a_scattered_address_space():
+    """The first free pages are single ones, 4 GB apart."""
+    from egfuse.runtime.compilers import llvm
+
+    table = "@table = private constant [2 x i32] [i32 7, i32 8]\n"
+    code = "define i32 @pick(i64 %i) { %p = getelementptr i32, ptr @table, i64 %i  %v = load i32, ptr %p  ret i32 %v }"
+    image, libc = llvm.compile_cpu(table + code), ctypes.CDLL(None)
+    loaded, libc.mmap.restype = [llvm.load_cpu(image, "pick")], ctypes.c_void_p
+
+    def reserve(size):
+        return libc.mmap(None, ctypes.c_size_t(size), 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, ctypes.c_long(0))
+
+    start = reserve(40 << 30)
+    for size in (1 << 24, 1 << 18, mmap.PAGESIZE):
+        while reserve(size) > start:
+            pass
+    for hole in range(1, 10):
+        libc.munmap(ctypes.c_void_p(start + (hole << 32)), mmap.PAGESIZE)
+    loaded += [llvm.load_cpu(image, "pick") for _ in range(8)]
+    print(*{ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_int64)(each.address)(1) for each in loaded})
 
 
 def fill_the_cache(number, count):

@@ -124,6 +124,10 @@ def test_a_jit_dies_with_the_last_of_its_kernels():
     assert len(jits) <= 3 and ctypes.CFUNCTYPE(ctypes.c_int32)(kept.address)() == 7
 
 
+def test_code_and_its_constants_are_loaded_near_each_other():
+    assert run(scenarios.a_load_into_a_scattered_address_space) == "8\n"
+
+
 def test_a_function_forgets_its_oldest_programs(monkeypatch):
     monkeypatch.setattr(tracing, "_MOST_PROGRAMS", 2)
     f = eg.jit(lambda x, text: x * len(text))

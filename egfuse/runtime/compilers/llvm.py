@@ -110,7 +110,8 @@ def _machine(processor: Processor, effort: int) -> Any:
 def _jit(generation: int) -> Any:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
-    return binding.create_lljit_compiler()
+    # The other linker maps code and constants apart, and aborts the process if they land over 2 GB from each other.
+    return binding.create_lljit_compiler(use_jit_link=True)
 
 
 @cache
