@@ -18,10 +18,9 @@ def rows(*names):
 
 
 def ratios():
-    """workload -> engine -> the median of its runs. Inductor's are from another run than the rest."""
+    """workload -> engine -> the median of its runs."""
     found = defaultdict(lambda: defaultdict(list))
-    inductor = [row for row in rows("h100.json") if row["engine"] == "inductor"]
-    for row in rows("h100-beside-peers.json", "h100-repeats.json") + inductor:
+    for row in rows("h100-beside-peers.json", "h100-repeats.json"):
         found[row["workload"]][row["engine"]].append(row["us"] / row["floor_us"])
     return {name: {engine: statistics.median(runs[engine]) for engine in ENGINES} for name, runs in found.items()}
 
