@@ -1,6 +1,7 @@
 """Scenarios that need a process of their own: they fork, take signals, die, or measure their memory."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -41,3 +42,12 @@ def run(function, *arguments, **environment):
 
 def resident_mb():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE") / 1e6
+
+
+def peak_mb():
+    """The most that has been resident. Unlike `ru_maxrss`, it does not start from the peak of the parent process."""
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
+
+
+def forget_peak():
+    Path("/proc/self/clear_refs").write_text("5")

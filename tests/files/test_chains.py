@@ -2,7 +2,6 @@
 
 import multiprocessing
 import random
-import resource
 import time
 from concurrent.futures import ProcessPoolExecutor
 from graphlib import CycleError
@@ -12,6 +11,7 @@ import pytest
 
 import egfuse as eg
 from egfuse.graph.terms import postorder
+from tests.processes import peak_mb
 
 POINTWISE = [
     lambda xp, x, y, c: xp.tanh(x),
@@ -51,11 +51,11 @@ def through_a_file(kind, count, path):
 def cost(kind, count, target, path):
     """The processor's seconds and the megabytes that it takes, once everything is imported."""
     eg.compile(through_a_file(kind, 3, path), target=target)
-    start, before = time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    start, before = time.process_time(), peak_mb()
     program = eg.compile(through_a_file(kind, count, path), target=target)
     if target == "cpu":
         np.testing.assert_allclose(program(*ARRAYS), chain(np, kind, count, *ARRAYS), atol=1e-4)
-    return time.process_time() - start, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+    return time.process_time() - start, peak_mb() - before
 
 
 @pytest.mark.parametrize("kind", STEPS)
@@ -82,4 +82,4 @@ def test_ten_times_the_ops_cost_about_ten_times_as_much(kind, target, tmp_path):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as fresh:
         short, long = (fresh.submit(cost, kind, n, target, tmp_path / "f.json").result() for n in (1000, 10_000))
     print(f"{kind} on {target}: {short[0]:.1f} s and {long[0]:.1f} s; {short[1]:.0f} MB and {long[1]:.0f} MB")
-    assert long[0] < 20 * short[0] and long[1] < 15 * max(short[1], 20)
+    assert long[0] < 20 * short[0] and 0 < long[1] < 15 * max(short[1], 20)

@@ -6,7 +6,6 @@ import json
 import math
 import random
 import re
-import resource
 import signal
 import warnings
 from collections import Counter
@@ -26,6 +25,7 @@ from egfuse.program import symbols_of
 from egfuse.tune import building
 from tests.files.test_names import BAIT
 from tests.files.test_samples import FUSIONS, centred, tuning_for_this_machine
+from tests.processes import forget_peak, peak_mb
 from tests.tune.subjects import subject_of
 
 MOST_CPU_SECONDS, MOST_MEGABYTES = 30, 500  # of one file; beyond them it is a hang or a blow-up
@@ -154,14 +154,15 @@ def limited():
     def interrupt(*_):
         raise TimeoutError("it hangs")
 
-    before, handler = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, signal.signal(signal.SIGPROF, interrupt)
+    forget_peak()
+    before, handler = peak_mb(), signal.signal(signal.SIGPROF, interrupt)
     signal.setitimer(signal.ITIMER_PROF, MOST_CPU_SECONDS)
     try:
         yield
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
         signal.signal(signal.SIGPROF, handler)
-    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < MOST_MEGABYTES << 10
+    assert peak_mb() - before < MOST_MEGABYTES
 
 
 def outcome_of_fusion(rng, path, seen):
