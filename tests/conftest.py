@@ -1,6 +1,7 @@
 import ctypes
 import gc
 import multiprocessing
+import signal
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,8 @@ GPU_TESTS = Path(__file__).parent / "gpu"
 gc.set_threshold(50_000)
 # A test that needs PyTorch in a new process forks one from a server, which saves the seconds that it takes to import.
 multiprocessing.set_forkserver_preload(["torch", "torch._dynamo", "torch._dynamo.backends.common"])
+# A shell's background job ignores Ctrl-C, and so would the processes that the tests start in order to interrupt them.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)
