@@ -83,6 +83,18 @@ def test_an_angle_may_fall_on_either_side_of_its_jump():
     Oracle(fusion, [y, x], {}, "strict").judge([np.array([np.pi], np.float32)])
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_rounded_value_may_take_either_sign_of_a_nan(sign):
+    fusion, x, y = eg.Fusion(), np.array([0.3], np.float32), np.array([-np.nan], np.float32)
+    given = [fusion.input((1,), eg.float32) for _ in range(2)]
+    fusion.output(eg.copysign(given[0] + 1000 - 1000, eg.floor(given[1])))
+    oracle = Oracle(fusion, [x, y], {}, "strict")
+    for size in 0.2999, 0.3001:
+        oracle.judge([np.array([sign * size], np.float32)])
+    with pytest.raises(Failure, match="wrong"):
+        oracle.judge([np.array([sign * 1.0], np.float32)])
+
+
 def test_a_sum_of_doubles_down_columns_is_judged_by_its_exact_value():
     x = np.tile([[0.1], [0.3]], (50_000, 2))
     fusion = eg.Fusion()

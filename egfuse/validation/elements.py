@@ -67,8 +67,9 @@ def _float_op(op: Op, values: Sequence[Array], errors: Sequence[Array], dtype: D
         return Bounded(ideal, np.where(errors[0] > 0, either_zero(ideal, spread), 0))
     if op.sees_sign and not op.ulps:
         # The sign of a NaN is left open, as is that of a zero with a bound.
-        flipped = np.asarray(op.numpy(*(np.where(np.isnan(x), -x, x) for x in values)))
-        spread = np.maximum(_spread(op, ideal, values, errors), distance(flipped, ideal))
+        flipped = [np.where(np.isnan(x), -x, x) for x in values]
+        spreads = (_spread(op, ideal, signed, errors) for signed in (values, flipped))
+        spread = np.maximum.reduce([*spreads, distance(np.asarray(op.numpy(*flipped)), ideal)])
         is_open = (errors[-1] > 0) | np.isnan(values[-1])
         return Bounded(ideal, spread if op.predicate else np.where(is_open, either_zero(ideal, spread), spread))
     if op.predicate:
