@@ -24,11 +24,11 @@ from egfuse.graph.functions import *  # noqa: F403
 from egfuse.graph.fusion import Fusion
 from egfuse.graph.reference import reference
 from egfuse.graph.tensor import Tensor
+from egfuse.jit.jitted import jit
 from egfuse.pipeline import compile
 from egfuse.program import Program, synchronize
 from egfuse.rules.check import UnsoundRule, check_rule
 from egfuse.rules.definition import rule
-from egfuse.tracing import jit
 from egfuse.validation import Mismatch, validate
 
 __all__ = [

@@ -17,13 +17,13 @@ from egfuse.graph.files import load
 from egfuse.graph.fusion import Fusion
 from egfuse.graph.index import Symbol
 from egfuse.graph.signature import Numerics
+from egfuse.jit.jitted import Jitted
 from egfuse.pipeline import compile
 from egfuse.program import Program, symbols_of
 from egfuse.rules.catalog import load_rules
 from egfuse.rules.definition import Rule
 from egfuse.runtime import driver
 from egfuse.runtime.targets import Emit
-from egfuse.tracing import Jitted
 
 _EXAMPLE = "example_arguments"
 

@@ -9,8 +9,8 @@ import weakref
 import pytest
 
 import egfuse as eg
-from egfuse import tracing
 from egfuse.graph.lazy import cached_property
+from egfuse.jit import jitted
 from egfuse.runtime import parallel
 from egfuse.runtime.compilers import llvm
 from egfuse.runtime.compiling import compiling
@@ -129,7 +129,7 @@ def test_code_and_its_constants_are_loaded_near_each_other():
 
 
 def test_a_function_forgets_its_oldest_programs(monkeypatch):
-    monkeypatch.setattr(tracing, "_MOST_PROGRAMS", 2)
+    monkeypatch.setattr(jitted, "_MOST_PROGRAMS", 2)
     f = eg.jit(lambda x, text: x * len(text))
     programs = [weakref.ref(f.compile(scenarios.X, text).fusion) for text in "abcd"]
     gc.collect()

@@ -9,56 +9,37 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, overload
 
-import numpy as np
-
 from egfuse import nesting
-from egfuse.graph.dtypes import int64
 from egfuse.graph.errors import Error
 from egfuse.graph.fusion import Fusion
-from egfuse.graph.index import Expr
-from egfuse.graph.tensor import StandIn, Tensor
-from egfuse.graph.terms import full
-from egfuse.instances import is_instance
-from egfuse.leaves import (
-    Array,
+from egfuse.graph.tensor import Tensor
+from egfuse.jit.leaves import (
     Leaf,
-    Scalar,
-    Static,
     is_number,
-    is_static,
     key_of,
     kind_of,
-    leaf_of,
     numbers_of,
     static,
     with_symbols,
 )
+from egfuse.jit.surroundings import Read, Surroundings, has_changed
+from egfuse.jit.tracing import Trace, Tracer, agrees
 from egfuse.nesting import Structure
 from egfuse.options import parse_options
-from egfuse.pipeline import Pipeline
 from egfuse.program import Program
 from egfuse.runtime.calls import MISS, miss
 from egfuse.runtime.compiling import keeping_interrupts
 from egfuse.runtime.launchers import Call
 from egfuse.runtime.memo import Memo
-from egfuse.surroundings import Read, Surroundings, has_changed
 
 _MOST_ENTRIES, _MOST_PROGRAMS = 4096, 1024  # of one function; many shapes may share a program
-
-
-@dataclass(frozen=True)
-class _Trace:
-    program: Program
-    inputs: tuple[int, ...]  # the leaves that are the program's arguments
-    structure: Structure  # of what the function returned
-    returned: tuple[Any, ...]  # its leaves; each tensor is an output
 
 
 @dataclass
 class _Entry:
     """How calls with certain shapes, dtypes and static values are run."""
 
-    trace: _Trace
+    trace: Trace
     is_direct: bool  # the function takes and returns just what its program does
     reads: tuple[Read, ...]  # it holds while these do not change
     warm: Call = miss
@@ -70,7 +51,7 @@ class _History:
 
     first: tuple[Leaf, ...]
     changed: set[tuple[int, int]] = field(default_factory=set)  # a leaf, and an axis of it (0 for an int)
-    traces: Memo[tuple[Leaf, ...], _Trace | None] = field(default_factory=lambda: Memo(16))  # None: it cannot be
+    traces: Memo[tuple[Leaf, ...], Trace | None] = field(default_factory=lambda: Memo(16))  # None: it cannot be
 
 
 class Jitted:
@@ -82,6 +63,7 @@ class Jitted:
         functools.update_wrapper(self, function, updated=())
         self._function, self._signature, self._options = function, inspect.signature(function), parse_options(options)
         self._given_options = options
+        self._tracer = Tracer(function, self._options)
         self._entries: Memo[Hashable, _Entry] = Memo(_MOST_ENTRIES)
         self._histories: Memo[Hashable, _History] = Memo(256)
         self._warm: Call = miss
@@ -117,8 +99,9 @@ class Jitted:
     def __get__(self, instance: object, owner: type | None = None) -> Jitted:
         """It would not be given `self`, and each argument would take the place of the one before."""
         if instance is not None and inspect.isfunction(self._function):
+            name = self._tracer.name
             raise Error(
-                f"jit cannot decorate the method {self._name}: write self.{self._name} = jit(self.{self._name}) in "
+                f"jit cannot decorate the method {name}: write self.{name} = jit(self.{name}) in "
                 "__init__, or put @staticmethod above it"
             )
         return self
@@ -138,7 +121,7 @@ class Jitted:
         key = (structure, *map(key_of, leaves))
         trace = self._entry(structure, leaves, key).trace
         if any(type(leaves[position]) is int for position in trace.inputs):
-            trace, _ = self._plain_trace(structure, leaves)
+            trace, _ = self._tracer.plain(structure, leaves)
         return trace.program._for_arguments([leaves[position] for position in trace.inputs])
 
     def trace(self, /, *args: Any, **kwargs: Any) -> Fusion:
@@ -148,7 +131,7 @@ class Jitted:
     def _flattened(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Fusion, list[Any]]:
         """That fusion, and the arguments that it takes for this call."""
         leaves: list[Any] = []
-        trace, _ = self._plain_trace(nesting.flatten((args, kwargs), leaves), leaves)
+        trace, _ = self._tracer.plain(nesting.flatten((args, kwargs), leaves), leaves)
         return trace.program.fusion, [leaves[position] for position in trace.inputs]
 
     @keeping_interrupts()
@@ -160,7 +143,7 @@ class Jitted:
             self._entries.clear()
             self._histories.clear()
         surroundings = Surroundings(self._function, leaves)
-        plain, given = self._plain_trace(structure, leaves)
+        plain, given = self._tracer.plain(structure, leaves)
         # `type(p) is float and p > 0` can be told from a tensor's answer only at some values, so each is traced.
         checks_each = surroundings.asks_types and any(map(is_number, leaves))
         is_tuned = self._options.tuning.knows(plain.program.fusion)  # at just these sizes
@@ -180,118 +163,33 @@ class Jitted:
         limit = _MOST_PROGRAMS if trace is plain else None
         return self._entries.keep(by_value if fixes_scalars or checks_each else key, entry, limit)
 
-    def _plain_trace(self, structure: Structure, leaves: Sequence[Any]) -> tuple[_Trace, tuple[Leaf, ...]]:
-        """The trace with every extent and int as it is, which defines what the call means."""
-        given = tuple(map(leaf_of, self._names(structure), leaves))
-        if not any(isinstance(leaf, Scalar) for leaf in given):
-            return self._trace(structure, given), given
-        fixed = tuple(static(value) if is_number(value) else leaf for value, leaf in zip(leaves, given, strict=True))
-        try:
-            opened = self._trace(structure, given)
-        except Exception:  # it may need a scalar's value, as `math.sqrt` and `if` do; any other error comes again
-            opened = None
-        if opened is None:
-            return self._trace(structure, fixed), fixed
-        # Code such as `type(eps) is float` tells a tensor from a number with no error, so the numbers are tried too.
-        try:
-            plain = self._trace(structure, fixed, like=opened)
-        except Exception:  # it uses a number as a tensor, or Python refuses `1 / 0.0`
-            return opened, given
-        is_alike = opened.structure == plain.structure and _plain_values(opened) == _plain_values(plain)
-        return (opened, given) if is_alike and _agrees(opened, plain, fixed) else (plain, fixed)
-
     def _history(self, structure: Structure, given: tuple[Leaf, ...]) -> _History:
         family = (structure, *map(kind_of, given))
         return self._histories.get(family) or self._histories.keep(family, _History(given))
 
-    def _general_trace(self, structure: Structure, given: tuple[Leaf, ...], plain: _Trace) -> _Trace | None:
+    def _general_trace(self, structure: Structure, given: tuple[Leaf, ...], plain: Trace) -> Trace | None:
         """A trace that agrees with `plain`, and leaves open what has been seen to change."""
         history = self._history(structure, given)
         for position, (first, leaf) in enumerate(zip(history.first, given, strict=True)):
             pairs = enumerate(zip(numbers_of(first), numbers_of(leaf), strict=True))
             history.changed.update([(position, axis) for axis, (a, b) in pairs if a != b])
 
-        def candidates() -> Iterator[_Trace | None]:
+        def candidates() -> Iterator[Trace | None]:
             yield from list(history.traces.values())
             for with_ints in (True, False):
                 opened = with_symbols(given, history.changed, with_ints)
                 if opened != given and opened not in history.traces:
                     try:
-                        trace = self._trace(structure, opened)
+                        trace = self._tracer.trace(structure, opened)
                     except Exception:  # the function needs those numbers, as `range` does
                         trace = None
                     yield history.traces.keep(opened, trace)
 
-        return next((trace for trace in candidates() if trace is not None and _agrees(trace, plain, given)), None)
-
-    def _trace(self, structure: Structure, leaves: Sequence[Leaf], like: _Trace | None = None) -> _Trace:
-        """A number that is returned where `like` returns a scalar is an output too."""
-        fusion, values = Fusion(), []
-        fusion._array_class = next((leaf.kind for leaf in leaves if isinstance(leaf, Array)), None)
-        for name, leaf in zip(self._names(structure), leaves, strict=True):
-            match leaf:
-                case Array(dtype, shape, kind, strides):
-                    values.append(StandIn(fusion.input(shape, dtype, strides=strides, name=name), kind))
-                case Scalar(dtype, kind):
-                    values.append(StandIn(fusion.scalar(dtype, name=name), kind))
-                case Static():
-                    values.append(leaf.value)
-        args, kwargs = nesting.unflatten(structure, iter(values))
-        returned: list[Any] = []
-        returned_structure = nesting.flatten(self._function(*args, **kwargs), returned)
-        for position, (result, other) in enumerate(zip(returned, like.returned if like else (), strict=False)):
-            if isinstance(other, Tensor) and (is_number(result) or isinstance(result, int | np.bool_)):
-                returned[position] = Tensor(full((), result, other.dtype))
-        for result in returned:
-            if isinstance(result, Tensor):
-                fusion.output(result)
-            elif not (is_static(result) or isinstance(result, float | np.generic | Expr)):
-                raise Error(f"{self._name} returns a {type(result).__name__}, which is no tensor or plain value")
-        inputs = tuple(position for position, leaf in enumerate(leaves) if not isinstance(leaf, Static))
-        return _Trace(Program(Pipeline(fusion.copy(), self._options)), inputs, returned_structure, tuple(returned))
-
-    def _names(self, structure: Structure) -> list[str]:
-        """A name for each leaf, from the function's parameters."""
-        match structure:
-            case (_, _, ((_, _, positional), (_, tuple(keywords), by_keyword))):
-                try:
-                    self._signature.bind(*positional, **dict.fromkeys(keywords))
-                except TypeError as error:
-                    raise Error(f"the arguments do not fit {self._name}{self._signature}: {error}") from None
-        parameters = self._signature.parameters.values()
-        heads = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD][: len(positional)]
-        heads += [
-            f"{p.name}_{n}"
-            for p in parameters
-            if p.kind is p.VAR_POSITIONAL
-            for n in range(len(positional) - len(heads))
-        ]
-        parts = zip((*positional, *by_keyword), (*heads, *keywords), strict=True)
-        return [name for part, head in parts for name in nesting.names(part, head)]
-
-    @property
-    def _name(self) -> str:
-        return getattr(self._function, "__name__", "the function")
+        return next((trace for trace in candidates() if trace is not None and agrees(trace, plain, given)), None)
 
 
 def _unless_changed(reads: tuple[Read, ...], call: Call, arguments: tuple[Any, ...]) -> Any:
     return MISS if has_changed(reads) else call(arguments)
-
-
-def _plain_values(trace: _Trace) -> list[Static | None]:
-    return [None if isinstance(leaf, Tensor) else static(leaf) for leaf in trace.returned]
-
-
-def _agrees(general: _Trace, plain: _Trace, given: Sequence[Leaf]) -> bool:
-    arguments = zip(plain.inputs, plain.program.fusion.arguments, strict=True)
-    terms = {position: argument.term for position, argument in arguments}
-    for position, leaf in enumerate(given):
-        if isinstance(leaf, Static) and position in general.inputs:
-            dtype = general.program.fusion.arguments[general.inputs.index(position)].term.dtype
-            if dtype is int64 and not int64.lowest <= leaf.value <= int64.highest:
-                return False
-            terms[position] = full((), leaf.value, dtype)
-    return is_instance(general.program.fusion, [terms[position] for position in general.inputs], plain.program.fusion)
 
 
 @overload

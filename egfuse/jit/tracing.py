@@ -1,0 +1,131 @@
+"""Runs a Python function on tensors in place of its arrays, which records a fusion."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from egfuse import nesting
+from egfuse.graph.dtypes import int64
+from egfuse.graph.errors import Error
+from egfuse.graph.fusion import Fusion
+from egfuse.graph.index import Expr
+from egfuse.graph.tensor import StandIn, Tensor
+from egfuse.graph.terms import full
+from egfuse.jit.instances import is_instance
+from egfuse.jit.leaves import (
+    Array,
+    Leaf,
+    Scalar,
+    Static,
+    is_number,
+    is_static,
+    leaf_of,
+    static,
+)
+from egfuse.nesting import Structure
+from egfuse.options import Options
+from egfuse.pipeline import Pipeline
+from egfuse.program import Program
+
+
+@dataclass(frozen=True)
+class Trace:
+    program: Program
+    inputs: tuple[int, ...]  # the leaves that are the program's arguments
+    structure: Structure  # of what the function returned
+    returned: tuple[Any, ...]  # its leaves; each tensor is an output
+
+
+class Tracer:
+    def __init__(self, function: Callable[..., Any], options: Options) -> None:
+        self._function, self._signature, self._options = function, inspect.signature(function), options
+
+    def plain(self, structure: Structure, leaves: Sequence[Any]) -> tuple[Trace, tuple[Leaf, ...]]:
+        """The trace with every extent and int as it is, which defines what the call means."""
+        given = tuple(map(leaf_of, self._names(structure), leaves))
+        if not any(isinstance(leaf, Scalar) for leaf in given):
+            return self.trace(structure, given), given
+        fixed = tuple(static(value) if is_number(value) else leaf for value, leaf in zip(leaves, given, strict=True))
+        try:
+            opened = self.trace(structure, given)
+        except Exception:  # it may need a scalar's value, as `math.sqrt` and `if` do; any other error comes again
+            opened = None
+        if opened is None:
+            return self.trace(structure, fixed), fixed
+        # Code such as `type(eps) is float` tells a tensor from a number with no error, so the numbers are tried too.
+        try:
+            plain = self.trace(structure, fixed, like=opened)
+        except Exception:  # it uses a number as a tensor, or Python refuses `1 / 0.0`
+            return opened, given
+        is_alike = opened.structure == plain.structure and _plain_values(opened) == _plain_values(plain)
+        return (opened, given) if is_alike and agrees(opened, plain, fixed) else (plain, fixed)
+
+    def trace(self, structure: Structure, leaves: Sequence[Leaf], like: Trace | None = None) -> Trace:
+        """A number that is returned where `like` returns a scalar is an output too."""
+        fusion, values = Fusion(), []
+        fusion._array_class = next((leaf.kind for leaf in leaves if isinstance(leaf, Array)), None)
+        for name, leaf in zip(self._names(structure), leaves, strict=True):
+            match leaf:
+                case Array(dtype, shape, kind, strides):
+                    values.append(StandIn(fusion.input(shape, dtype, strides=strides, name=name), kind))
+                case Scalar(dtype, kind):
+                    values.append(StandIn(fusion.scalar(dtype, name=name), kind))
+                case Static():
+                    values.append(leaf.value)
+        args, kwargs = nesting.unflatten(structure, iter(values))
+        returned: list[Any] = []
+        returned_structure = nesting.flatten(self._function(*args, **kwargs), returned)
+        for position, (result, other) in enumerate(zip(returned, like.returned if like else (), strict=False)):
+            if isinstance(other, Tensor) and (is_number(result) or isinstance(result, int | np.bool_)):
+                returned[position] = Tensor(full((), result, other.dtype))
+        for result in returned:
+            if isinstance(result, Tensor):
+                fusion.output(result)
+            elif not (is_static(result) or isinstance(result, float | np.generic | Expr)):
+                raise Error(f"{self.name} returns a {type(result).__name__}, which is no tensor or plain value")
+        inputs = tuple(position for position, leaf in enumerate(leaves) if not isinstance(leaf, Static))
+        return Trace(Program(Pipeline(fusion.copy(), self._options)), inputs, returned_structure, tuple(returned))
+
+    def _names(self, structure: Structure) -> list[str]:
+        """A name for each leaf, from the function's parameters."""
+        match structure:
+            case (_, _, ((_, _, positional), (_, tuple(keywords), by_keyword))):
+                try:
+                    self._signature.bind(*positional, **dict.fromkeys(keywords))
+                except TypeError as error:
+                    raise Error(f"the arguments do not fit {self.name}{self._signature}: {error}") from None
+        parameters = self._signature.parameters.values()
+        heads = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD][: len(positional)]
+        heads += [
+            f"{p.name}_{n}"
+            for p in parameters
+            if p.kind is p.VAR_POSITIONAL
+            for n in range(len(positional) - len(heads))
+        ]
+        parts = zip((*positional, *by_keyword), (*heads, *keywords), strict=True)
+        return [name for part, head in parts for name in nesting.names(part, head)]
+
+    @property
+    def name(self) -> str:
+        return getattr(self._function, "__name__", "the function")
+
+
+def _plain_values(trace: Trace) -> list[Static | None]:
+    return [None if isinstance(leaf, Tensor) else static(leaf) for leaf in trace.returned]
+
+
+def agrees(general: Trace, plain: Trace, given: Sequence[Leaf]) -> bool:
+    arguments = zip(plain.inputs, plain.program.fusion.arguments, strict=True)
+    terms = {position: argument.term for position, argument in arguments}
+    for position, leaf in enumerate(given):
+        if isinstance(leaf, Static) and position in general.inputs:
+            dtype = general.program.fusion.arguments[general.inputs.index(position)].term.dtype
+            if dtype is int64 and not int64.lowest <= leaf.value <= int64.highest:
+                return False
+            terms[position] = full((), leaf.value, dtype)
+    return is_instance(general.program.fusion, [terms[position] for position in general.inputs], plain.program.fusion)
