@@ -9,6 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from egfuse.graph.atomic import append_lines
 from egfuse.graph.errors import Error
 from egfuse.graph.fusion import Fusion
 from egfuse.graph.variants import Layout, Variant, bind, declared_layouts
@@ -34,10 +35,9 @@ class Calls:
             return
         known = read_calls(self._fusion, self._path)
         new = [call for call in map(tuple, list(self._calls.values())) if call not in known]
-        lines = (json.dumps({"version": VERSION, "arguments": list(map(asdict, call))}) for call in new)
+        lines = [json.dumps({"version": VERSION, "arguments": list(map(asdict, call))}) for call in new]
         try:
-            with self._path.open("a", encoding="utf-8") as file:
-                file.write("".join(f"{line}\n" for line in lines))
+            append_lines(self._path, lines)
         except OSError as error:
             raise Error(f"cannot save to {self._path}: {error.strerror}") from None
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from egfuse.cli import cases
+from egfuse.graph.atomic import write_files
 from egfuse.graph.errors import Error
 from egfuse.graph.sizes import measure
 
@@ -37,8 +38,8 @@ def _export(given: argparse.Namespace) -> None:
     folder = Path(given.output)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        for file, text in files.items():
-            (folder / file).write_text(text, encoding="utf-8", newline="\n")
-            print(f"wrote {folder / file}")
+        write_files({folder / file: text.encode() for file, text in files.items()})
     except OSError as error:
         raise Error(f"cannot write {error.filename or folder}: {error.strerror}") from None
+    for file in files:
+        print(f"wrote {folder / file}")

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from egfuse.graph.atomic import write_files
 from egfuse.graph.errors import Error
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ class Explanation:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the page."""
         try:
-            Path(path).write_text(self.html(), encoding="utf-8")
+            write_files({Path(path): self.html().encode()})
         except OSError as error:
             raise Error(f"cannot save to {path}: {error.strerror}") from None
 

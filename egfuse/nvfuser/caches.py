@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
+from egfuse.graph.atomic import write_files
 from egfuse.nvfuser.errors import Refused
 from egfuse.nvfuser.executor import FusionExecutorCache
 from egfuse.nvfuser.record import Fusion
@@ -106,7 +107,7 @@ class FusionCache(LRUCache):
         """Just the ids: the kernels are in egfuse's disk cache already."""
         numbers = {key: entry.number for key, entry in self._entries.items()}
         try:
-            Path(filename).write_text(json.dumps(_FORMAT | {"ids": numbers}), "utf-8")
+            write_files({Path(filename): json.dumps(_FORMAT | {"ids": numbers}).encode()})
         except OSError as error:
             raise Refused(f"cannot save to {filename}: {error.strerror}") from None
 

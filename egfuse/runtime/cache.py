@@ -8,7 +8,6 @@ import hashlib
 import os
 import stat
 import sys
-import tempfile
 from contextlib import suppress
 from functools import cache
 from importlib.metadata import distributions
@@ -17,6 +16,7 @@ from pathlib import Path
 
 import platformdirs
 
+from egfuse.graph.atomic import write_files
 from egfuse.runtime.executable import Executable, decode, encode
 
 # Each of the 256 subfolders is bounded by itself, so that a write looks at few files.
@@ -58,13 +58,7 @@ def write(name: str, executable: Executable) -> None:
     with suppress(OSError):
         for level in (folder(), path.parent):
             level.mkdir(0o700, parents=True, exist_ok=True)
-        descriptor, draft = tempfile.mkstemp(".draft.egfuse", dir=path.parent)
-        try:
-            with open(descriptor, "wb") as file:
-                file.write(_checksum(name, data) + data)
-            os.replace(draft, path)
-        finally:
-            Path(draft).unlink(missing_ok=True)
+        write_files({path: _checksum(name, data) + data}, private=True)
         _trim(path)
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from egfuse import tuning
+from egfuse.graph.atomic import append_lines, write_files
 from egfuse.graph.errors import Error
 from egfuse.tuning import Entry, Tuning
 
@@ -20,21 +21,13 @@ def update(path: Path, entries: Iterable[Entry] = (), machines: Mapping[str, Map
     if path.exists() and not path.is_file():
         raise Error(f"cannot save to {path}: it is not a plain file")
     path = path.resolve()
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         with _locked(path.parent):
             old = tuning.load(path) if path.exists() and path.stat().st_size else tuning.NONE
             new = Tuning(str(path), {**old.entries, **{e.key: e for e in entries}}, {**old.machines, **machines})
-            with draft.open("w", encoding="utf-8", newline="\n") as file:
-                file.write(new.to_json())
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(draft, path)
+            write_files({path: new.to_json().encode()})
     except OSError as error:
         raise Error(f"cannot save to {path}: {error.strerror}") from None
-    finally:
-        with suppress(OSError):
-            draft.unlink()
     return new
 
 
@@ -58,10 +51,7 @@ def merge(path: Path, others: Iterable[Path]) -> Tuning:
 
 def append(path: Path, rows: Iterable[Row]) -> None:
     try:
-        with path.open("a+b") as file:
-            file.seek(max(0, file.tell() - 1))
-            is_torn = file.read(1) not in (b"", b"\n")
-            file.write(b"\n" * is_torn + "".join(f"{json.dumps(row)}\n" for row in rows).encode())
+        append_lines(path, [json.dumps(row) for row in rows])
     except OSError as error:
         raise Error(f"cannot save to {path}: {error.strerror}") from None
 
