@@ -28,6 +28,16 @@ if TYPE_CHECKING:
     from egfuse.rules.egraph import EGraph
 
 
+class _StoredVerdicts:
+    """The rules that have passed their check, each as an empty entry of the disk cache."""
+
+    def __contains__(self, fingerprint: str) -> bool:
+        return cache.read(cache.key("checked", fingerprint)) is not None
+
+    def add(self, fingerprint: str) -> None:
+        cache.write(cache.key("checked", fingerprint), Executable((), (), (), ()))
+
+
 @dataclass(frozen=True)
 class Pipeline:
     fusion: Fusion
@@ -41,9 +51,10 @@ class Pipeline:
         return graph
 
     def egraph(self, request: Request) -> EGraph:
+        from egfuse.rules.first_use import guarded
         from egfuse.rules.saturate import saturate
 
-        return saturate(self.graph(request), self.options.rules)
+        return saturate(self.graph(request), [guarded(rule, _StoredVerdicts()) for rule in self.options.rules])
 
     def forms(self, egraph: EGraph, target: Target) -> Forms:
         from egfuse.extract.planner import Forms

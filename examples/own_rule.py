@@ -1,4 +1,4 @@
-"""A rewrite rule of one's own: checked, then used wherever the cost model finds that it pays."""
+"""A rewrite rule of one's own: checked at its first match, then used wherever the cost model finds that it pays."""
 
 import numpy as np
 

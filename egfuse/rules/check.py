@@ -11,10 +11,11 @@ from egfuse.graph.dtypes import float32
 from egfuse.graph.errors import Error
 from egfuse.graph.extents import values_of
 from egfuse.graph.index import Expr
-from egfuse.graph.terms import Cast, Full, Input, Pointwise, Term, walk
+from egfuse.graph.terms import Full, Term, walk
 from egfuse.rules.definition import Rule
 from egfuse.rules.equation import Equation
 from egfuse.rules.samples import SMALL_SHAPES, SYMBOLS, Sample, Sampler
+from egfuse.rules.shrinking import is_pointwise
 from egfuse.rules.tolerance import Comparison
 from egfuse.rules.values import REAL_STYLES, STYLES, draw
 
@@ -23,6 +24,8 @@ _SAMPLES = 48
 _RANDOM_ATTEMPTS = 600
 _ATTEMPTS_FOR_A_RARE_MATCH = 6000
 _ELEMENTS = 2048  # of a pointwise sample: about one of each pair of special values
+_ORDINARY = 256.0
+_LARGE = 1e6  # under `fast`, no value is drawn near a larger constant
 
 
 class UnsoundRule(Error):
@@ -46,21 +49,30 @@ def check_rule(rule: Rule, /) -> Checked:
         raise Error(f"check_rule needs a rule, made with @egfuse.rule, and got {rule!r}")
     samples = elements = 0
     for equation in rule.equations:
-        chance = np.random.default_rng(0)
-        counts = [_check_sample(rule, equation, *trial, chance) for trial in _trials(rule, equation)]
+        counts = try_generated(rule, equation, is_thorough=True)
         if not any(counts) and not equation.symbolic:  # its conditions may rule symbolic extents out
-            raise _unsound(rule, equation, "is unchecked: no generated tensors fit both its sides and its conditions")
+            raise unsound(rule, equation, "is unchecked: no generated tensors fit both its sides and its conditions")
         samples, elements = samples + len(counts), elements + sum(counts)
     return Checked(rule, samples, elements)
 
 
+def try_generated(rule: Rule, equation: Equation, is_thorough: bool = False) -> list[int]:
+    """How many elements were compared in each generated case. Only a thorough check hunts for a rare match."""
+    chance = np.random.default_rng(0)
+    return [check_sample(rule, equation, *trial, chance) for trial in _trials(rule, equation, is_thorough)]
+
+
+def styles_of(rule: Rule) -> Sequence[str]:
+    return REAL_STYLES if rule.numerics == "fast" else STYLES
+
+
 def _is_pointwise(sample: Sample) -> bool:
-    return all(isinstance(term.head, Input | Full | Pointwise | Cast) for term in walk([sample.left, sample.right]))
+    return is_pointwise([sample.left, sample.right])
 
 
-def _trials(rule: Rule, equation: Equation) -> Iterator[tuple[Sample, Sequence[str]]]:
+def _trials(rule: Rule, equation: Equation, is_thorough: bool) -> Iterator[tuple[Sample, Sequence[str]]]:
     """Samples, those that make the plainest counterexamples first, and the styles of value to try each on."""
-    sampler, styles = Sampler(equation), REAL_STYLES if rule.numerics == "fast" else STYLES
+    sampler, styles = Sampler(equation), styles_of(rule)
 
     def fitting(attempts: Iterator[Sample | None], limit: int) -> Iterator[Sample]:
         for sample in filter(None, itertools.islice(attempts, limit)):
@@ -70,7 +82,9 @@ def _trials(rule: Rule, equation: Equation) -> Iterator[tuple[Sample, Sequence[s
 
     scattered = fitting(iter(sampler.at_random, ...), _RANDOM_ATTEMPTS)
     some = list(itertools.islice(scattered, _SAMPLES))
-    if len(some) < 3:
+    if not some and not is_thorough:
+        return
+    if len(some) < 3 and is_thorough:
         some += itertools.islice(fitting(iter(sampler.at_random, ...), _ATTEMPTS_FOR_A_RARE_MATCH), 3)
     if all(map(_is_pointwise, some)):
         long = fitting(iter(lambda: sampler.at_random((_ELEMENTS,)), ...), _RANDOM_ATTEMPTS)
@@ -84,42 +98,53 @@ def _trials(rule: Rule, equation: Equation) -> Iterator[tuple[Sample, Sequence[s
         yield sample, styles
 
 
-def _check_sample(
+def check_sample(
     rule: Rule, equation: Equation, sample: Sample, styles: Sequence[str], chance: np.random.Generator
 ) -> int:
     """How many elements were compared."""
     comparison = Comparison(sample.left, sample.right, rule.numerics)
+    constants = [float(t.head.value) for t in walk([sample.left, sample.right]) if isinstance(t.head, Full)]
+    constants = [c for c in constants if abs(c) < (_LARGE if rule.numerics == "fast" else np.inf)]
+    invented = [v.head.value for _, v in sample.attributes if isinstance(v, Term) and isinstance(v.head, Full)]
     for style in styles:
         sizes = {symbol.name: int(chance.integers(symbol.low, (symbol.high or 0) + 1)) for symbol in SYMBOLS}
         sizes["parts"] = int(chance.integers(1, 5))
-        inputs = [
-            draw(chance, values_of(term.shape, sizes), term.dtype, kinds, style if chance.random() < 0.8 else styles[0])
-            for _, term, kinds in sample.inputs
-        ]
+        inputs = {}
+        for _, term, kinds in sample.inputs:
+            own = style if len(sample.inputs) == 1 or chance.random() < 0.8 else styles[0]
+            inputs[term] = draw(chance, values_of(term.shape, sizes), term.dtype, kinds, own, constants)
+        is_ordinary = rule.numerics == "fast" and all(map(_is_ordinary, [*inputs.values(), *invented]))
         try:
-            mismatch = comparison.mismatch(inputs, sizes)
+            mismatch = comparison.mismatch(inputs, sizes, is_ordinary)
         except Error as error:  # a view that leaves its source
             try:
-                Comparison(sample.left, sample.left, "strict").mismatch(inputs, sizes)
+                Comparison(sample.left, sample.left, "strict").mismatch(inputs, sizes, False)
             except Error:
                 continue
-            raise _unsound(rule, equation, f"is unsound: on its right, {error}") from None
+            raise unsound(rule, equation, f"is unsound: on its right, {error}") from None
         if mismatch is not None:
-            raise _unsound(rule, equation, _counterexample(rule, sample, inputs, sizes, *mismatch))
+            raise unsound(rule, equation, _counterexample(rule, sample, inputs, sizes, *mismatch))
     return comparison.compared
+
+
+def _is_ordinary(values: Any) -> bool:
+    """Whether they are so moderate that their products and exponentials stay in the range of float64."""
+    size = abs(np.asarray(values).astype(np.float64))
+    return bool(((size == 0) | ((size > _ORDINARY**-5) & (size <= _ORDINARY))).all())
 
 
 def _counterexample(
     rule: Rule,
     sample: Sample,
-    inputs: Sequence[Any],
+    inputs: Mapping[Term, Any],
     sizes: Mapping[str, int],
     index: tuple[int, ...],
     left: Any,
     right: Any,
 ) -> str:
     single, lines = _is_pointwise(sample), [f"does not hold under {rule.numerics} numerics. With"]
-    for (name, term, _), array in zip(sample.inputs, inputs, strict=True):
+    for name, term, _ in sample.inputs:
+        array = inputs[term]
         value = str(array[index]) if single else np.array2string(array, threshold=64, separator=", ")
         shape = "" if single else list(array.shape)
         lines.append(f"  {name} = {term.dtype}{shape} {' '.join(value.split())}")
@@ -132,5 +157,5 @@ def _counterexample(
     return "\n".join([*lines, f"{where}the left side is {left!s} and the right side is {right!s}"])
 
 
-def _unsound(rule: Rule, equation: Equation, what: str) -> UnsoundRule:
+def unsound(rule: Rule, equation: Equation, what: str) -> UnsoundRule:
     return UnsoundRule(f"rule {rule.name} at {rule.line}: {equation}\n{what}")

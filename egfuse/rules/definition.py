@@ -53,11 +53,18 @@ class Rule:
     """A named equation between tensors, or a few that are alike."""
 
     def __init__(
-        self, function: Callable[..., Any], numerics: Numerics, family: str | None, both: bool, preferred: bool
+        self,
+        function: Callable[..., Any],
+        numerics: Numerics,
+        family: str | None,
+        both: bool,
+        preferred: bool,
+        check: bool,
     ) -> None:
         if not inspect.isfunction(function):
             raise Error(f"@rule goes on a function, with its options by keyword, and got {function!r}")
         self.function, self.numerics, self.both, self.preferred = function, numerics, both, preferred
+        self.check = check
         self.name, self.doc = function.__name__, inspect.getdoc(function) or ""
         self.built_in = (function.__module__ or "").startswith(_FAMILIES)
         self.family = family or (function.__module__.removeprefix(_FAMILIES) if self.built_in else "user")
@@ -108,7 +115,7 @@ class Rule:
         if self.is_opaque:
             return secrets.token_hex()
         kinds = dict.fromkeys(f"{part}: {type(part).__name__}" for part in self._parts() if isinstance(part, Variable))
-        return repr((self.name, self.numerics, self.preferred, self.equations, *kinds))
+        return repr((self.name, self.numerics, self.preferred, self.check, self.equations, *kinds))
 
     def _parts(self) -> Iterator[Any]:
         return parts_of([(e.right, e.conditions, [slot.pattern for slot in e.slots]) for e in self.equations])
@@ -139,7 +146,8 @@ class Rule:
 
     def show(self) -> str:
         """The rule in words, and each equation with the egglog query that finds its matches."""
-        lines = [f"{self.name}: family {self.family}, numerics {self.numerics}{', preferred' * self.preferred}"]
+        lines = [f"{self.name}: family {self.family}, numerics {self.numerics}"]
+        lines[0] += (", preferred" if self.preferred else "") + ("" if self.check else ", unchecked")
         lines.append(indent(f"{self.doc}\nat {self.line}".strip(), "  "))
         for number, equation in enumerate(self.equations):
             lines.append(f"\n  {equation}\n\n{indent(equation.query.text(number), '    ')}")
@@ -150,7 +158,7 @@ class Rule:
 def rule(function: Callable[..., Any], /) -> Rule: ...
 @overload
 def rule(
-    *, numerics: Numerics = ..., family: str | None = ..., both: bool = ..., preferred: bool = ...
+    *, numerics: Numerics = ..., family: str | None = ..., both: bool = ..., preferred: bool = ..., check: bool = ...
 ) -> Callable[[Callable[..., Any]], Rule]: ...
 def rule(
     function: Callable[..., Any] | None = None,
@@ -160,15 +168,17 @@ def rule(
     family: str | None = None,
     both: bool = False,
     preferred: bool = False,
+    check: bool = True,
 ) -> Rule | Callable[[Callable[..., Any]], Rule]:
     """Makes a rule of a function that returns its left side, its right side, and then any conditions.
 
     `numerics` is the strictest mode in which it holds. With `both`, it also rewrites from right to left. A
-    `preferred` right side is chosen whatever it costs.
+    `preferred` right side is chosen whatever it costs. A rule is checked before its first use, unless `check` is false,
+    which is for a deliberate approximation.
     """
 
     def define(function: Callable[..., Any]) -> Rule:
-        made = Rule(function, numerics, family, both, preferred)
+        made = Rule(function, numerics, family, both, preferred, check)
         if not made.built_in:  # the tests check those, so that importing egfuse need not
             made.require_same_type()
         return made

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from egfuse.graph.errors import Error
-from egfuse.graph.terms import Cast, Full, Head, Pointwise, Reduce, Term
+from egfuse.graph.terms import Cast, Full, Gather, Head, Pointwise, Reduce, Select, Term, View
 from egfuse.rules.attributes import (
     EQUALITY,
     Attribute,
@@ -102,6 +102,11 @@ class Equation:
         self.facts = {p: self._slot_of(p) for p in patterns_in((right, self.conditions)) if isinstance(p, Fact)}
         self._definitions = list(self._bind_variables())
         self.query = self._query()
+
+    @property
+    def names_maps(self) -> bool:
+        """Whether the right side has a `view`, a `gather` or a `select`, whose map is the author's own choice."""
+        return any(type(p) is Node and p.head.kind in (View, Gather, Select) for p in patterns_in(self.right))
 
     def variants(self) -> list[Equation]:
         """This equation, and one more if a graph may spell its left side in another way."""

@@ -119,6 +119,8 @@ def keeping(shape: Shape, axes: Sequence[int]) -> IndexMap:
 
 @computed
 def broadcasting(source: Shape, shape: Shape) -> IndexMap:
+    if len(source) > len(shape) or any(a not in (1, b) for a, b in zip(source[::-1], shape[::-1], strict=False)):
+        raise NoMatch
     trailing = _own(shape)[len(shape) - len(source) :]
     return IndexMap(shape, tuple(0 if extent == 1 else i for extent, i in zip(source, trailing, strict=True)))
 

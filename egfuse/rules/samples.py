@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -50,10 +50,10 @@ SMALL_SHAPES = [
 ]
 SYMBOLS = (Symbol("m", 1, 4), Symbol("n", 2, 7))
 _MOST_ELEMENTS = 1 << 18
-_RANGES = (ANYTHING, FINITE, NONNEGATIVE, POSITIVE, NONNEGATIVE & FINITE, POSITIVE & FINITE)
+RANGES = (ANYTHING, FINITE, NONNEGATIVE, POSITIVE, NONNEGATIVE & FINITE, POSITIVE & FINITE)
 _WEIGHT = POSITIVE & FINITE
 # A monoid is associative only on states that could arise: the dtype, if it is fixed, and the range of each value.
-_STATES: dict[str, tuple[tuple[DType | None, Range], ...]] = {
+STATES: dict[str, tuple[tuple[DType | None, Range], ...]] = {
     "argmax": ((None, ANYTHING), (int64, NONNEGATIVE)),
     "argmin": ((None, ANYTHING), (int64, NONNEGATIVE)),
     "moments": ((None, frozenset()), (None, ANYTHING), (None, NONNEGATIVE & FINITE)),
@@ -65,8 +65,17 @@ _STATES: dict[str, tuple[tuple[DType | None, Range], ...]] = {
 class Sample:
     left: Term
     right: Term
-    inputs: tuple[tuple[str, Term, Range], ...]  # by position; an empty range stands for small counts
+    inputs: tuple[tuple[str, Term, Range], ...]  # an empty range stands for small counts
     attributes: tuple[tuple[str, Any], ...]
+
+
+def ranges_of(terms: Sequence[Term], inputs: Mapping[Term, Range]) -> dict[Term, Range]:
+    """The range of each of `terms`, in which operands come before their users."""
+    ranges = dict(inputs)
+    for term in terms:
+        if term not in ranges:
+            ranges[term] = range_of(term.head, term.type, [(ranges[o], o.type) for o in term.operands])
+    return ranges
 
 
 @lru_cache(maxsize=8192)
@@ -122,7 +131,7 @@ class _Inventor:
             if isinstance(pattern, Constant):
                 self.bindings[pattern] = full(shape, self.sampler.constant(dtype), dtype)
             else:
-                values &= self.chance.choice(_RANGES) if self.sampler.asks_ranges else ANYTHING
+                values &= self.chance.choice(RANGES) if self.sampler.asks_ranges else ANYTHING
                 self.bindings[pattern] = Term(Input(len(self.inputs), shape, dtype))
                 self.inputs.append((repr(pattern), self.bindings[pattern], values & widest(dtype)))
         return pattern.build(self.bindings, shape, dtype)
@@ -176,7 +185,7 @@ class _Inventor:
             monoids = [node.head.parts[0]]
         monoid, shape = self.chance.choice(monoids), None
         dtype = float32 if monoid in ("moments", "exp_sum") and not dtype.is_float else dtype.computed
-        for operand, (fixed, values) in zip(node.operands, _STATES.get(monoid, [(None, ANYTHING)]), strict=True):
+        for operand, (fixed, values) in zip(node.operands, STATES.get(monoid, [(None, ANYTHING)]), strict=True):
             shape = self.term(operand, shape, fixed or dtype, values).shape
         heads = list(patterns_in(node.head))
         if any(isinstance(part, Axis | Axes | Operation) and part not in self.bindings for part in heads):
@@ -277,10 +286,7 @@ class Sampler:
                 if placed.setdefault(operand, found) is not found:
                     return None
         terms = [placed[position] for position in range(len(slots))]
-        ranges: dict[Term, Range] = {term: values or _WEIGHT for _, term, values in inventor.inputs}
-        for term in terms if self.asks_ranges else ():
-            if term not in ranges:
-                ranges[term] = range_of(term.head, term.type, [(ranges[o], o.type) for o in term.operands])
+        ranges = ranges_of(terms if self.asks_ranges else (), {t: kinds or _WEIGHT for _, t, kinds in inventor.inputs})
         facts = [
             fact.holds_of(ranges[terms[slot]]) if isinstance(fact, Within) else self.chance.random() < 0.5
             for fact, slot in equation.facts.items()

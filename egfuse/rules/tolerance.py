@@ -22,7 +22,7 @@ _FEW = 8  # the same, for anything under `default`
 
 def _evaluate(
     roots: Sequence[Term],
-    inputs: Sequence[Array],
+    inputs: Mapping[int, Array],
     sizes: Mapping[str, int],
     adjust: Callable[[Term, Any, Sequence[Any]], Any] = lambda term, value, operands: value,
 ) -> dict[Term, Any]:
@@ -92,14 +92,22 @@ class Comparison:
         self.ulps = _FEW if numerics == "default" else _LAST_BITS * any(op.is_transcendental for op in ops)
         self.compared = 0
 
-    def mismatch(self, inputs: Sequence[Array], sizes: Mapping[str, int]) -> tuple[tuple[int, ...], Any, Any] | None:
-        """The first index at which the sides differ, and their values there."""
+    def mismatch(
+        self, given: Mapping[Term, Array], sizes: Mapping[str, int], is_ordinary: bool
+    ) -> tuple[tuple[int, ...], Any, Any] | None:
+        """The first index at which the sides differ, and their values there.
+
+        On ordinary values, even a `fast` rule must keep a finite result finite.
+        """
+        inputs = {term.head.position: array for term, array in given.items() if isinstance(term.head, Input)}
         if self.numerics == "fast":
-            inputs = [array if array.dtype.kind in "biu" else array.astype(np.float64) for array in inputs]
+            inputs = {i: x if x.dtype.kind in "biu" else x.astype(np.float64) for i, x in inputs.items()}
         with np.errstate(all="ignore"):
             values = _evaluate([self.left, self.right], inputs, sizes)
             for position, (a, b) in enumerate(zip(_each(values[self.left]), _each(values[self.right]), strict=True)):
                 wrong = self._wrong(position, a, b, values, inputs, sizes)
+                if is_ordinary:
+                    wrong = wrong | (np.isfinite(a) & ~np.isfinite(b))
                 if wrong.any():
                     index = tuple(map(int, np.unravel_index(np.argmax(wrong), wrong.shape)))
                     return index, a[index], b[index]
@@ -111,7 +119,7 @@ class Comparison:
         a: Array,
         b: Array,
         values: dict[Term, Any],
-        inputs: Sequence[Array],
+        inputs: Mapping[int, Array],
         sizes: Mapping[str, int],
     ) -> Any:
         dtype = self.dtypes[position]
@@ -122,6 +130,8 @@ class Comparison:
         if self.numerics == "fast":
             both = np.isfinite(a) & np.isfinite(b)
             self.compared += int(both.sum())
+            if not (both & (abs(a - b) > 64 * self.coarsest * np.maximum(abs(a), 1))).any():
+                return np.zeros_like(both)
             # Constants were rounded to their dtype, and that error grows with the largest value on the way.
             scale = np.maximum(abs(a), 1)
             for value in (abs(v.astype(np.float64)) for each in values.values() for v in _each(each)):
@@ -173,7 +183,7 @@ class Comparison:
                     excused |= outside if outside.shape == shape else outside.any()
         return excused
 
-    def _conditioning(self, position: int, exact: Array, inputs: Sequence[Array], sizes: Mapping[str, int]) -> Any:
+    def _conditioning(self, position: int, exact: Array, inputs: Mapping[int, Array], sizes: Mapping[str, int]) -> Any:
         """How far the left side moves when each of its sums is off by one rounding of its terms."""
         spread = np.zeros(exact.shape)
         for signs in ((1, 1), (-1, -1), (1, -1), (-1, 1)):

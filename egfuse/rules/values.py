@@ -1,5 +1,7 @@
 """The values that the checker tries a rule on."""
 
+import math
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -9,9 +11,10 @@ from numpy.typing import NDArray
 from egfuse.graph.dtypes import DType, convert
 from egfuse.rules.ranges import Range, kind_of, limits, widest
 
-STYLES = ("special", "whole", "sparse", "ordinary", "offset", "huge", "tiny", "spread")
-REAL_STYLES = ("whole", "sparse", "ordinary")  # where the algebra of real numbers nearly holds
+STYLES = ("special", "whole", "sparse", "ordinary", "offset", "huge", "tiny", "spread", "constants")
+REAL_STYLES = ("whole", "sparse", "ordinary", "constants")  # where the algebra of real numbers nearly holds
 _EDGES = (0.0, -0.0, np.inf, -np.inf, np.nan)
+_PERIOD = 65521  # a larger array repeats itself, since drawing is slow. It is prime, so that rows differ
 
 
 @cache
@@ -28,8 +31,17 @@ def special_values(dtype: DType) -> NDArray[Any]:
     return np.array([value for value in wanted if low <= value <= high], dtype.numpy)
 
 
-def draw(chance: np.random.Generator, shape: tuple[int, ...], dtype: DType, kinds: Range, style: str) -> NDArray[Any]:
-    """An array of values of `kinds`, or of small counts if there are none."""
+def draw(
+    chance: np.random.Generator,
+    shape: tuple[int, ...],
+    dtype: DType,
+    kinds: Range,
+    style: str,
+    constants: Sequence[float],
+) -> NDArray[Any]:
+    """An array of values of `kinds`, or of small counts if there are none. `constants` are those in the rule."""
+    if math.prod(shape) > _PERIOD:
+        return np.resize(draw(chance, (_PERIOD,), dtype, kinds, style, constants), shape)
     whole = chance.integers(-4, 5, shape).astype(np.float64)
     if not kinds:
         return convert(abs(whole) + 1, dtype)
@@ -37,6 +49,8 @@ def draw(chance: np.random.Generator, shape: tuple[int, ...], dtype: DType, kind
     with np.errstate(all="ignore"):
         if style == "special" or (info is None and style in ("huge", "sparse")):
             values = chance.choice(special_values(dtype), shape)
+        elif style == "constants":  # at, beside and beyond each, since a comparison or a limit may change there
+            values = chance.choice([0, *constants], shape) * chance.choice([1, 1, -1, 2, -2], shape) + whole // 3
         elif info is None and style == "spread":
             values = chance.integers(-(2**63), 2**63, shape) >> chance.integers(0, 64, shape)
         elif info is None or style == "whole":
@@ -54,4 +68,4 @@ def draw(chance: np.random.Generator, shape: tuple[int, ...], dtype: DType, kind
     if kinds >= widest(dtype):
         return array
     allowed = np.array([kind_of(value) in kinds for value in array.flat], bool).reshape(shape)
-    return np.where(allowed, array, convert(abs(whole) + 1, dtype))
+    return np.where(allowed, array, convert((abs(whole) + 1) * (1 if "positive" in kinds else -1), dtype))

@@ -156,7 +156,17 @@ def test_rule_is_held_to_its_mode(function, holds, fails):
 
 @pytest.mark.parametrize(
     "function",
-    [lambda a, b: (eg.exp(a) * eg.exp(b), eg.exp(a * b)), lambda x: (x * 1.001, x), wraps, drops_the_remainder],
+    [
+        lambda a, b: (eg.exp(a) * eg.exp(b), eg.exp(a * b)),
+        lambda x: (x * 1.001, x),
+        wraps,
+        drops_the_remainder,
+        lambda x: (eg.log(abs(x)), eg.log(x)),
+        lambda x: (eg.log(x * x), 2 * eg.log(x)),
+        lambda x: (eg.sqrt(x), x * eg.rsqrt(x)),
+        lambda x: (eg.log(abs(x + 100)), eg.log(x + 100)),
+        lambda x: (eg.minimum(x, 1000), x, x.dtype == eg.float32),
+    ],
 )
 def test_fast_still_refuses_wrong_algebra(function):
     with pytest.raises(eg.UnsoundRule, match="left side is"):

@@ -13,7 +13,7 @@ from egfuse.rules import computed
 from egfuse.runtime import cache
 
 # It is false, so that a result shows whether it was used.
-FALSE_RULE = "import egfuse as eg\n\n@eg.rule\ndef no_tangent(x):\n    return eg.tan(x), -x\n"
+FALSE_RULE = "import egfuse as eg\n\n@eg.rule(check=False)\ndef no_tangent(x):\n    return eg.tan(x), -x\n"
 X = np.linspace(-1, 1, 64, dtype=np.float32)
 
 
@@ -44,7 +44,7 @@ def test_the_checker_sees_a_reduction_beside_its_source():
 @pytest.mark.parametrize(("cheaper", "preferred"), [(True, False), (False, False), (False, True)])
 def test_a_rule_wins_only_if_cheaper_or_preferred(cheaper, preferred):
     left, right = (eg.tan, eg.negative) if cheaper else (eg.negative, eg.tan)
-    rule = eg.rule(preferred=preferred)(lambda x: (left(x), right(x), x.dtype.is_float))
+    rule = eg.rule(preferred=preferred, check=False)(lambda x: (left(x), right(x), x.dtype.is_float))
     winner = right if cheaper or preferred else left
     got = eg.jit(lambda x: left(x), rules=[rule])(X)
     np.testing.assert_allclose(got, np.tan(X) if winner is eg.tan else -X, rtol=1e-5)
@@ -64,7 +64,7 @@ def test_the_cache_tells_apart_rules_that_read_alike(make, tmp_path, monkeypatch
     monkeypatch.setenv("EGFUSE_CACHE_DIR", str(tmp_path))
     settings = ModuleType("settings")
     for settings.factor in (2.0, 3.0, 2.0):
-        got = eg.jit(lambda x: eg.tan(x), rules=[eg.rule(preferred=True)(make(settings))])(X)
+        got = eg.jit(lambda x: eg.tan(x), rules=[eg.rule(preferred=True, check=False)(make(settings))])(X)
         np.testing.assert_array_equal(got, X * np.float32(settings.factor))
     assert len(cache.entries()) == 2
 
