@@ -20,7 +20,7 @@ from egfuse.rules.check import UnsoundRule, check_sample, styles_of, try_generat
 from egfuse.rules.conditions import Within
 from egfuse.rules.definition import Rule
 from egfuse.rules.equation import Equation
-from egfuse.rules.ranges import FINITE, Range, widest
+from egfuse.rules.ranges import ANYTHING, FINITE, NONNEGATIVE, Range, widest
 from egfuse.rules.samples import RANGES, STATES, Sample, ranges_of
 from egfuse.rules.shrinking import at_sizes, largest, shrunk
 
@@ -28,7 +28,7 @@ _SMALL = 1 << 16  # elements; a larger case is tried on fewer styles of value
 _LARGEST = 1 << 25
 _RANGE_ATTEMPTS = 2000
 _NEGATIVE: Range = frozenset(["negative"])
-_INPUT_RANGES: tuple[Range, ...] = (*RANGES, _NEGATIVE | {"-0", "-inf", "nan"}, _NEGATIVE, FINITE - {"0", "-0"})
+_INPUT_RANGES: tuple[Range, ...] = (*RANGES, ANYTHING - NONNEGATIVE, _NEGATIVE, FINITE - {"0", "-0"})
 
 
 class Verdicts(Protocol):

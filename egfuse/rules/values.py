@@ -68,4 +68,5 @@ def draw(
     if kinds >= widest(dtype):
         return array
     allowed = np.array([kind_of(value) in kinds for value in array.flat], bool).reshape(shape)
-    return np.where(allowed, array, convert((abs(whole) + 1) * (1 if "positive" in kinds else -1), dtype))
+    sign = 1 if "positive" in kinds else -1 if "negative" in kinds else 0
+    return np.where(allowed, array, convert((abs(whole) + 1) * sign, dtype))
