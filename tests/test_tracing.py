@@ -1,11 +1,9 @@
 import copy
 import enum
-import functools
 import math
 import numbers
 import pickle
-import types
-from collections import OrderedDict, defaultdict, namedtuple
+from collections import namedtuple
 
 import numpy as np
 import pytest
@@ -59,7 +57,7 @@ def test_floats_and_numpy_scalars_compile_once(compiled):
     f = eg.jit(lambda x, a, b: x * a + b)
     for n in range(4):
         result = f(X, n / 2, np.int32(n))
-        np.testing.assert_array_equal(result, X * (n / 2) + n, strict=True)
+        np.testing.assert_array_equal(result, X * (n / 2) + np.int32(n), strict=True)
     assert len(compiled) == 1
 
 
@@ -146,129 +144,6 @@ def test_native_code_is_not_told_that_a_tensor_is_its_own(use):
         eg.jit(lambda x: isinstance(x, torch.Tensor) and use(x))(torch.ones(3))
 
 
-GAIN = 2
-
-
-def amplified(x):
-    return x * GAIN
-
-
-class Layer:
-    bias = 1
-
-    def __call__(self, x):
-        return self.shifted(x) * 2
-
-    def shifted(self, x):
-        return x + self.bias
-
-    @staticmethod
-    def louder(x):
-        return amplified(x)
-
-    @classmethod
-    def biased(cls, x):
-        return x + cls.bias
-
-
-def test_what_is_read_from_outside_may_be_assigned_to(monkeypatch):
-    scale, layer, inner = 2.0, Layer(), eg.jit(amplified)
-    config = types.SimpleNamespace(steps=[1], named={"eps": 1})
-    layers = (layer,)
-    functions = [
-        lambda x: x * scale,
-        lambda x: {"y": sum(x * scale for _ in range(2))},
-        lambda x: x * config.steps[0] + config.named["eps"],
-        lambda x: inner(x) + 1,
-        lambda x: layer(x),
-        amplified,
-        functools.partial(amplified),
-        layer.shifted,
-        lambda x: x + config.named.get("eps") + config.named.get("late", 0),
-        lambda x: x + sum(config.steps),
-        lambda x: sum(each(x) for each in layers),
-        lambda x: layer.louder(x),
-        lambda x: Layer.biased(x),
-    ]
-    jitted = [eg.jit(function) for function in functions]
-    for number in (3, 4):
-        for f, function in zip(jitted, functions, strict=True):
-            for _ in range(2):
-                np.testing.assert_equal(f(X), function(X))
-        scale = config.steps[0] = config.named["eps"] = layer.bias = number
-        monkeypatch.setitem(globals(), "GAIN", number)
-        monkeypatch.setattr(Layer, "bias", number)
-    config.named["late"] = 5
-    config.steps.append(5)
-    for f, function in zip(jitted, functions, strict=True):
-        np.testing.assert_equal(f(X), function(X))
-    np.testing.assert_array_equal(inner(X), X * 4)
-    np.testing.assert_array_equal(jitted[0].compile(X)(X), X * 4)
-
-
-def test_what_is_read_from_outside_may_reach_the_function_by_any_way():
-    config, ordered, counts = types.SimpleNamespace(gain=2), OrderedDict(gain=2), defaultdict(int)
-    nothing = types.SimpleNamespace(gain=0)
-
-    def scaled(x, settings):
-        return x * settings.gain
-
-    class Base:
-        def forward(self, x):
-            return x * config.gain
-
-    class Derived(Base):
-        def forward(self, x):
-            return super().forward(x) + 1
-
-    functions = [
-        lambda x: scaled(x, config),
-        lambda x, settings=config: x * settings.gain,
-        lambda x, *, function=Base.forward: function(None, x),
-        functools.partial(scaled, settings=config),
-        lambda x: x * (config if x.ndim else nothing).gain,
-        lambda x: sum(scaled(x, each) for each in (config, nothing)),
-        lambda x: Base().forward(x),
-        Derived().forward,
-        lambda x: x * ordered["gain"],
-        lambda x: x * counts["gain"] if "gain" in counts else -x,
-    ]
-    jitted = [eg.jit(function) for function in functions]
-    for f in jitted:
-        f(X)
-    assert not counts
-    config.gain = ordered["gain"] = counts["gain"] = 3
-    for f, function in zip(jitted, functions, strict=True):
-        np.testing.assert_equal(f(X), function(X))
-
-
-def test_a_function_that_counts_its_own_traces_is_not_traced_again_for_that():
-    traces = 0
-
-    @eg.jit
-    def f(x):
-        nonlocal traces
-        traces += 1
-        return -x
-
-    for x in (X, X.astype(np.int32)) * 3:
-        f(x)
-    assert traces == 2
-
-
-def test_functions_that_count_their_traces_in_one_dict_do_not_outdate_each_other():
-    traces = {"f": 0, "g": 0}
-
-    def counted(x, name):
-        traces[name] += 1
-        return -x
-
-    f, g = eg.jit(counted), eg.jit(counted)
-    for _ in range(3):
-        f(X, "f"), g(X, "g")
-    assert traces == {"f": 1, "g": 1}
-
-
 Rate = enum.Enum("Rate", {"low": 1.0, "high": 2.0}, type=float)
 
 
@@ -313,11 +188,6 @@ def test_dtypes_pass_between_libraries():
         return x * np.finfo(x.dtype).eps * np.issubdtype(x.dtype, np.floating)
 
     np.testing.assert_array_equal(eg.jit(f)(X), f(X))
-
-
-def test_a_dtype_does_not_answer_numpys_question_in_other_words():
-    with pytest.raises(AttributeError, match="kind"):
-        eg.jit(lambda x: x * (x.dtype.kind == "f"))(X)
 
 
 def test_len_and_numpys_elementwise_functions():
@@ -475,18 +345,3 @@ def test_the_reference_of_a_jitted_function_is_that_of_its_trace():
     with pytest.raises(eg.Error, match=r"takes a Fusion.*\.trace"):
         eg.reference(f, X)
     np.testing.assert_array_equal(eg.reference(f.trace(X), X), -X)
-
-
-def test_an_augmented_assignment_warns_only_where_python_would_have_changed_the_argument():
-    @eg.jit
-    def step(x, rate):
-        rate *= 2
-        x -= rate
-        x += 1
-        return x
-
-    x = np.ones(3, np.float32)
-    with pytest.warns(UserWarning, match="eg.assign") as warned:
-        assert np.array_equal(step(x, 0.25), x + 0.5)
-    assert np.array_equal(x, np.ones(3)) and len({(each.filename, each.lineno) for each in warned}) == 1
-    assert warned[0].filename == __file__

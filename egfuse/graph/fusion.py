@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from egfuse.graph.atomic import write_files
 from egfuse.graph.dtypes import as_dtype
 from egfuse.graph.errors import Error, located, within
 from egfuse.graph.extents import Constraint, as_indices, is_negative, overlaps, require_shape
@@ -28,7 +29,6 @@ class Fusion:
         self.constraints: dict[Index, Constraint] = {}
         self.schedules: dict[Term, tuple[Step, ...]] = {}
         self.unproved: tuple[Term, ...] = ()  # symbolic terms from a file, whose ranges each call must check
-        self._array_class: type | None = None  # of the arrays that its tensors stand for, in a traced function
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
@@ -139,7 +139,7 @@ class Fusion:
         with within(f"cannot save to {path}"):
             from_json(text := self.to_json())
             try:
-                Path(path).write_text(text, encoding="utf-8", newline="\n")
+                write_files({Path(path): text.encode()})
             except OSError as error:
                 raise Error(error.strerror) from None
             except (TypeError, ValueError) as error:

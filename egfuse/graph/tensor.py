@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import sys
-import warnings
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from numbers import Number
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -17,21 +16,25 @@ from egfuse.graph.index import Expr, Index, product
 from egfuse.graph.signature import Check
 from egfuse.graph.spellings import NoAttributeError, advice, own_name
 from egfuse.graph.terms import Shape, Term
-from egfuse.graph.type_tests import is_type_test, is_users
 
 if TYPE_CHECKING:
     from egfuse.graph.fusion import Fusion
 
 
-def _call(name: str, *arguments: Any) -> Tensor:
-    from egfuse.graph import functions  # they are built on Tensor
-
-    result: Tensor = getattr(functions, name)(*arguments)
-    return result
+# Python's operators, by the name of the function that does their job.
+OPERATORS: dict[str, Callable[..., Any]] = {
+    "add": operator.add, "subtract": operator.sub, "multiply": operator.mul, "divide": operator.truediv,
+    "floor_divide": operator.floordiv, "remainder": operator.mod, "pow": operator.pow,
+    "bitwise_and": operator.and_, "bitwise_or": operator.or_, "bitwise_xor": operator.xor,
+    "bitwise_left_shift": operator.lshift, "bitwise_right_shift": operator.rshift,
+    "less": operator.lt, "less_equal": operator.le, "greater": operator.gt, "greater_equal": operator.ge,
+    "equal": operator.eq, "not_equal": operator.ne,
+    "negative": operator.neg, "positive": operator.pos, "abs": operator.abs, "bitwise_invert": operator.invert,
+}  # fmt: skip
 
 
 def _unary(name: str) -> Callable[[Tensor], Tensor]:
-    return lambda self: _call(name, self)
+    return lambda self: self._operator(name, OPERATORS[name], (self,))
 
 
 def _binary(name: str, reflected: bool = False) -> Callable[[Tensor, Any], Tensor]:
@@ -42,7 +45,7 @@ def _binary(name: str, reflected: bool = False) -> Callable[[Tensor, Any], Tenso
             raise Error(
                 f"+ of two bool scalars is 'or' in NumPy and a count in Python, at {user_line()}: use | or astype"
             )
-        return _call(name, other, self) if reflected else _call(name, self, other)
+        return self._operator(name, OPERATORS[name], (other, self) if reflected else (self, other))
 
     return method
 
@@ -54,11 +57,13 @@ def _is_numeric(value: object) -> bool:
 
 
 def _is_truth_value(operand: Any) -> bool:
-    return operand.weak and operand.dtype is bool_ if isinstance(operand, Tensor) else isinstance(operand, bool)
+    return operand.weak and operand.term.dtype is bool_ if isinstance(operand, Tensor) else isinstance(operand, bool)
 
 
-def _both(name: str) -> tuple[Callable[[Tensor, Any], Tensor], Callable[[Tensor, Any], Tensor]]:
-    return _binary(name), _binary(name, reflected=True)
+def _forms(name: str) -> tuple[Callable[[Tensor, Any], Tensor], ...]:
+    """An operator, its reflection, and its in-place form."""
+    in_place = getattr(operator, "i" + OPERATORS[name].__name__.rstrip("_"))
+    return _binary(name), _binary(name, reflected=True), lambda self, other: self._in_place(name, in_place, other)
 
 
 class Tensor:
@@ -103,23 +108,29 @@ class Tensor:
 
     @property
     def mT(self) -> Tensor:
-        return _call("matrix_transpose", self)
+        return self._operator("matrix_transpose", None, (self,))
 
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """`isinstance` asks for this when the true class does not match. egfuse itself must not be misled."""
-        kind = None if self.weak or self.fusion is None else self.fusion._array_class
-        return kind if kind is not None and is_type_test(sys._getframe(1)) else type(self)
+    def _operator(self, name: str, function: Callable[..., Any] | None, operands: Sequence[Any]) -> Tensor:
+        """egfuse's function `name`, which the user reached through `function`, an operator or a ufunc."""
+        from egfuse.graph import functions  # they are built on Tensor
+
+        result: Tensor = getattr(functions, name)(*operands)
+        return result
+
+    def _in_place(self, name: str, function: Callable[..., Any], other: Any) -> Any:
+        """Python goes on to the plain operator, and rebinds the name."""
+        return NotImplemented
 
     def __repr__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
 
     def __getitem__(self, key: Any) -> Tensor:
-        return _call("getitem", self, key)
+        return self._operator("getitem", operator.getitem, (self, key))
 
-    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+    def __setitem__(self, key: Any, value: Any) -> None:
         raise Error(
-            f"the tensor {self} cannot be assigned to, at {user_line()}: build a new one with scatter, where or concat"
+            f"the tensor {self} of a hand-built fusion cannot be assigned to, at {user_line()}: "
+            "build a new one with scatter, where or concat"
         )
 
     def __len__(self) -> int:
@@ -147,7 +158,7 @@ class Tensor:
             called = ufunc.__name__ + f".{method}" * (method != "__call__") + " with keywords" * bool(keywords)
             wanted = ufunc.__name__ if method == "__call__" else called
             raise Error(f"NumPy's {called} cannot take the tensor {self}, {advice(wanted)}")
-        return _call(name, *operands)
+        return self._operator(name, ufunc, operands)
 
     def __array_function__(self, function: Callable[..., Any], types: Any, args: Any, kwargs: Any) -> Any:
         if function in (np.shape, np.ndim, np.size) and len(args) == 1 and not kwargs:
@@ -155,7 +166,7 @@ class Tensor:
         raise Error(f"NumPy's {function.__name__} cannot take the tensor {self}, {advice(function.__name__)}")
 
     @classmethod
-    def __torch_function__(cls, function: Callable[..., Any], *_: Any, **__: Any) -> NoReturn:
+    def __torch_function__(cls, function: Callable[..., Any], *_: Any, **__: Any) -> Any:
         raise Error(
             f"PyTorch's {function.__name__} cannot take a tensor of egfuse, {advice(function.__name__)}, with every "
             'array an argument; or use torch.compile(backend="egfuse")'
@@ -179,49 +190,20 @@ class Tensor:
         raise Error(f"{self} @ {other!r}, at {user_line()}: egfuse has no matrix product; multiply outside the fusion")
 
     __rmatmul__ = __matmul__
-    __add__, __radd__ = _both("add")
-    __sub__, __rsub__ = _both("subtract")
-    __mul__, __rmul__ = _both("multiply")
-    __truediv__, __rtruediv__ = _both("divide")
-    __floordiv__, __rfloordiv__ = _both("floor_divide")
-    __mod__, __rmod__ = _both("remainder")
-    __pow__, __rpow__ = _both("pow")
-    __and__, __rand__ = _both("bitwise_and")
-    __or__, __ror__ = _both("bitwise_or")
-    __xor__, __rxor__ = _both("bitwise_xor")
-    __lshift__, __rlshift__ = _both("bitwise_left_shift")
-    __rshift__, __rrshift__ = _both("bitwise_right_shift")
+    __add__, __radd__, __iadd__ = _forms("add")
+    __sub__, __rsub__, __isub__ = _forms("subtract")
+    __mul__, __rmul__, __imul__ = _forms("multiply")
+    __truediv__, __rtruediv__, __itruediv__ = _forms("divide")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _forms("floor_divide")
+    __mod__, __rmod__, __imod__ = _forms("remainder")
+    __pow__, __rpow__, __ipow__ = _forms("pow")
+    __and__, __rand__, __iand__ = _forms("bitwise_and")
+    __or__, __ror__, __ior__ = _forms("bitwise_or")
+    __xor__, __rxor__, __ixor__ = _forms("bitwise_xor")
+    __lshift__, __rlshift__, __ilshift__ = _forms("bitwise_left_shift")
+    __rshift__, __rrshift__, __irshift__ = _forms("bitwise_right_shift")
     __lt__, __gt__ = _binary("less"), _binary("greater")
     __le__, __ge__ = _binary("less_equal"), _binary("greater_equal")
     __eq__, __ne__ = _binary("equal"), _binary("not_equal")  # type: ignore[assignment]
     __neg__, __pos__ = _unary("negative"), _unary("positive")
     __abs__, __invert__ = _unary("abs"), _unary("bitwise_invert")
-
-
-def _in_place(name: str) -> Callable[[StandIn, Any], Any]:
-    def method(self: StandIn, other: Any) -> Any:
-        if hasattr(self._kind, f"__i{name}__"):
-            told = "an operator such as += leaves the caller's array as it was: use eg.assign, or write x = x + y"
-            warnings.warn(told, stacklevel=2)
-        return NotImplemented  # Python goes on to the plain operator
-
-    return method
-
-
-class StandIn(Tensor):
-    """An input that a traced function gets in place of a number or an array. It seems to be of that one's class."""
-
-    __slots__ = ("_kind",)
-
-    def __init__(self, input_: Tensor, kind: type) -> None:
-        super().__init__(input_.term, input_.fusion, input_.weak)
-        self._kind = kind
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        is_told = is_users if self.weak else is_type_test
-        return self._kind if is_told(sys._getframe(1)) else StandIn
-
-    __iadd__, __isub__, __imul__, __ipow__, __imod__ = map(_in_place, ["add", "sub", "mul", "pow", "mod"])
-    __itruediv__, __ifloordiv__, __ilshift__, __irshift__ = map(_in_place, ["truediv", "floordiv", "lshift", "rshift"])
-    __iand__, __ior__, __ixor__ = map(_in_place, ["and", "or", "xor"])

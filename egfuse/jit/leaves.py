@@ -10,8 +10,9 @@ import numpy as np
 
 from egfuse.graph.dtypes import DTYPES, DType, float64, int64, is_dtype
 from egfuse.graph.errors import Error
+from egfuse.jit.dialects import Kind
 from egfuse.runtime.arguments import Operand
-from egfuse.runtime.arrays import DLPACK, library_of
+from egfuse.runtime.arrays import DLPACK, NUMPY, library_of
 
 # A mutable object could change behind a compiled program's back.
 _STATIC = (int, str, bytes, type, enum.Enum, types.NoneType, types.EllipsisType, types.FunctionType, np.ufunc)
@@ -22,14 +23,14 @@ _NUMPY_SCALARS = {dtype.numpy.type: dtype for dtype in DTYPES.values()}
 class Array:
     dtype: DType
     shape: tuple[int | str, ...]
-    kind: type = field(compare=False)
+    kind: Kind = field(compare=False)
     strides: tuple[int, ...] | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
 class Scalar:
     dtype: DType
-    kind: type
+    kind: Kind
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,11 @@ def key_of(value: Any) -> Hashable:
         return kind
     if (library := library_of(kind)) is None:
         return kind, value if is_static(value) else None
-    return Operand("an argument", value).signature if library is DLPACK else (kind, value.dtype, value.shape)
+    if library is NUMPY:
+        return kind, value.dtype, value.shape, value.strides  # strides decide whether a reshape is a view
+    if library is DLPACK:
+        return Operand("an argument", value).signature, getattr(value, "weak_type", False)
+    return kind, value.dtype, value.shape, value.stride() if hasattr(kind, "stride") else library.signature(value)
 
 
 def is_number(value: Any) -> bool:
@@ -66,7 +71,7 @@ def static(value: Any) -> Static:
 
 def leaf_of(name: str, value: Any) -> Leaf:
     if is_number(value):
-        return Scalar(float64 if isinstance(value, float) else _NUMPY_SCALARS[type(value)], type(value))
+        return Scalar(float64 if isinstance(value, float) else _NUMPY_SCALARS[type(value)], Kind.of(value))
     if is_static(value):
         return static(value)
     kind: type = type(value)
@@ -76,7 +81,7 @@ def leaf_of(name: str, value: Any) -> Leaf:
             f"or a plain tuple, list or dict of those, and is of type {kind.__name__}"
         )
     found = Operand(f"argument {name!r}", value).describe()
-    return Array(found.dtype, found.shape, kind, found.strides)
+    return Array(found.dtype, found.shape, Kind.of(value), found.strides)
 
 
 def numbers_of(leaf: Leaf) -> tuple[int | str, ...]:
@@ -105,5 +110,5 @@ def with_symbols(leaves: Sequence[Leaf], changed: set[tuple[int, int]], with_int
             )
             opened.append(Array(leaf.dtype, shape, leaf.kind))
         else:
-            opened.append(Scalar(int64, int) if with_ints and (position, 0) in changed else leaf)
+            opened.append(Scalar(int64, Kind(int)) if with_ints and (position, 0) in changed else leaf)
     return tuple(opened)

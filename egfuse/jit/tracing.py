@@ -14,8 +14,11 @@ from egfuse.graph.dtypes import int64
 from egfuse.graph.errors import Error
 from egfuse.graph.fusion import Fusion
 from egfuse.graph.index import Expr
-from egfuse.graph.tensor import StandIn, Tensor
+from egfuse.graph.tensor import Tensor
 from egfuse.graph.terms import full
+from egfuse.jit.arrays import Recorder
+from egfuse.jit.dialects import NUMPY
+from egfuse.jit.eager import TRACING
 from egfuse.jit.instances import is_instance
 from egfuse.jit.leaves import (
     Array,
@@ -27,18 +30,18 @@ from egfuse.jit.leaves import (
     leaf_of,
     static,
 )
+from egfuse.jit.results import TracedProgram, program_of
 from egfuse.nesting import Structure
 from egfuse.options import Options
-from egfuse.pipeline import Pipeline
-from egfuse.program import Program
 
 
 @dataclass(frozen=True)
 class Trace:
-    program: Program
+    program: TracedProgram
     inputs: tuple[int, ...]  # the leaves that are the program's arguments
     structure: Structure  # of what the function returned
     returned: tuple[Any, ...]  # its leaves; each tensor is an output
+    written: tuple[int, ...]  # the leaves that it changes with in-place operators or item assignment
 
 
 class Tracer:
@@ -68,28 +71,37 @@ class Tracer:
     def trace(self, structure: Structure, leaves: Sequence[Leaf], like: Trace | None = None) -> Trace:
         """A number that is returned where `like` returns a scalar is an output too."""
         fusion, values = Fusion(), []
-        fusion._array_class = next((leaf.kind for leaf in leaves if isinstance(leaf, Array)), None)
+        recorder = Recorder(fusion, next((leaf.kind.dialect for leaf in leaves if isinstance(leaf, Array)), NUMPY))
         for name, leaf in zip(self._names(structure), leaves, strict=True):
             match leaf:
                 case Array(dtype, shape, kind, strides):
-                    values.append(StandIn(fusion.input(shape, dtype, strides=strides, name=name), kind))
+                    values.append(recorder.argument(fusion.input(shape, dtype, strides=strides, name=name), kind))
                 case Scalar(dtype, kind):
-                    values.append(StandIn(fusion.scalar(dtype, name=name), kind))
+                    values.append(recorder.argument(fusion.scalar(dtype, name=name), kind))
                 case Static():
                     values.append(leaf.value)
         args, kwargs = nesting.unflatten(structure, iter(values))
         returned: list[Any] = []
-        returned_structure = nesting.flatten(self._function(*args, **kwargs), returned)
+        token = TRACING.set(recorder)
+        try:
+            returned_structure = nesting.flatten(self._function(*args, **kwargs), returned)
+        finally:
+            TRACING.reset(token)
+        returned = recorder.adopt(returned)
         for position, (result, other) in enumerate(zip(returned, like.returned if like else (), strict=False)):
             if isinstance(other, Tensor) and (is_number(result) or isinstance(result, int | np.bool_)):
-                returned[position] = Tensor(full((), result, other.dtype))
+                returned[position] = Tensor(full((), result, other.term.dtype))
         for result in returned:
-            if isinstance(result, Tensor):
-                fusion.output(result)
-            elif not (is_static(result) or isinstance(result, float | np.generic | Expr)):
+            if not (is_static(result) or isinstance(result, Tensor | float | np.generic | Expr)):
                 raise Error(f"{self.name} returns a {type(result).__name__}, which is no tensor or plain value")
         inputs = tuple(position for position, leaf in enumerate(leaves) if not isinstance(leaf, Static))
-        return Trace(Program(Pipeline(fusion.copy(), self._options)), inputs, returned_structure, tuple(returned))
+        assigned, written = list(fusion.updates), []
+        for position, declared in zip(inputs, fusion.inputs, strict=True):
+            if (latest := values[position].term) is not declared.term:
+                fusion.update(declared, Tensor(latest))
+                written.append(position)
+        program = program_of(fusion, [x for x in returned if isinstance(x, Tensor)], assigned, self._options)
+        return Trace(program, inputs, returned_structure, tuple(returned), tuple(written))
 
     def _names(self, structure: Structure) -> list[str]:
         """A name for each leaf, from the function's parameters."""
@@ -119,7 +131,15 @@ def _plain_values(trace: Trace) -> list[Static | None]:
     return [None if isinstance(leaf, Tensor) else static(leaf) for leaf in trace.returned]
 
 
+def _aliases(trace: Trace) -> list[tuple[int | None, bool]]:
+    """By leaves, since two traces may take different ones as arguments. The computed arrays count from -1."""
+    sources = (*trace.inputs, *range(-1, -1 - len(trace.returned), -1))
+    return [(sources[alias.source], alias.is_view) for alias in trace.program.aliases]
+
+
 def agrees(general: Trace, plain: Trace, given: Sequence[Leaf]) -> bool:
+    if _aliases(general) != _aliases(plain):
+        return False
     arguments = zip(plain.inputs, plain.program.fusion.arguments, strict=True)
     terms = {position: argument.term for position, argument in arguments}
     for position, leaf in enumerate(given):

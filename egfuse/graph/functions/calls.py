@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
@@ -14,6 +15,7 @@ from egfuse.graph.index import Expr, Index, interval, polynomial
 from egfuse.graph.signature import Check
 from egfuse.graph.tensor import Tensor
 from egfuse.graph.terms import Cast, IndexMap, Iota, Pointwise, Shape, Term, View, coordinates, full
+from egfuse.graph.type_tests import is_users
 
 if TYPE_CHECKING:
     from egfuse.graph.fusion import Fusion
@@ -23,6 +25,8 @@ Parameters = ParamSpec("Parameters")
 
 DEFAULT_DTYPES = (bool_, int64, float32)  # by category
 FUNCTIONS: dict[str, Callable[..., Tensor]] = {}
+# Takes a user's call in which no tensor belongs to a fusion. It is set by `egfuse.jit.eager`, a later stage.
+on_plain_values: Callable[[str, Sequence[Any], dict[str, Any]], Any]
 
 
 class Call(Requirements):
@@ -76,16 +80,18 @@ class Call(Requirements):
 def public(function: Callable[Concatenate[Call, Parameters], Term]) -> Callable[Parameters, Tensor]:
     """Exports `function`, which builds a term. Its first parameter is supplied here.
 
-    An argument with a method `__egfuse_function__` takes the call over: that is how rules write their patterns.
+    An argument with a method `__egfuse_function__` takes the call over, as patterns and traced arrays do.
     """
     name = function.__name__
 
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        arguments = list(_flattened((*args, *kwargs.values())))
+        arguments = list(flattened((*args, *kwargs.values())))
         for argument in arguments:
             if hasattr(type(argument), "__egfuse_function__"):
                 return argument.__egfuse_function__(name, args, kwargs)
+        if not any(type(argument) is Tensor for argument in arguments) and is_users(sys._getframe(1)):
+            return on_plain_values(name, args, kwargs)  # noqa: F821
         call = Call(name, arguments)
         try:
             return call.finish(function(call, *args, **kwargs))
@@ -111,7 +117,7 @@ def _require_fit(call: Call, signature: inspect.Signature, args: Sequence[Any], 
         raise Error(f"{call}: {error}; it takes {inspect.Signature(bare)}") from None
 
 
-def _flattened(arguments: Sequence[Any]) -> Iterator[Any]:
+def flattened(arguments: Sequence[Any]) -> Iterator[Any]:
     for argument in arguments:
         yield from argument if isinstance(argument, list | tuple) else (argument,)
 

@@ -1,6 +1,6 @@
 """Functions that show the elements of one tensor in another arrangement."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from egfuse.graph.errors import Error
@@ -94,15 +94,21 @@ def reshaped(term: Term, shape: Shape) -> Term:
     if shape == term.shape:
         return term
     index: list[Index] = [0] * len(term.shape)
-    old, new = ([axis for axis, extent in enumerate(s) if extent != 1] for s in (term.shape, shape))
-    while old and 0 not in shape and 0 not in term.shape:
-        old_run, new_run = _first_runs([term.shape[axis] for axis in old], [shape[axis] for axis in new])
-        along = [coordinates(len(shape))[axis] for axis in new[:new_run]]
-        position = flatten(along, row_major(tuple(shape[axis] for axis in new[:new_run])))
-        for axis, i in zip(old, unflatten(position, tuple(term.shape[axis] for axis in old[:old_run])), strict=False):
+    for old, new in matching_runs(term.shape, shape):
+        along = [coordinates(len(shape))[axis] for axis in new]
+        position = flatten(along, row_major(tuple(shape[axis] for axis in new)))
+        for axis, i in zip(old, unflatten(position, tuple(term.shape[axis] for axis in old)), strict=True):
             index[axis] = i
-        old, new = old[old_run:], new[new_run:]
     return view(term, shape, index)
+
+
+def matching_runs(source: Shape, shape: Shape) -> Iterator[tuple[list[int], list[int]]]:
+    """The shortest runs of axes of each shape that hold the same elements. Axes of extent 1 are in none."""
+    old, new = ([axis for axis, extent in enumerate(s) if extent != 1] for s in (source, shape))
+    while old and 0 not in shape and 0 not in source:
+        old_run, new_run = _first_runs([source[axis] for axis in old], [shape[axis] for axis in new])
+        yield old[:old_run], new[:new_run]
+        old, new = old[old_run:], new[new_run:]
 
 
 def _first_runs(old: Sequence[Index], new: Sequence[Index]) -> tuple[int, int]:

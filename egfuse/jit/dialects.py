@@ -1,0 +1,140 @@
+"""How each array library behaves, so that a traced function can mean what the plain function means.
+
+No promotion table is copied here. An op is run on samples, arrays of one element, and the result shows its type:
+
+>>> Kind(np.ndarray, NUMPY).sample(int64, ndim=2) / 60
+array([0.01666667])
+"""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from egfuse.graph.dtypes import DTYPES, DType, bool_, float64, int64
+from egfuse.graph.errors import Error
+
+
+class Dialect:
+    """A library with the functions of the array API standard, in the module `xp`."""
+
+    has_scalars = False  # one element, or a result with no axes, is an immutable scalar and not an array
+    flip_is_view = True
+    broadcast_is_read_only = False
+    copy_is_view = False  # that of `copy.copy`
+    rounds_numbers = True  # to the dtype of a 16-bit array, before arithmetic with it
+    last_write_wins = False  # where an index array names one element twice
+
+    def __init__(self, xp: Any, array_type: type) -> None:
+        self.xp, self.array_type = xp, array_type
+
+    def dtype(self, dtype: DType) -> Any:
+        """The library's own object. JAX's `float32` is a class, and its arrays have NumPy's dtypes."""
+        own = getattr(self.xp, dtype.name, None)
+        return dtype.numpy if own is None or isinstance(own, type) else own
+
+    def ones(self, shape: tuple[int, ...], dtype: DType | None = None) -> Any:
+        return self.xp.ones(shape, dtype=dtype and self.dtype(dtype))
+
+    def from_numpy(self, array: NDArray[Any], like: Any) -> Any:
+        """On the device of `like`."""
+        return self.xp.asarray(array, device=like.device)
+
+
+class _NumPy(Dialect):
+    has_scalars = broadcast_is_read_only = last_write_wins = True
+
+    def from_numpy(self, array: NDArray[Any], like: Any) -> Any:
+        return array
+
+
+class _CuPy(Dialect):
+    """It promotes as NumPy does, whose samples need no GPU."""
+
+    def from_numpy(self, array: NDArray[Any], like: Any) -> Any:
+        cupy: Any = sys.modules["cupy"]
+        with like.device:
+            copied = cupy.asarray(array.ravel("K"))
+            return cupy.ndarray(array.shape, array.dtype, copied.data, array.strides)
+
+
+class _Torch(Dialect):
+    flip_is_view = rounds_numbers = False
+    copy_is_view = True
+
+    def ones(self, shape: tuple[int, ...], dtype: DType | None = None) -> Any:
+        return self.xp.ones(shape, dtype=dtype and self.dtype(dtype), device="cpu")
+
+    def from_numpy(self, array: NDArray[Any], like: Any) -> Any:
+        bits = self.xp.from_numpy(array.view(f"i{array.itemsize}"))  # it does not know the dtypes of ml_dtypes
+        return bits.view(self.dtype(DTYPES[array.dtype.name])).to(like.device)
+
+
+NUMPY = _NumPy(np, np.ndarray)
+
+
+def dialect_of(array: Any) -> Dialect:
+    """An array whose library has no functions gives NumPy's results, and so follows NumPy."""
+    if isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ())):
+        return _dialect(_Torch, sys.modules["torch"], sys.modules["torch"].Tensor)
+    if isinstance(array, getattr(sys.modules.get("cupy"), "ndarray", ())):
+        return _dialect(_CuPy, np, sys.modules["cupy"].ndarray)
+    if isinstance(array, np.ndarray | np.generic) or not hasattr(array, "__array_namespace__"):
+        return NUMPY
+    return _dialect(Dialect, array.__array_namespace__(), type(array))
+
+
+@cache
+def _dialect(kind: type[Dialect], xp: Any, array_type: type) -> Dialect:
+    return kind(xp, array_type)
+
+
+@dataclass(frozen=True)
+class Kind:
+    """The class of a value of the plain function: an array, a NumPy scalar or a Python number."""
+
+    type: type
+    dialect: Dialect = NUMPY
+    weak_type: bool = False  # a JAX array that was made from Python numbers, and promotes like them
+
+    @staticmethod
+    def of(value: Any) -> Kind:
+        return Kind(type(value), dialect_of(value), getattr(value, "weak_type", False))
+
+    @staticmethod
+    def of_number(dtype: DType) -> Kind:
+        return Kind(float if dtype.is_float else int if dtype.is_integer else bool)
+
+    @property
+    def is_array(self) -> bool:
+        return not issubclass(self.type, int | float | np.generic)
+
+    @property
+    def is_python(self) -> bool:
+        return not self.is_array and not issubclass(self.type, np.generic)
+
+    def sample(self, dtype: DType, ndim: int) -> Any:
+        """A new 1 of this kind. Libraries tell arrays with axes from those with none, and no more."""
+        shape, one = (1,) * min(ndim, 1), Kind.of_number(dtype).type(1)
+        if not self.is_array:
+            return one if self.is_python else dtype.numpy.type(1)
+        return self.dialect.xp.full(shape, one) if self.weak_type else self.dialect.ones(shape, dtype)
+
+
+def dtype_of(sample: Any) -> DType:
+    if not hasattr(sample, "dtype"):
+        return {bool: bool_, int: int64, float: float64}[type(sample)]
+    return DTYPES[str(sample.dtype).rpartition(".")[2]]
+
+
+@cache
+def refusal(kind: type[Exception]) -> type[Error]:
+    """An error of egfuse that is also of the class that the library raises."""
+    public = next(base for base in kind.__mro__ if base.__module__ == "builtins")
+    members = {"__reduce__": lambda self: (Error, self.args), "__module__": "egfuse"}
+    return type(public.__name__, (Error, public), members)

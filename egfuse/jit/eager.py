@@ -1,0 +1,139 @@
+"""egfuse's functions on plain arrays, so that a function can be run line by line, and is its own reference.
+
+A call is traced alone, which settles its dtype and whether it is a view just as `jit` does. A view is then made of
+the argument's own memory, and any other result is computed by the reference, on the host.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from egfuse.graph.errors import Error, user_line
+from egfuse.graph.functions import calls
+from egfuse.graph.functions.calls import FUNCTIONS, flattened
+from egfuse.graph.fusion import Fusion
+from egfuse.graph.reference import reference
+from egfuse.graph.tensor import Tensor
+from egfuse.jit import layouts
+from egfuse.jit.arrays import ELEMENTWISE, VIEWS, Recorder, TracedArray
+from egfuse.jit.constants import Constant, Recipe, mapped, replay
+from egfuse.jit.dialects import Kind, dialect_of
+from egfuse.jit.promotion import CREATING
+from egfuse.jit.results import viewer
+from egfuse.runtime.arguments import Operand
+from egfuse.runtime.arrays import NativeLibrary, library_of
+from egfuse.runtime.transfer import to_numpy
+
+TRACING: ContextVar[Recorder | None] = ContextVar("tracing", default=None)
+
+
+def _is_array(value: Any) -> bool:
+    kind: type = type(value)
+    return library_of(kind) is not None and not issubclass(kind, np.generic)
+
+
+def array_in(arguments: Sequence[Any]) -> Any:
+    """The first array among `arguments`, or None."""
+    arrays = (x._array if type(x) is Constant else x for x in flattened(arguments))
+    return next((array for array in arrays if _is_array(array)), None)
+
+
+def call(recipe: Recipe) -> Any:
+    """A call whose arguments belong to no fusion, unless it is an operator's."""
+    name, args, kwargs, function = recipe
+    arguments = list(flattened((*args, *kwargs.values())))
+    like = array_in(arguments)
+    if any(isinstance(x, Tensor) and type(x) is not Constant for x in arguments):
+        if traced := [x for x in arguments if type(x) is TracedArray]:
+            return traced[0]._recorder.call(*recipe)
+        return FUNCTIONS[name](*args, **kwargs)
+    if like is None and (recorder := TRACING.get()):
+        return recorder.call(*recipe)
+    operands = () if name in CREATING else arguments if name in ELEMENTWISE else list(flattened(args[:1]))
+    if like is None and not any(isinstance(x, Tensor) for x in arguments):
+        like = next((x for x in operands if isinstance(x, np.generic)), None)
+    if like is None:
+        return Constant(FUNCTIONS[name](*args, **kwargs), recipe)
+    return _run(like, name, *as_arrays((args, kwargs), like), function)
+
+
+calls.on_plain_values = lambda name, args, kwargs: call(Recipe(name, args, kwargs))
+
+
+def as_arrays(value: Any, like: Any = None) -> Any:
+    """`value`, with an array of the library of `like`, or of NumPy, for each constant in it."""
+    return mapped(value, lambda x: replay(x, partial(_run, like)) if type(x) is Constant else x)
+
+
+def natively(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    args, kwargs = as_arrays((args, kwargs), array_in((*args, *kwargs.values())))
+    return function(*args, **kwargs)
+
+
+def _run(like: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any], function: Callable[..., Any] | None) -> Any:
+    if function is not None:
+        return function(*args)
+    fusion, dialect, operands = Fusion(), dialect_of(like), list[Operand]()
+    recorder = Recorder(fusion, dialect)
+
+    def traced(value: Any) -> Any:
+        if not _is_array(value):
+            return value
+        operands.append(Operand(f"an argument of {name} at {user_line()}", value))
+        found = operands[-1].describe()
+        return recorder.argument(fusion.input(found.shape, found.dtype, strides=found.strides), Kind.of(value))
+
+    given = [x for x in flattened((*args, *kwargs.values())) if _is_array(x)]
+    result = recorder.call(name, *mapped((args, kwargs), traced))
+    if result._storage.position is not None and isinstance(operands[0].library, NativeLibrary) and result.size:
+        viewed = viewer(result._path, operands[0], {})(operands[0].value)
+        if result._is_read_only:
+            viewed = viewed.view()
+            viewed.flags.writeable = False
+        return viewed
+    fusion.updates.clear()
+    fusion.output(Tensor(result.term))
+    values = reference(fusion, *map(to_numpy, given))
+    if not result._kind.is_array:
+        return values.item() if result._kind.is_python else values[()]
+    if result._strides is not None:
+        moving = layouts.memory_order(result.shape, result._strides)
+        order = [*(axis for axis in range(result.ndim) if axis not in moving), *moving]
+        values = values.transpose(order).copy().transpose(np.argsort(order))
+    array = dialect.from_numpy(values, like)
+    if name == "assign":
+        args[0][...] = array
+    return array
+
+
+def write(target: Constant, function: Callable[..., Any], other: Any) -> Any:
+    """An in-place operator. With only numbers it rebinds, since `target` may be for a hand-built fusion."""
+    if target.weak or (like := array_in([target, other])) is None:
+        return NotImplemented
+    return function(_settled(target, like), as_arrays(other, like))
+
+
+def assign(target: Constant, key: Any, value: Any) -> None:
+    if TRACING.get() or any(type(x) in (Tensor, TracedArray) for x in flattened([key, value])):
+        raise Error(f"the tensor {target} was made outside a trace, and cannot be assigned to, at {user_line()}")
+    like = array_in([target, key, value])
+    key, value = as_arrays((key, value), like)
+    _settled(target, like)[key] = value
+
+
+def _settled(target: Constant, like: Any) -> Any:
+    """The array that `target` is from now on. Its views must share it, and all else must not see a write to it."""
+    root = target
+    while root._array is None and root._recipe.name in (*VIEWS, "getitem"):
+        root = root._recipe.args[0]
+    pending = [root]
+    while pending:
+        if (constant := pending.pop(0))._array is None:
+            constant._array = as_arrays(constant, like)
+            pending += constant._users.values()
+    return target._array

@@ -1,0 +1,114 @@
+"""Calls egfuse's functions with the dtypes that the arrays' own library would choose.
+
+The library is asked for the result's dtype, and the operands are cast to it, so the fusion holds plain casts and ops.
+With NumPy, `int64[8] / 60` is built as `astype(x, float64) / 60`. Where the library has no answer, as for
+PyTorch's 8-bit floats and NumPy's uint64, the rules of a hand-built fusion apply.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+
+from egfuse.graph import functions
+from egfuse.graph.dtypes import DType
+from egfuse.graph.functions.calls import as_operand, fits
+from egfuse.graph.ops import FLOAT, OPS
+from egfuse.graph.tensor import Tensor
+from egfuse.jit.dialects import Dialect, dtype_of
+
+PROMOTING = {*OPS, "clip", "erfinv", "erfcinv"}
+CREATING = {"arange", "full", "zeros", "ones"}
+_ARITHMETIC = {"add", "subtract", "multiply", "divide", "floor_divide", "pow"}
+_ACCUMULATING = {"sum", "prod", "cumulative_sum", "cumulative_prod"}
+
+
+def ask(function: Callable[..., Any], *samples: Any) -> Any:
+    """The library's result, or None if it refuses, or gives a dtype that egfuse lacks."""
+    try:
+        with np.errstate(all="ignore"):
+            dtype_of(result := function(*samples))
+    except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError):
+        return None
+    return result
+
+
+def _common(*samples: Any) -> Any:
+    return reduce(operator.mul, samples)
+
+
+def _namesake(name: str, dialect: Dialect) -> Callable[..., Any]:
+    """A function of the library that promotes as egfuse's `name` should."""
+    op = OPS.get(name)
+    if name == "where":
+        return dialect.xp.where  # type: ignore[no-any-return]
+    if name == "clip" or (op and op.keeps_integers):
+        return _common
+    if dialect.xp is np and name != "reciprocal" and isinstance(ufunc := getattr(np, name, None), np.ufunc):
+        return ufunc  # NumPy's `reciprocal` would give integers
+    return _common if op and op.kinds != FLOAT else lambda *samples: _common(*samples) / _common(*samples)
+
+
+def elementwise(
+    name: str, operands: Sequence[Any], samples: Sequence[Any], dialect: Dialect, function: Callable[..., Any] | None
+) -> tuple[Tensor, Any]:
+    """The result and its sample. `function` is the operator or the ufunc that the user called, if any."""
+    build, op = getattr(functions, name), OPS.get(name)
+    given = [sample for sample in samples if sample is not None]  # `clip` may lack a bound
+    answer = ask(function or _namesake(name, dialect), *given)
+    is_predicate = op is not None and op.predicate
+    if answer is None or (common := ask(_common, *given) if is_predicate else answer) is None:
+        return build(*operands), answer
+    dtype = computed = dtype_of(common)
+    has_number = any(not isinstance(x, Tensor) or (x.dtype is not dtype and not x.ndim) for x in operands)
+    if has_number and name in _ARITHMETIC and not dialect.rounds_numbers:
+        computed = dtype.computed
+    condition, values = (operands[:1], operands[1:]) if name == "where" else ((), operands)
+    if not any(isinstance(value, Tensor) and not value.weak for value in values):
+        values = [functions.full((), values[0], dtype=computed), *values[1:]]
+    result = build(*condition, *(_converted(value, computed, is_predicate) for value in values))
+    return functions.astype(result, dtype_of(answer)), answer
+
+
+def _converted(value: Any, dtype: DType, is_compared: bool) -> Any:
+    if isinstance(value, Tensor):
+        return value if is_compared and value.weak and dtype.is_integer else functions.astype(value, dtype)
+    number = None if value is None else as_operand(value)
+    if isinstance(number, int) and dtype.is_integer and not fits(number, dtype):  # the library took it, and wraps it
+        return dtype.from_bits(number % 2 ** (8 * dtype.itemsize))
+    return number
+
+
+def other(name: str, args: Sequence[Any], kwargs: dict[str, Any], samples: Sequence[Any], dialect: Dialect) -> Tensor:
+    """A function that is not elementwise. `samples` are those of its array, its arrays, or its numbers."""
+    build: Callable[..., Tensor] = getattr(functions, name)
+    if kwargs.get("dtype") is not None or (answer := ask(partial(_result, name, dialect), *samples)) is None:
+        return build(*args, **kwargs)
+    dtype = dtype_of(answer)
+    if name in _ACCUMULATING or name in CREATING:
+        return build(*args, **kwargs | {"dtype": dtype})
+    if name in ("argmax", "argmin"):
+        return functions.astype(build(*args, **kwargs), dtype)
+    if name in ("concat", "stack"):
+        return build([functions.astype(x, dtype) for x in args[0]], *args[1:], **kwargs)
+    return build(functions.astype(args[0], dtype), *args[1:], **kwargs)
+
+
+def _result(name: str, dialect: Dialect, *samples: Any) -> Any:
+    xp = dialect.xp
+    match name:
+        case "zeros" | "ones":
+            return dialect.ones(())
+        case "arange":
+            return dialect.ones(()) if any(dtype_of(end).is_float for end in samples) else xp.arange(1)
+        case "full":
+            return samples[0] if hasattr(samples[0], "dtype") else xp.full((), samples[0])
+        case "concat" | "stack":
+            return xp.concat([dialect.ones((1,), dtype) for dtype in dict.fromkeys(map(dtype_of, samples))])
+        case "mean" | "var" | "std":
+            return xp.mean(samples[0])
+        case "argmax" | "argmin":
+            return xp.argmax(dialect.ones((1,)))
+    return xp.sum(samples[0]) if name in _ACCUMULATING else None
