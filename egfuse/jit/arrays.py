@@ -5,7 +5,6 @@ Each call unwraps them to the immutable tensors of a hand-built fusion, and wrap
 
 from __future__ import annotations
 
-import operator
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -95,12 +94,12 @@ class TracedArray(Tensor):
         return self._recorder.call(name, operands, {}, function)
 
     def _in_place(self, name: str, function: Callable[..., Any], other: Any) -> Any:
-        other = self._recorder.adopt(other)
+        other, dialect = self._recorder.adopt(other), self._kind.dialect
         if not self._kind.is_array or not isinstance(other, TracedArray | int | float | np.generic | Expr):
             return NotImplemented  # Python goes on to the plain operator, and rebinds the name
         try:
             with np.errstate(all="ignore"):
-                if function(sample := _sample(self), _sample(other)) is not sample:
+                if function(sample := _sample(self, dialect), _sample(other, dialect)) is not sample:
                     return NotImplemented
         except NotImplementedError:  # PyTorch has no kernel for this dtype
             pass
@@ -116,7 +115,7 @@ class TracedArray(Tensor):
         key, value = self._recorder.adopt((key, value))
         if not self._kind.is_array:
             raise refusal(TypeError)(f"a {self._kind.type.__name__} cannot be assigned to, at {user_line()}")
-        if not is_mutable(self._kind):
+        if not _is_mutable(self._kind.dialect):
             raise refusal(TypeError)(f"a {self._kind.type.__name__} is immutable, at {user_line()}: use where")
         source = self.term
         if (mask := _mask_in(key, self)) is not None:
@@ -215,7 +214,7 @@ class Recorder:
             dialect = NUMPY if not arrays and (has_scalar or function) else dialect
             return self._elementwise(name, args, arrays, dialect, function, only_numbers=not has_scalar)
         numbers = args[1:] or [kwargs.get("fill_value")] if name == "full" else everything
-        samples = [_sample(x) for x in (numbers if name in promotion.CREATING else flattened(args[:1]))]
+        samples = [_sample(x, dialect) for x in (numbers if name in promotion.CREATING else flattened(args[:1]))]
         result = promotion.other(name, _plain(args), _plain(kwargs), samples, dialect)
         if name in VIEWS and arrays and arrays[0] is args[0] and (name != "flip" or dialect.flip_is_view):
             viewed = args[0]._reshaped(result.term) if name == "reshape" else args[0]._windowed(result.term)
@@ -239,7 +238,7 @@ class Recorder:
         for array in arrays if masks else ():
             if array._mask is not masks[0]:
                 _require_unmasked(array, masks[0])
-        operands, samples, answer = [_unmasked(x) for x in args], [_sample(x) for x in args], None
+        operands, samples, answer = [_unmasked(x) for x in args], [_sample(x, dialect) for x in args], None
         if name == "positive" and function and promotion.ask(function, *samples) is samples[0]:
             return args[0]  # type: ignore[no-any-return]
         if name in promotion.PROMOTING and (function or not only_numbers):
@@ -295,19 +294,22 @@ class Recorder:
         return TracedArray(self, result.term, kind, layouts.result_strides(result.shape, known, is_elementwise))
 
 
-def is_mutable(kind: Kind) -> bool:
-    return kind.is_array and operator.iand(sample := kind.dialect.ones((1,), bool_), sample) is sample
+def _is_mutable(dialect: Dialect) -> bool:
+    before = after = dialect.ones((1,), bool_)
+    after &= before
+    return after is before
 
 
 def _kind_of(value: Any) -> Kind:
     return value._kind if isinstance(value, TracedArray) else Kind.of(value)
 
 
-def _sample(value: Any) -> Any:
+def _sample(value: Any, dialect: Dialect) -> Any:
+    """Where libraries are mixed, that of the first operand decides."""
     if isinstance(value, Tensor):
         term = value._latest[1] if isinstance(value, TracedArray) else value.term
         kind = value._kind if isinstance(value, TracedArray) else Kind(np.ndarray)
-        return kind.sample(term.dtype, len(term.shape))
+        return replace(kind, dialect=dialect).sample(term.dtype, len(term.shape))
     return 1 if isinstance(value, Expr) else value if isinstance(value, int | float | np.generic) else None
 
 
@@ -330,7 +332,7 @@ def _mask_in(key: Any, x: TracedArray) -> Term | None:
     if not all(entry is ... or (isinstance(entry, slice) and entry == slice(None)) for entry in (*before, *after)):
         raise Error(f"a mask goes only with : and ..., at {user_line()}: slice first, or use where")
     first = x.ndim - mask.ndim - len(after) if ... in before else len(before)
-    if not mask.ndim or first < 0 or x.shape[first : first + mask.ndim] != mask.shape:
+    if first < 0 or x.shape[first : first + mask.ndim] != mask.shape:
         raise refusal(IndexError)(f"the mask {mask} does not fit {x}, at {user_line()}")
     later = x.ndim - first - mask.ndim
     return functions.getitem(mask, (..., *[None] * later)).term

@@ -9,8 +9,7 @@ array([0.01666667])
 from __future__ import annotations
 
 import sys
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -20,8 +19,12 @@ from egfuse.graph.dtypes import DTYPES, DType, bool_, float64, int64
 from egfuse.graph.errors import Error
 
 
+@dataclass(frozen=True)
 class Dialect:
     """A library with the functions of the array API standard, in the module `xp`."""
+
+    xp: Any = field(compare=False)
+    array_type: type
 
     has_scalars = False  # one element, or a result with no axes, is an immutable scalar and not an array
     flip_is_view = True
@@ -29,9 +32,6 @@ class Dialect:
     copy_is_view = False  # that of `copy.copy`
     rounds_numbers = True  # to the dtype of a 16-bit array, before arithmetic with it
     last_write_wins = False  # where an index array names one element twice
-
-    def __init__(self, xp: Any, array_type: type) -> None:
-        self.xp, self.array_type = xp, array_type
 
     def dtype(self, dtype: DType) -> Any:
         """The library's own object. JAX's `float32` is a class, and its arrays have NumPy's dtypes."""
@@ -79,19 +79,13 @@ NUMPY = _NumPy(np, np.ndarray)
 
 
 def dialect_of(array: Any) -> Dialect:
-    """An array whose library has no functions gives NumPy's results, and so follows NumPy."""
-    if isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ())):
-        return _dialect(_Torch, sys.modules["torch"], sys.modules["torch"].Tensor)
+    """An array whose library has no functions to ask follows NumPy."""
+    if isinstance(array, getattr(torch := sys.modules.get("torch"), "Tensor", ())):
+        return _Torch(torch, sys.modules["torch"].Tensor)
     if isinstance(array, getattr(sys.modules.get("cupy"), "ndarray", ())):
-        return _dialect(_CuPy, np, sys.modules["cupy"].ndarray)
-    if isinstance(array, np.ndarray | np.generic) or not hasattr(array, "__array_namespace__"):
-        return NUMPY
-    return _dialect(Dialect, array.__array_namespace__(), type(array))
-
-
-@cache
-def _dialect(kind: type[Dialect], xp: Any, array_type: type) -> Dialect:
-    return kind(xp, array_type)
+        return _CuPy(np, type(array))
+    xp = array.__array_namespace__() if hasattr(array, "__array_namespace__") else np
+    return Dialect(xp, type(array)) if xp is not np and hasattr(xp, "ones") else NUMPY
 
 
 @dataclass(frozen=True)
@@ -132,7 +126,6 @@ def dtype_of(sample: Any) -> DType:
     return DTYPES[str(sample.dtype).rpartition(".")[2]]
 
 
-@cache
 def refusal(kind: type[Exception]) -> type[Error]:
     """An error of egfuse that is also of the class that the library raises."""
     public = next(base for base in kind.__mro__ if base.__module__ == "builtins")

@@ -26,7 +26,8 @@ from egfuse.jit.dialects import Kind, dialect_of
 from egfuse.jit.promotion import CREATING
 from egfuse.jit.results import viewer
 from egfuse.runtime.arguments import Operand
-from egfuse.runtime.arrays import NativeLibrary, library_of
+from egfuse.runtime.arrays import library_of
+from egfuse.runtime.arrays.library import NativeLibrary
 from egfuse.runtime.transfer import to_numpy
 
 TRACING: ContextVar[Recorder | None] = ContextVar("tracing", default=None)
@@ -59,7 +60,7 @@ def call(recipe: Recipe) -> Any:
         like = next((x for x in operands if isinstance(x, np.generic)), None)
     if like is None:
         return Constant(FUNCTIONS[name](*args, **kwargs), recipe)
-    return _run(like, name, *as_arrays((args, kwargs), like), function)
+    return _run(like, name, as_arrays(args, like), as_arrays(kwargs, like), function)
 
 
 calls.on_plain_values = lambda name, args, kwargs: call(Recipe(name, args, kwargs))

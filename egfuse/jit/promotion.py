@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from egfuse.graph import functions
-from egfuse.graph.dtypes import DType
+from egfuse.graph.dtypes import DType, bool_
 from egfuse.graph.functions.calls import as_operand, fits
 from egfuse.graph.ops import FLOAT, OPS
 from egfuse.graph.tensor import Tensor
@@ -62,6 +62,8 @@ def elementwise(
     if answer is None or (common := ask(_common, *given) if is_predicate else answer) is None:
         return build(*operands), answer
     dtype = computed = dtype_of(common)
+    if name == "abs" and dtype is bool_:
+        return functions.astype(operands[0], dtype), answer
     has_number = any(not isinstance(x, Tensor) or (x.dtype is not dtype and not x.ndim) for x in operands)
     if has_number and name in _ARITHMETIC and not dialect.rounds_numbers:
         computed = dtype.computed

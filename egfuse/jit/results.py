@@ -15,12 +15,13 @@ from egfuse.graph.fusion import Fusion
 from egfuse.graph.sizes import measure
 from egfuse.graph.tensor import Tensor
 from egfuse.jit.aliasing import Path, window_of
-from egfuse.jit.arrays import TracedArray, is_mutable
+from egfuse.jit.arrays import TracedArray
 from egfuse.options import Options
 from egfuse.pipeline import Pipeline
 from egfuse.program import Program, Request
 from egfuse.runtime.arguments import Home, Operand
-from egfuse.runtime.arrays import NativeLibrary, library_of
+from egfuse.runtime.arrays import library_of
+from egfuse.runtime.arrays.library import NativeLibrary
 from egfuse.runtime.calls import MISS
 from egfuse.runtime.launchers import Call
 
@@ -72,7 +73,8 @@ def program_of(fusion: Fusion, results: Sequence[Tensor], assigned: Sequence[int
 
 def _can_be_viewed(x: TracedArray) -> bool:
     is_plain = 0 not in x.shape and not any(step.picks for step in x._path)
-    return is_plain and isinstance(library_of(x._kind.type), NativeLibrary) and is_mutable(x._kind)
+    is_at_home = x._kind.is_array and x._kind.dialect == x._recorder.dialect  # results are of the first array's library
+    return is_plain and is_at_home and isinstance(library_of(x._kind.type), NativeLibrary)
 
 
 class TracedProgram(Program):
