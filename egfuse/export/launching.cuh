@@ -1,3 +1,13 @@
+// Stops the build under --use_fast_math, --ftz=true, --prec-div=false and --prec-sqrt=false, which would change the
+// results. nvcc defines no macro for them, but its optimizer knows them, and otherwise removes the false instruction.
+#if defined(__NVCC__) && !defined(__CUDACC_DEBUG__)
+extern "C" __device__ int __nvvm_reflect(const char*);
+__global__ void require_exact_math() {
+  if (__nvvm_reflect("__CUDA_FTZ") || !__nvvm_reflect("__CUDA_PREC_DIV") || !__nvvm_reflect("__CUDA_PREC_SQRT"))
+    asm volatile("build_these_kernels_without_use_fast_math;");
+}
+#endif
+
 // What a launcher knows of an array: the bytes from `start` to `end`, counted from `data`.
 struct Array {
   const void* data;

@@ -162,6 +162,17 @@ def test_the_cases_have_what_they_are_for(simulator):
 
 
 @needs_nvcc
+@pytest.mark.parametrize("flag", ["--use_fast_math", "--ftz=true"])
+def test_flags_that_change_the_results_stop_the_build(tmp_path, flag):
+    fusion = eg.Fusion()
+    fusion.output(-fusion.input(8, eg.float32))
+    fusion.save(tmp_path / "f.json")
+    assert main(["export", str(tmp_path / "f.json"), "--target", "sm_90", "-o", str(tmp_path)]) == 0
+    built = subprocess.run(["nvcc", "-arch=sm_90", flag, "-cubin", "f.cu"], cwd=tmp_path, capture_output=True)
+    assert built.returncode and b"without_use_fast_math" in built.stderr
+
+
+@needs_nvcc
 def test_the_example_builds_with_plain_nvcc_and_contracts_nothing(tmp_path):
     assert main(["export", str(EXAMPLES / "layer_norm_backward.py"), "--target", "sm_90", "-o", str(tmp_path)]) == 0
     name = "layer_norm_backward"
