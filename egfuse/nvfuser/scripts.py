@@ -4,6 +4,7 @@ import runpy
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -53,7 +54,8 @@ def standing_in() -> Iterator[None]:
         if not torch.cuda.is_available():
             stack.enter_context(_WithoutGpu())
             for name in ("synchronize", "set_device", "current_device"):
-                stack.enter_context(patch.object(torch.cuda, name, getattr(torch.cpu, name)))
+                # Dynamo refuses to be imported while one function goes by two of the names in its tables.
+                stack.enter_context(patch.object(torch.cuda, name, partial(getattr(torch.cpu, name))))
             for name in _PROFILER_CALLS:
                 stack.enter_context(patch(f"torch.cuda.{name}"))
         yield
