@@ -11,6 +11,7 @@ from egfuse.extract.machine import Machine
 from egfuse.extract.outline import Outline
 from egfuse.graph.errors import Error
 from egfuse.graph.fusion import Fusion
+from egfuse.graph.guards import with_guarded_updates, with_outputs_as_updates
 from egfuse.graph.index import row_major
 from egfuse.graph.signature import Graph
 from egfuse.graph.variants import specialize
@@ -19,7 +20,7 @@ from egfuse.program import Program, Request, symbols_of
 from egfuse.runtime import cache
 from egfuse.runtime.compiling import compiling
 from egfuse.runtime.executable import Executable, Kernel
-from egfuse.runtime.targets import Emit, Target, build, target_named
+from egfuse.runtime.targets import Emit, Target, build, compiler_of, target_named
 from egfuse.tuning import Entry, Key, fusion_digest, layout_digest
 
 if TYPE_CHECKING:
@@ -46,9 +47,11 @@ class Pipeline:
 
     def graph(self, request: Request) -> Graph:
         graph = specialize(self.fusion, request.variant)
+        if request.updates_out:
+            graph = with_outputs_as_updates(graph)
         if request.row_major:
-            return replace(graph, outputs=tuple(replace(o, strides=row_major(o.term.shape)) for o in graph.outputs))
-        return graph
+            graph = replace(graph, outputs=tuple(replace(o, strides=row_major(o.term.shape)) for o in graph.outputs))
+        return with_guarded_updates(graph)
 
     def egraph(self, request: Request) -> EGraph:
         from egfuse.rules.first_use import guarded
@@ -86,7 +89,8 @@ class Pipeline:
         if any(rule.is_opaque for rule in options.rules):  # only what such a rule does here tells it from another
             egraph = self.egraph(request)
             rules = [repr((egraph.classes, egraph.roots, egraph.stages))]
-        return cache.key(self.fusion.to_json(), repr(request), options.emit, options.numerics, tuned, *rules)
+        compiler = f"{options.emit} {compiler_of(request.target, options.emit)}"
+        return cache.key(self.fusion.to_json(), repr(request), compiler, options.numerics, tuned, *rules)
 
     def tuning_key(self, request: Request) -> Key:
         target, options = request.target, self.options
@@ -116,7 +120,8 @@ class Pipeline:
         return tuning.calibrated(target.machine, target.device) if tuning.machines else target.machine
 
     def _entry(self, request: Request) -> Entry | None:
-        return self.options.tuning.find(self.tuning_key(request)) if self.options.tuning.entries else None
+        may_be_tuned = self.options.tuning.entries and not request.updates_out  # the tuner never sees that graph
+        return self.options.tuning.find(self.tuning_key(request)) if may_be_tuned else None
 
     def _choose(self, forms: Forms, entry: Entry | None) -> tuple[Form, Entry | None]:
         """The form that `entry` names, or else the cost model's, and then no entry."""

@@ -41,6 +41,7 @@ class Request:
     variant: Variant
     target: Target
     row_major: bool = False  # every output gets a dense buffer of its own: for arrays that have no views or strides
+    updates_out: bool = False  # the `out=` arrays are updated arguments, which a failed check leaves unchanged
 
 
 class Stages(Protocol):
@@ -71,7 +72,7 @@ class Program:
             if isinstance(head := argument.term.head, Input)
         ]
         self._executables: Memo[Request, Executable] = Memo(256)
-        self._calls: Memo[Hashable, tuple[Call, Request]] = Memo(1024)
+        self._calls: Memo[Hashable, dict[Request, Call]] = Memo(1024)  # one for each share of the GPU
         self._warm: Call = miss  # the last call's function, which checks for itself that the arguments are alike
         self._warm_into: Call = miss  # the same for a call with `out=`, whose arrays it takes after the arguments
         self._shown: Request | None = None
@@ -141,8 +142,9 @@ class Program:
         variant, sizes = bind(self.fusion, layouts)
         if self._on_call is not None:
             self._on_call(layouts)
-        target = target_named(self._options.target or ("cpu" if home.gpu is None else "cuda"), home.gpu)
-        return Request(variant, target, into or home.mixed or home.library is DLPACK), sizes
+        target = target_named(self._options.target or ("cpu" if home.gpu is None else "cuda"), home.gpu, home.stream)
+        row_major = into or home.mixed or home.library is DLPACK
+        return Request(variant, target, row_major, into and bool(self.fusion.checks)), sizes
 
     def _home(self, operands: Sequence[Operand]) -> Home:
         target = self._options.target
@@ -158,27 +160,25 @@ class Program:
     def _call_anew(self, arguments: Sequence[Any]) -> tuple[Call, Any]:
         """The function for arguments just like these, and the results."""
         operands = destinations.separated(self._operands(arguments), arguments, self.fusion.updates)
-        call, self._warm_into = self._call_for(operands), miss
-        return call, self._run(call, operands)
+        self._warm_into = miss
+        return self._run(operands)
 
-    def _call_for(self, operands: Sequence[Operand], outputs: Sequence[Operand] = ()) -> Call:
-        key = tuple([operand.key for operand in (*operands, *outputs)])
-        if (known := self._calls.get(key)) is None:
-            home = self._home([*operands, *outputs])
-            request, sizes = self._request(operands, home, bool(outputs))
-            written = [*self.fusion.updates, *range(len(operands), len(operands) + len(outputs))]
-            with holding_off_forks():
-                call = prepare(self._executable(request), sizes, operands, home, outputs, written)
-            known = self._calls.keep(key, (call, request))
-        call, self._shown = known
-        return call
-
-    @staticmethod
-    def _run(call: Call, operands: Sequence[Operand]) -> Any:
-        results = call(tuple([operand.value for operand in operands]))
-        if results is MISS:
+    def _run(self, operands: Sequence[Operand], outputs: Sequence[Operand] = ()) -> tuple[Call, Any]:
+        everything = (*operands, *outputs)
+        key, values = tuple([each.key for each in everything]), tuple([each.value for each in everything])
+        for request, call in list(self._calls.get(key, {}).items()):
+            self._shown = request
+            if (results := call(values)) is not MISS:
+                return call, results
+        home = self._home(everything)
+        request, sizes = self._request(operands, home, bool(outputs))
+        written = [*self.fusion.updates, *range(len(operands), len(everything))]
+        with holding_off_forks():
+            call = prepare(self._executable(request), sizes, operands, home, outputs, written)
+        self._calls.keep(key, {})[request], self._shown = call, request
+        if (results := call(values)) is MISS:
             raise Error("the shape or the memory of an argument changed during the call")
-        return results
+        return call, results
 
     def _call_into(self, arguments: Sequence[Any], out: Any) -> Any:
         if len(arguments) == len(self._inputs):
@@ -189,11 +189,12 @@ class Program:
         operands = destinations.separated(self._operands(arguments), arguments, self.fusion.updates)
         self._warm = self._warm_into = miss
         if destinations.are_direct(outputs, operands):
-            self._warm_into = call = self._call_for(operands, outputs)
-            self._run(call, [*operands, *outputs])
+            self._warm_into, _ = self._run(operands, outputs)
         else:
             drafts = destinations.drafts(outputs)
-            self._run(self._call_for(operands, drafts), [*operands, *drafts])
+            if self.fusion.checks:  # a GPU reports a failed check too late to stop the copy back
+                destinations.copy(outputs, drafts)
+            self._run(operands, drafts)
             destinations.copy(drafts, outputs)
         arrays = tuple(output.value for output in outputs)
         return arrays[0] if len(arrays) == 1 else arrays

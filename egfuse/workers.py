@@ -5,6 +5,7 @@ compilation is done in full, and raises what there is to raise. A worker is a ne
 and CUDA would not survive. It imports neither the user's script nor an array library, and does not touch the GPU.
 """
 
+import ctypes
 import os
 import pickle
 import subprocess
@@ -23,7 +24,7 @@ from egfuse.options import parse_options
 from egfuse.pipeline import Pipeline
 from egfuse.program import Request
 from egfuse.runtime import cache
-from egfuse.runtime.targets import Target, target_named
+from egfuse.runtime.targets import Target, nvrtc_path, target_named
 
 _PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from egfuse.workers import serve; serve()"
 
@@ -68,7 +69,8 @@ class Workers:
         if not self.count or job.target.simulated or job.options.get("rules"):
             return
         if (entry := job.entry()) not in _under_way and cache.read(entry) is None:
-            message = pickle.dumps((job.fusion.to_json(), dict(job.options), job.target, dict(job.sizes)))
+            nvrtc = nvrtc_path(job.target, parse_options(job.options).emit)
+            message = pickle.dumps((nvrtc, job.fusion.to_json(), dict(job.options), job.target, dict(job.sizes)))
             _under_way[entry] = Event()
             self._queue.put((entry, message))
 
@@ -100,8 +102,9 @@ def serve() -> None:
     replies, sys.stdout = sys.stdout.buffer, sys.stderr
     _warm_up()
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
-        text, *rest = pickle.load(sys.stdin.buffer)
+        nvrtc, text, *rest = pickle.load(sys.stdin.buffer)
         with suppress(Exception):
+            ctypes.CDLL(nvrtc)  # so that this process takes the same NVRTC as its parent
             pipeline, request = Job(from_json(text), *rest).stages()
             pipeline.executable(request)
         replies.write(b".")

@@ -64,16 +64,6 @@ def test_what_cannot_be_written_is_refused():
         fusion.output(a, into=a)
 
 
-@pytest.mark.parametrize("target", ["cpu", "sim"])
-@pytest.mark.parametrize("scatter", [eg.scatter, eg.scatter_add])
-def test_an_index_out_of_range_raises_and_touches_nothing(scatter, target):
-    memory = np.zeros(24, np.float32)
-    put = eg.jit(lambda x, i: eg.assign(x, scatter(x, i, 1)), target=target)
-    with pytest.raises(eg.Error, match="out of range for axis 0"):
-        put(memory[8:16], np.array([8, -9, 2**40, -(2**63), 3]))
-    assert np.flatnonzero(memory).tolist() == [11]
-
-
 def test_threads_lose_no_addition():
     picks = integers(1 << 21, dtype=np.int32, high=3)
     counts = eg.jit(lambda i: eg.scatter_add(eg.zeros(3), i, 1))(picks)

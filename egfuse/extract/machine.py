@@ -118,10 +118,20 @@ _SMALL_GPU = replace(
     memory_bytes_per_us=0.8e6,
     instructions_per_cycle=100,
 )
-GPUS = {  # by compute capability
+_B200 = replace(H100, multiprocessors=148, memory_bytes_per_us=7e6)
+_SMALL_BLACKWELL = replace(_SMALL_GPU, blocks_per_multiprocessor=24, cluster_sizes=(1, 2, 4, 8))
+GPUS = {  # by compute capability; the limits are those of libcu++'s `arch_traits` and of `cuda_occupancy.h`
     80: A100,
+    86: _SMALL_GPU,
+    87: replace(_SMALL_GPU, shared_bytes_per_multiprocessor=164 << 10, shared_bytes_per_block=163 << 10),
+    88: _SMALL_GPU,
+    89: replace(_SMALL_GPU, blocks_per_multiprocessor=24),
     90: H100,
-    100: replace(H100, multiprocessors=148, memory_bytes_per_us=7e6),
+    100: _B200,
+    103: _B200,
+    110: replace(_SMALL_BLACKWELL, shared_bytes_per_multiprocessor=228 << 10, shared_bytes_per_block=227 << 10),
+    120: _SMALL_BLACKWELL,
+    121: _SMALL_BLACKWELL,
 }
 
 # Tiny and slow, so that small tensors get the schedules that large ones get on a real GPU.
@@ -145,14 +155,17 @@ SIMULATED = replace(
 )
 
 
-def gpu(capability: int, multiprocessors: int | None = None, shared_bytes_per_block: int | None = None) -> Machine:
+def gpu(
+    capability: int, multiprocessors: int = 0, largest_cluster: int = 16, shared_bytes_per_block: int = 1 << 30
+) -> Machine:
     """The GPU of this compute capability (90 for 9.0), with the sizes that the driver reports for it."""
     known = GPUS.get(capability, _SMALL_GPU)
     return replace(
         known,
         name=f"sm_{capability}",
         multiprocessors=multiprocessors or known.multiprocessors,
-        shared_bytes_per_block=min(known.shared_bytes_per_block, shared_bytes_per_block or 1 << 30),
+        cluster_sizes=tuple(size for size in known.cluster_sizes if size <= largest_cluster),
+        shared_bytes_per_block=min(known.shared_bytes_per_block, shared_bytes_per_block),
     )
 
 

@@ -14,6 +14,15 @@ class Error(Exception):
         return "\n".join(map(visible, super().__str__().split("\n")))
 
 
+class OutOfRange(Error, IndexError):
+    """An index is outside its axis."""
+
+
+def reworded(error: Error, message: str) -> Error:
+    """An error with another message, which is an `IndexError` if `error` is."""
+    return OutOfRange(message) if isinstance(error, IndexError) else Error(message)
+
+
 def visible(text: str) -> str:
     """A user's text, with whatever a terminal would obey, or a reader would miss, spelled out."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
@@ -33,7 +42,7 @@ def located(action: str) -> Iterator[None]:
     try:
         yield
     except Error as error:
-        raise Error(f"{action} at {user_line()}: {error}") from None
+        raise reworded(error, f"{action} at {user_line()}: {error}") from None
 
 
 @contextmanager
@@ -42,4 +51,4 @@ def within(place: str) -> Iterator[None]:
     try:
         yield
     except Error as error:
-        raise Error(f"{place}: {error}") from None
+        raise reworded(error, f"{place}: {error}") from None

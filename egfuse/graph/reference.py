@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from egfuse.graph import index
 from egfuse.graph.dtypes import DTYPES, DType, convert, numpy_name
-from egfuse.graph.errors import Error
+from egfuse.graph.errors import Error, OutOfRange
 from egfuse.graph.extents import value_of, values_of
 from egfuse.graph.fusion import Fusion, is_scalar
 from egfuse.graph.index import Coordinate, Index, Variable, variables
@@ -50,7 +50,7 @@ def reference(fusion: Fusion, /, *arrays: Any) -> Any:
     values = evaluate(fusion.roots, inputs, measure(fusion, [array.shape for array in inputs]))
     for check, failed in zip(fusion.checks.values(), values[len(fusion.results) :], strict=False):
         if failed.any():
-            raise Error(check.message)
+            raise OutOfRange(check.message)
     for position, value in zip(fusion.updates, values[len(fusion.results) + len(fusion.checks) :], strict=True):
         if not isinstance(arrays[position], np.ndarray) or not arrays[position].flags.writeable:
             raise Error(f"argument {fusion.arguments[position].name!r} must be a NumPy array that can be written into")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from egfuse.graph.errors import Error, user_line
+from egfuse.graph.errors import Error, OutOfRange, user_line
 from egfuse.validation import Mismatch
 
 
@@ -13,6 +13,10 @@ class Refused(Error, RuntimeError):
 
 class Unsupported(Refused, NotImplementedError):
     """Something that nvFuser has and egfuse lacks, or a definition with nothing to run."""
+
+
+class BadIndex(Refused, OutOfRange):
+    """An index that is out of range."""
 
 
 class BadArgument(Error, TypeError):
@@ -31,5 +35,6 @@ def refusing(action: str, line: str | None = None) -> Iterator[None]:
     except Mismatch:
         raise
     except Error as error:
-        kind, here = type(error) if isinstance(error, Refused | BadArgument) else Refused, user_line()
+        fallback = BadIndex if isinstance(error, OutOfRange) else Refused
+        kind, here = type(error) if isinstance(error, Refused | BadArgument) else fallback, user_line()
         raise kind(f"{action} at {line or here}: {str(error).replace(f' at {here}:', ':')}") from None

@@ -1,16 +1,16 @@
 """Checks the arguments of a call against a fusion's inputs, and finds out where they live."""
 
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from egfuse.graph.errors import Error
 from egfuse.graph.terms import Input
 from egfuse.graph.variants import Layout
-from egfuse.runtime import scalars
+from egfuse.runtime import driver, scalars
 from egfuse.runtime.arrays import DLPACK, NUMPY, cupy_library, library_of, torch_library
-from egfuse.runtime.arrays.library import Array, Description, Library, device_name
+from egfuse.runtime.arrays.library import Array, Description, Library, NativeLibrary, device_name
 
 ALIGNMENT = 16
 
@@ -65,6 +65,13 @@ class Home:
     gpu: int | None
     like: Array
     mixed: bool = False  # some argument is of another library
+
+    @property
+    def stream(self) -> Callable[[], int]:
+        """Gives the caller's stream. It runs in a context of the GPU."""
+        if self.gpu is not None and isinstance(self.library, NativeLibrary):
+            return self.library.stream(self.gpu)
+        return driver.default_stream
 
 
 def home_of(operands: Sequence[Operand], wants_gpu: bool) -> Home:

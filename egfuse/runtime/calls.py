@@ -31,16 +31,16 @@ from egfuse.graph.index import Index
 from egfuse.runtime import driver, scalars
 from egfuse.runtime.arguments import ALIGNMENT, Home, Operand
 from egfuse.runtime.arrays import DLPACK, NUMPY
-from egfuse.runtime.arrays.dlpack import STREAM
 from egfuse.runtime.arrays.library import Description, Library, NativeLibrary, allocation_failure
 from egfuse.runtime.destinations import Overlaps
 from egfuse.runtime.executable import Executable
-from egfuse.runtime.launchers import Body, Call, Launcher
+from egfuse.runtime.launchers import MISS, Body, Call, Launcher
 from egfuse.runtime.launchers.cpu import CpuLauncher
 from egfuse.runtime.launchers.cuda import CudaLauncher
 
+__all__ = ["MAX_BLOCKS", "MISS", "miss", "prepare"]
+
 MAX_BLOCKS = 2**31 - 1
-MISS = object()  # what a call gives, having done nothing, for arguments of another signature
 
 
 def miss(arguments: tuple[Any, ...]) -> Any:
@@ -107,18 +107,19 @@ class _Writer:
         return launcher.wrap(_factory(len(self.constants), tuple(self.lines))(*self.constants))
 
     def check_outputs(self) -> None:
-        for output, result in zip(self.outputs, self.executable.results, strict=False):
-            found, dtype, shape = output.describe(), result.buffer.dtype, self.each(result.shape)
+        """With `out=`, a result is an output buffer, or else an argument after the fusion's own."""
+        inputs = len(self.operands) - len(self.outputs)
+        updated = [b for b in self.executable.buffers if b.role == "argument" and b.position >= inputs]
+        for output, buffer in zip(self.outputs, updated or [r.buffer for r in self.executable.results], strict=False):
+            found, dtype, shape = output.describe(), buffer.dtype, self.each(buffer.shape)
             if (found.dtype, found.shape) != (dtype, shape):
                 raise Error(f"{output.name} must be {dtype}{list(shape)}, and is {found.dtype}{list(found.shape)}")
 
     def launcher(self) -> Launcher:
         library, gpu = self.home.library, self.home.gpu
         if gpu is not None:
-            if not isinstance(library, NativeLibrary):
-                return CudaLauncher(self.executable, gpu, lambda: STREAM)
-            stream = library.stream(gpu)
-            return CudaLauncher(self.executable, gpu, partial(_after, stream) if self.borrows else stream)
+            stream = self.home.stream
+            return CudaLauncher(self.executable, gpu, partial(_borrowing, gpu, stream) if self.borrows else stream)
         if any(kernel.simulated for kernel in self.executable.kernels):
             from egfuse.runtime.launchers.sim import SimLauncher
 
@@ -213,10 +214,14 @@ class _Writer:
         return f"c{len(self.constants) - 1}"
 
 
-def _after(stream: Callable[[], int]) -> int:
-    """The stream of borrowed arrays, once memory from an allocator that goes by `stream` is safe to use on it."""
-    driver.call("cuStreamSynchronize", stream())
-    return STREAM
+def _borrowing(gpu: int, stream: Callable[[], int]) -> int:
+    """The stream for a call on borrowed arrays, once they and the memory of `stream`'s allocator are ready for it."""
+    if (own := stream()) != driver.STREAM:
+        driver.call("cuStreamSynchronize", own)
+    if driver.current_context() != (primary := driver.primary_context(gpu)):
+        with driver.in_context(primary):  # a producer may have ordered its work before this context's stream
+            driver.call("cuStreamSynchronize", driver.STREAM)
+    return driver.STREAM
 
 
 @lru_cache(maxsize=512)

@@ -17,7 +17,7 @@ from egfuse.graph.errors import Error
 from egfuse.graph.extents import overlaps
 from egfuse.runtime import driver
 from egfuse.runtime.arguments import ALIGNMENT, Operand
-from egfuse.runtime.arrays import DEVICE
+from egfuse.runtime.arrays import DEVICE, DLPACK
 from egfuse.runtime.arrays.library import Description, NativeLibrary, allocation_failure, row_major
 from egfuse.runtime.transfer import overwrite, to_numpy
 
@@ -83,12 +83,18 @@ def separated(operands: Sequence[Operand], arguments: Sequence[Any], updated: Co
         _require_writable(operands[position], arguments[position])
     finder = Overlaps(operands, updated)
     for pair in finder.find(*(operands[n].address for n in finder.positions)):
-        read = [n for n in pair if n not in updated and isinstance(operands[n].library, NativeLibrary)]
+        read = [n for n in pair if n not in updated]
         if not read:
             raise Error(f"{operands[pair[0]].name} and {operands[pair[1]].name} overlap, and the call writes there")
-        (result[read[0]],) = drafts([operands[read[0]]])
-        copy([operands[read[0]]], [result[read[0]]])
+        result[read[0]] = _copy_of(operands[read[0]])
     return result
+
+
+def _copy_of(operand: Operand) -> Operand:
+    if operand.library is DLPACK:  # on the CPU, since on a GPU all arrays are of the updated one's library
+        return Operand(operand.name, to_numpy(operand.value.owner))
+    copy([operand], copies := drafts([operand]))
+    return copies[0]
 
 
 def are_direct(outputs: Sequence[Operand], operands: Sequence[Operand]) -> bool:

@@ -1,18 +1,35 @@
-"""The CUDA driver: its errors, its devices and their primary contexts."""
+"""The CUDA driver: its errors, its devices and their contexts.
+
+Work goes to the caller's current context, if that is on the right GPU, and otherwise to the GPU's primary context.
+A context may have only a share of its GPU: a green context does, and so does any under MIG or MPS.
+"""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 from egfuse.extract.machine import Machine, gpu
 from egfuse.graph.errors import Error
 from egfuse.runtime.forks import holding_off_forks
 
+STREAM = 1  # CUDA's legacy default stream, to DLPack and to the driver alike
+
 _FORKED = "CUDA cannot be used in a child forked after its parent used it: start processes with 'spawn'"
 _is_inherited = False
+_EMPTY_KERNEL = b".version 7.8\n.target sm_90\n.address_size 64\n.visible .entry empty() { ret; }\n"
+
+
+class Share(NamedTuple):
+    """How much of its GPU a context has."""
+
+    multiprocessors: int
+    largest_cluster: int  # in blocks that each fill a multiprocessor
+
+
+_SHARES: dict[int, Share] = {}  # by the context's id, which unlike its handle is never used again
 
 
 def api() -> Any:
@@ -65,7 +82,7 @@ def call(function: str, *arguments: object) -> Any:
 
 def current_gpu() -> int:
     """The device of this thread's context, else the first. Raises if there is none."""
-    return int(call("cuCtxGetDevice")) if int(call("cuCtxGetCurrent")) else 0
+    return int(call("cuCtxGetDevice")) if int(current_context()) else 0
 
 
 def has_gpu() -> bool:
@@ -90,10 +107,55 @@ def capability(ordinal: int) -> int:
     return 10 * attribute(ordinal, "COMPUTE_CAPABILITY_MAJOR") + attribute(ordinal, "COMPUTE_CAPABILITY_MINOR")
 
 
-@cache
-def machine(ordinal: int) -> Machine:
+def default_stream() -> int:
+    return STREAM
+
+
+def machine(ordinal: int, stream: Callable[[], int] = default_stream) -> Machine:
+    """The part of a GPU that runs the kernels of `stream`."""
     shared_bytes = attribute(ordinal, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-    return gpu(capability(ordinal), attribute(ordinal, "MULTIPROCESSOR_COUNT"), shared_bytes)
+    return gpu(capability(ordinal), *share(ordinal, stream), shared_bytes)
+
+
+def share(ordinal: int, stream: Callable[[], int]) -> Share:
+    with on_gpu(ordinal):
+        context = call("cuStreamGetCtx", stream())
+    if (number := call("cuCtxGetId", context)) not in _SHARES:
+        status, resource = api().cuCtxGetDevResource(context, api().CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM)
+        count = attribute(ordinal, "MULTIPROCESSOR_COUNT") if status else resource.sm.smCount  # it is not everywhere
+        with setting_up(ordinal), in_context(context):
+            _SHARES[number] = Share(count, _largest_cluster(ordinal))
+    return _SHARES[number]
+
+
+def _largest_cluster(ordinal: int) -> int:
+    """In the current context. The driver answers for a kernel, so it is asked about one with the largest blocks."""
+    if not attribute(ordinal, "CLUSTER_LAUNCH"):
+        return 1
+    kernel, config = _empty_kernel(ordinal), api().CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = 16, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = 1024, 1, 1
+    config.sharedMemBytes = attribute(ordinal, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+    return max(1, int(call("cuOccupancyMaxPotentialClusterSize", kernel, config)))
+
+
+@cache
+def _empty_kernel(ordinal: int) -> Any:
+    shared_bytes = attribute(ordinal, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+    attributes = {"MAX_DYNAMIC_SHARED_SIZE_BYTES": shared_bytes, "NON_PORTABLE_CLUSTER_SIZE_ALLOWED": 1}
+    return load_kernel(ordinal, _EMPTY_KERNEL, "empty", attributes)[1]
+
+
+def load_kernel(ordinal: int, image: bytes, name: str, attributes: dict[str, int]) -> tuple[Any, Any]:
+    """The library of a cubin or of PTX, and its kernel, which any context of the GPU can launch."""
+    with setting_up(ordinal):
+        library = call("cuLibraryLoadData", image, [], [], 0, [], [], 0)  # `bytes` end in the NUL that PTX needs
+        kernel = call("cuLibraryGetKernel", library, name.encode())
+        call("cuKernelGetFunction", kernel)  # loads it now, so that no error waits until some kernels have run
+        for key, value in attributes.items():
+            which = getattr(api().CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{key}")
+            call("cuKernelSetAttribute", which, value, kernel, call("cuDeviceGet", ordinal))
+    return library, api().CUfunction(int(kernel))
 
 
 @cache
@@ -102,13 +164,34 @@ def primary_context(ordinal: int) -> Any:
     return call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", ordinal))
 
 
+def current_context() -> Any:
+    return call("cuCtxGetCurrent")
+
+
+def context_on(ordinal: int) -> Any:
+    """The caller's context if it is on that GPU, and otherwise the primary one."""
+    current = current_context()
+    return current if int(current) and int(call("cuCtxGetDevice")) == ordinal else primary_context(ordinal)
+
+
 @contextmanager
-def on_gpu(ordinal: int) -> Iterator[None]:
-    call("cuCtxPushCurrent", primary_context(ordinal))
+def in_context(context: Any) -> Iterator[None]:
+    call("cuCtxPushCurrent", context)
     try:
         yield
     finally:
         call("cuCtxPopCurrent")
+
+
+def on_gpu(ordinal: int) -> AbstractContextManager[None]:
+    return in_context(context_on(ordinal))
+
+
+def wait(ordinal: int) -> None:
+    """For all work in the caller's context and in the primary one, which includes that of green contexts."""
+    for context in {int(each): each for each in (context_on(ordinal), primary_context(ordinal))}.values():
+        with in_context(context):
+            call("cuCtxSynchronize")
 
 
 def on_device(gpu: int | None) -> AbstractContextManager[None]:
@@ -117,8 +200,11 @@ def on_device(gpu: int | None) -> AbstractContextManager[None]:
 
 @contextmanager
 def setting_up(ordinal: int) -> Iterator[None]:
-    """For work that belongs to no stream, and must not break a CUDA graph that is being captured."""
-    with on_gpu(ordinal):
+    """For work that belongs to no stream, and must not break a CUDA graph that is being captured.
+
+    It is done in the primary context, since the caller may destroy any other, with all that was made in it.
+    """
+    with in_context(primary_context(ordinal)):
         mode = call("cuThreadExchangeStreamCaptureMode", api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
         try:
             yield

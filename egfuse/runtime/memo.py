@@ -16,6 +16,6 @@ class Memo(dict[Key, Value]):
     def keep(self, key: Key, value: Value, limit: int | None = None) -> Value:
         """The value that `key` now has: `value`, unless another thread came first. It may set a lower `limit`."""
         with suppress(KeyError, RuntimeError):  # another thread is making room too
-            while len(self) >= (limit or self.limit):
+            while key not in self and len(self) >= (limit or self.limit):
                 del self[next(iter(self))]
         return self.setdefault(key, value)

@@ -1,6 +1,7 @@
 """What each target is: its machine, and how kernel IR becomes its source and its binary."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from typing import Literal
@@ -14,8 +15,7 @@ from egfuse.runtime.executable import Binary
 from egfuse.runtime.parallel import interruptible, map_distinct
 
 Emit = Literal["cuda", "ptx"]
-# Those of CUDA 13.0, and any other that is described. A GPU that is in the machine may be a later one.
-_ARCHITECTURES = sorted({80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121, *GPUS})
+_ARCHITECTURES = sorted(GPUS)  # a GPU that is in the machine may be a later one
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,8 @@ class Target:
         return host().name
 
 
-def target_named(name: str, ordinal: int | None = None) -> Target:
-    """For "cuda", `ordinal` says which GPU, if not the current one."""
+def target_named(name: str, ordinal: int | None = None, stream: Callable[[], int] = driver.default_stream) -> Target:
+    """For "cuda", `ordinal` says which GPU, if not the current one, and `stream` which share of it."""
     match name:
         case "cpu":
             return _host()
@@ -48,7 +48,7 @@ def target_named(name: str, ordinal: int | None = None) -> Target:
         case "cuda":
             driver.api()  # raises in a forked child, where all that follows may be known already
             ordinal = driver.current_gpu() if ordinal is None else ordinal
-            machine, capability = driver.machine(ordinal), driver.capability(ordinal)
+            machine, capability = driver.machine(ordinal, stream), driver.capability(ordinal)
         case _:
             capability = int(name.removeprefix("sm_"))
             machine, ordinal = gpu(capability), None
@@ -65,6 +65,25 @@ def _host() -> Target:
     from egfuse.runtime.compilers.llvm import host
 
     return Target(host_cpu(), processor=repr(host()))
+
+
+def nvrtc_path(target: Target, emit: Emit) -> str | None:
+    """The NVRTC that this process uses, if the target needs one. It may be one that PyTorch has loaded."""
+    if target.capability is None or target.simulated or emit != "cuda":
+        return None
+    try:
+        from cuda import pathfinder
+
+        path: str = pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path or ""
+    except (ImportError, RuntimeError) as error:
+        raise Error("compiling CUDA C++ needs NVRTC: install egfuse[cuda]") from error
+    return path
+
+
+def compiler_of(target: Target, emit: Emit) -> str:
+    """Tells one build of NVRTC from another, wherever it is installed."""
+    path = nvrtc_path(target, emit)
+    return f"{os.path.basename(path)} of {os.path.getsize(path)} bytes" if path else ""
 
 
 def build(kernels: Sequence[ir.Kernel], target: Target, emit: Emit) -> list[tuple[str, Binary]]:

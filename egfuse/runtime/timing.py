@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from egfuse.runtime import driver
 from egfuse.runtime.arrays.device import Memory
-from egfuse.runtime.arrays.dlpack import STREAM
+from egfuse.runtime.driver import STREAM
 
 _GPU_CALLS = 30
 _FLUSH_BYTES = 512 << 20  # several times any L2 cache

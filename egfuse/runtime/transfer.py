@@ -34,8 +34,8 @@ def to_numpy(array: Any) -> NDArray[Any]:
     if description.gpu is None:
         ctypes.memmove(memory.ctypes.data, operand.address - before, size)
     else:
+        driver.wait(description.gpu)  # it may be being written, on any stream
         with driver.on_gpu(description.gpu):
-            driver.call("cuCtxSynchronize")  # it may be being written, on any stream
             driver.call("cuMemcpyDtoH", memory.ctypes.data, operand.address - before, size)
     return np.ndarray(description.shape, description.dtype.numpy, memory, before, description.byte_strides)
 

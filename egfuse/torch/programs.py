@@ -5,6 +5,7 @@ import os
 import tempfile
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 
 import egfuse as eg
 from egfuse.dumps import Calls
-from egfuse.graph.errors import Error
+from egfuse.graph.errors import Error, OutOfRange
 from egfuse.graph.fusion import Fusion
 from egfuse.options import parse_options
 from egfuse.program import Program, symbols_of
@@ -94,10 +95,19 @@ def describe(region: Region) -> str:
 
 
 def failure(error: Exception, fusion: Fusion, description: str) -> Error:
-    """An error that names the fusion in which `error` arose, and a file that holds it."""
-    path = _save(fusion, Path(os.environ.get("EGFUSE_DUMP") or tempfile.mkdtemp(prefix="egfuse-")))
+    """An error that names the fusion in which `error` arose. Unless an index was at fault, the fusion is saved."""
+    if isinstance(error, eg.UnsoundRule):  # a saved fusion does not hold the rule, and would not repeat this
+        return error
+    if isinstance(error, OutOfRange):
+        return OutOfRange(f"{description} failed: {error}")
+    path = _save(fusion, Path(os.environ.get("EGFUSE_DUMP") or _temporary_folder()))
     cause = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
     return Error(f"{description} failed: {cause}\nIt is saved as {path}; to repeat it: egfuse run {path}")
+
+
+@cache
+def _temporary_folder() -> str:
+    return tempfile.mkdtemp(prefix="egfuse-")
 
 
 def _save(fusion: Fusion, folder: Path) -> Path:

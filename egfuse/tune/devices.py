@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from egfuse.runtime import driver
 from egfuse.runtime.arrays import NUMPY
-from egfuse.runtime.arrays.dlpack import STREAM
+from egfuse.runtime.driver import STREAM
 from egfuse.runtime.executable import Executable
 from egfuse.runtime.launchers import Launcher
 from egfuse.runtime.launchers.cpu import CpuLauncher

@@ -112,8 +112,9 @@ def gpu(monkeypatch):
     monkeypatch.setattr(cuda, "MODULES", modules.Modules())
     monkeypatch.setattr(cuda, "FAULTS", faults.Faults())
     monkeypatch.setattr(device, "_SPARE", device.defaultdict(list))
+    monkeypatch.setattr(driver, "_SHARES", {})
     monkeypatch.setitem(sys.modules, "cupy", None)
-    caches = driver.attribute, driver.machine, driver.primary_context
+    caches = driver.attribute, driver._empty_kernel, driver.primary_context
     for cached in caches:
         cached.cache_clear()
     yield fake

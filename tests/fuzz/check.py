@@ -121,9 +121,9 @@ class Run:
             self._require_strides(sizes)
 
     def _require_untouched(self):
-        """All memory but the elements of the changed arguments, their gaps included."""
+        """All memory but the elements of the changed arguments, their gaps included; after an error, those too."""
         after, expected = self._placed.memories(), [memory.copy() for memory in self._call.memories]
-        for position in self._fusion.updates:
+        for position in self._fusion.updates if self.error is None else ():
             place = self._call.arguments[position]
             place.view(expected)[...] = place.view(after)
         for number, (one, other) in enumerate(zip(after, expected, strict=True)):

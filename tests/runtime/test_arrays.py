@@ -155,6 +155,51 @@ def test_a_library_that_narrows_a_result_is_not_overrun():
         eg.jit(lambda x: eg.astype(x, eg.float64))(Standard(X))
 
 
+def test_dlpack_is_asked_not_to_copy():
+    class Strict(Standard):
+        def __dlpack__(self, **keywords):
+            assert keywords["copy"] is False
+            return super().__dlpack__(**keywords)
+
+    np.testing.assert_array_equal(double(Strict(np.broadcast_to(X, X.shape))).array, 2 * X)  # it is read-only
+
+
+@pytest.mark.parametrize("lend", [lambda x: np.broadcast_to(x, x.shape).__dlpack__, lambda x: x.__dlpack__])
+def test_no_result_is_written_into_a_copy_or_into_read_only_memory(lend, monkeypatch):
+    def export(self, copy, **keywords):
+        method = lend(self.array)
+        return method(copy=method.__self__.flags.writeable, **keywords)
+
+    monkeypatch.setattr(Standard, "__dlpack__", export)
+    with pytest.raises(eg.Error, match="read-only or as a copy"):
+        double(Standard(X))
+
+
+def test_a_mapped_file_can_be_written(tmp_path):
+    mapped = np.memmap(tmp_path / "array", np.float32, "w+", shape=X.shape)
+    halve = eg.jit(lambda x: eg.assign(x, x / 2))
+    for _ in range(2):
+        assert double(X, out=mapped) is mapped
+        halve(mapped[::-1])
+    mapped.flush()
+    np.testing.assert_array_equal(np.fromfile(tmp_path / "array", np.float32), X.ravel())
+    with pytest.raises(eg.Error, match="read-only"):
+        double(X, out=np.memmap(tmp_path / "array", np.float32, "r", shape=X.shape))
+
+
+@pytest.mark.parametrize("written", [np.asarray, torch.from_numpy])
+@pytest.mark.parametrize("read", [np.asarray, torch.from_numpy, Foreign])
+def test_overlap_is_judged_by_addresses(written, read):
+    fusion = eg.Fusion()
+    a, b = fusion.input(4000, eg.float32), fusion.input(4000, eg.float32)
+    fusion.output(a + b, into=a)
+    program = eg.compile(fusion)
+    program(written(np.ones(4000, np.float32)), read(np.ones(4000, np.float32)))
+    memory = np.ones(4001, np.float32)
+    program(written(memory[1:]), read(memory[:-1]))
+    assert memory.tolist() == [1] + [2] * 4000
+
+
 def test_libraries_mix_on_the_cpu():
     total, view = eg.jit(lambda x, y: (x + y, y.T))(torch.from_numpy(X), X)
     assert torch.equal(total, torch.from_numpy(2 * X)) and torch.equal(view, torch.from_numpy(X.T))

@@ -118,6 +118,18 @@ def test_every_file_of_the_package_and_each_library_is_in_the_key(tmp_path, monk
     assert len(set(keys)) == len(keys) and change("package/__pycache__/a.pyc", "4") == keys[-1]
 
 
+def test_code_of_one_nvrtc_is_not_given_to_a_process_that_has_loaded_another(tmp_path, monkeypatch):
+    def compile_anew():
+        assert eg.jit(lambda x: -x, target="sm_90").compile(scenarios.X).kernels
+        return len(cache.entries())
+
+    before = compile_anew()
+    assert compile_anew() == before
+    (other := tmp_path / "libnvrtc.so.12").touch()
+    monkeypatch.setattr(targets, "nvrtc_path", lambda *_: str(other))
+    assert compile_anew() == before + 1
+
+
 def test_code_for_one_processor_is_not_given_to_another(monkeypatch):
     scenarios.compile_and_check(2)
     here = targets._host()

@@ -31,12 +31,14 @@ OK, API = bindings.CUresult.CUDA_SUCCESS, driver.api
 H100 = {
     "COMPUTE_CAPABILITY_MAJOR": 9,
     "COMPUTE_CAPABILITY_MINOR": 0,
-    "MULTIPROCESSOR_COUNT": 132,
+    "CLUSTER_LAUNCH": 1,
     "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": 227 << 10,
     "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR": 228 << 10,
     "MAX_THREADS_PER_MULTIPROCESSOR": 2048,
     "RESERVED_SHARED_MEMORY_PER_BLOCK": 1 << 10,
 }
+
+GREEN, GREEN_STREAM = 200, 201
 
 
 class Thread(threading.local):
@@ -46,11 +48,12 @@ class Thread(threading.local):
 
 
 class Driver:
-    """The context of device `n` is `100 + n`."""
+    """The primary context of device `n` is `100 + n`. Device 0 also has a green one, with a stream."""
 
     def __init__(self):
         self.thread, self.launches, self.loads, self.attributes, self.waits = Thread(), [], [], {}, 0
         self.launch_status, self.live, self.unloads, self.room = OK, weakref.WeakSet(), [], 1 << 30
+        self.names = []
 
     def __getattr__(self, name):
         assert not name.startswith("cu"), f"{name} is not expected"
@@ -63,7 +66,19 @@ class Driver:
         return OK, self.context()
 
     def cuCtxGetDevice(self):
-        return OK, self.context() - 100
+        return OK, self.context() % 100
+
+    def cuCtxGetId(self, context):
+        return OK, context or self.context()
+
+    def cuStreamGetCtx(self, stream):
+        return OK, GREEN if stream == GREEN_STREAM else self.context()
+
+    def cuCtxGetDevResource(self, context, kind):
+        return OK, SimpleNamespace(sm=SimpleNamespace(smCount=16 if context == GREEN else 132))
+
+    def cuOccupancyMaxPotentialClusterSize(self, function, config):
+        return OK, 2 if self.context() == GREEN else 16
 
     def cuCtxPushCurrent(self, context):
         self.thread.contexts.append(context)
@@ -89,17 +104,22 @@ class Driver:
         old, self.thread.mode = self.thread.mode, mode
         return OK, old
 
-    def cuModuleLoadData(self, image):
-        assert self.thread.mode.name.endswith("RELAXED")
-        self.loads.append(image)
+    def cuLibraryLoadData(self, image, *options):
+        assert self.thread.mode.name.endswith("RELAXED") and self.context() != GREEN
+        if image != driver._EMPTY_KERNEL:
+            self.loads.append(image)
         return OK, (self.context(), image)
 
-    def cuModuleGetFunction(self, module, name):
-        return OK, (module[0], name.decode())
+    def cuLibraryGetKernel(self, library, name):
+        self.names.append(name.decode())
+        return OK, len(self.names) - 1
 
-    def cuModuleUnload(self, module):
-        assert module[0] == self.context() and self.waits > len(self.unloads)
-        self.unloads.append(module[1].decode())
+    def cuKernelGetFunction(self, kernel):
+        return OK, None
+
+    def cuLibraryUnload(self, library):
+        assert library[0] == self.context() and self.waits > len(self.unloads)
+        self.unloads.append(library[1].decode())
         return (OK,)
 
     def cuStreamIsCapturing(self, stream):
@@ -108,8 +128,9 @@ class Driver:
     def cuStreamSynchronize(self, stream):
         return self.cuCtxSynchronize()
 
-    def cuFuncSetAttribute(self, function, which, value):
-        self.attributes[which.name.removeprefix("CU_FUNC_ATTRIBUTE_")] = value
+    def cuKernelSetAttribute(self, which, value, kernel, device):
+        if self.names[kernel] != "empty":
+            self.attributes[which.name.removeprefix("CU_FUNC_ATTRIBUTE_")] = value
         return (OK,)
 
     def cuMemHostAlloc(self, size, flags):
@@ -121,17 +142,26 @@ class Driver:
         return OK, host
 
     def cuLaunchKernel(self, function, blocks, y, z, threads, ty, tz, shared, stream, table, extra):
-        assert (y, z, ty, tz, extra) == (1, 1, 1, 1, 0) and function[0] == self.context()
+        assert (y, z, ty, tz, extra) == (1, 1, 1, 1, 0) and self.context()
         slots = [ctypes.string_at(pointer, 8) for pointer in (ctypes.c_size_t * 6).from_address(table)]
         words = [int.from_bytes(slot, "little") for slot in slots]
-        seen = {"name": function[1], "context": self.context(), "slots": slots, "words": words, "live": len(self.live)}
+        seen = {
+            "name": self.names[int(function)],
+            "context": self.context(),
+            "slots": slots,
+            "words": words,
+            "live": len(self.live),
+        }
         self.launches.append(SimpleNamespace(shape=(blocks, threads, shared), stream=stream, **seen))
         return (self.launch_status,)
 
 
 class OutOfMemoryError(MemoryError):
     def __init__(self, size, total):
-        super().__init__(f"{size} bytes of {total}")
+        self.size, self.total = size, total
+
+    def __str__(self):
+        return f"{self.size} bytes of {self.total}"
 
 
 @pytest.fixture
@@ -145,7 +175,7 @@ def gpu(monkeypatch):
             self.host = np.empty(shape, dtype)
             self.shape, self.dtype, self.strides = shape, self.host.dtype, self.host.strides
             self.itemsize = self.host.itemsize
-            device = fake.context() - 100 if device is None else device
+            device = fake.context() % 100 if device is None else device
             self.data = SimpleNamespace(ptr=self.host.ctypes.data, device_id=device)
             fake.live.add(self)
 
@@ -158,8 +188,9 @@ def gpu(monkeypatch):
     monkeypatch.setattr(cuda, "FAULTS", faults.Faults())
 
     def forget():
+        driver._SHARES.clear()
         sys.modules.pop("egfuse.runtime.arrays.cupy", None)
-        for cached in (arrays.cupy_library, driver.attribute, driver.machine, driver.primary_context):
+        for cached in (arrays.cupy_library, driver.attribute, driver._empty_kernel, driver.primary_context):
             cached.cache_clear()
 
     forget()
@@ -202,6 +233,20 @@ def test_runs_in_the_context_of_the_arrays_and_restores_the_callers(gpu, current
     y = call_for(x, kernel("k", X, Y))((x, 1.0))
     assert (gpu.launches[0].context, y.data.device_id, gpu.thread.contexts) == (101, 1, current)
     assert gpu.thread.mode.name.endswith("GLOBAL")
+
+
+def test_a_share_of_the_gpu_gets_a_plan_of_its_own_in_the_callers_context(gpu):
+    x, fusion = gpu.array((2, 200_000), np.float32, 0), eg.Fusion()
+    rows = fusion.input(x.shape, eg.float32)
+    fusion.output(rows / eg.sum(rows, axis=1, keepdims=True))
+    program, launched = eg.compile(fusion, emit="ptx"), []
+    for context, stream in [(100, 0), (GREEN, 0), (100, GREEN_STREAM), (100, 77)] * 2:
+        gpu.thread.contexts[:], gpu.thread.stream = [context], stream
+        program(x)
+        assert (gpu.launches[-1].context, gpu.launches[-1].stream, gpu.thread.contexts) == (context, stream, [context])
+        launched.append(max(kernel.binary.cluster for kernel in program.kernels))
+    whole, part = launched[:2]
+    assert whole > 2 >= part and launched == [whole, part, part, whole] * 2 and len(program._executables) == 2
 
 
 def test_other_arguments_launch_nothing(gpu):
@@ -249,7 +294,7 @@ def test_a_failed_check_raises_once_at_any_later_call_or_at_synchronize(gpu):
     for later in (lambda: checking((x, 1.0)), lambda: plain((x, 1.0)), eg.synchronize):
         checking((x, 1.0))
         ctypes.c_int32.from_address(gpu.launches[-1].words[2] + 4).value = 1
-        with pytest.raises(eg.Error, match=r"GPU: second$"):
+        with pytest.raises(IndexError, match=r"GPU: second$"):
             later()
         later()
     assert gpu.waits == 2

@@ -13,8 +13,8 @@ from operator import attrgetter
 from egfuse.graph.dtypes import DType
 from egfuse.graph.errors import Error
 from egfuse.runtime import driver
-from egfuse.runtime.arrays.dlpack import STREAM
 from egfuse.runtime.arrays.library import Array, Description, NativeLibrary
+from egfuse.runtime.driver import STREAM
 
 _SPARE: defaultdict[tuple[int, int], list[int]] = defaultdict(list)  # addresses, by GPU and size
 

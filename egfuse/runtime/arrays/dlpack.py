@@ -11,14 +11,14 @@ from operator import attrgetter
 
 from egfuse.graph.errors import Error
 from egfuse.runtime.arrays.library import Array, Description, Library, dtype_named, row_major
-
-STREAM = 1  # CUDA's legacy default stream, to DLPack and to the driver alike
+from egfuse.runtime.driver import STREAM
 
 _CPU, _CUDA, _CUDA_HOST, _CUDA_MANAGED = 1, 2, 3, 13
 _FAMILIES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
 _SINGLE_TYPES = {6: "bool", 10: "float8_e4m3fn", 12: "float8_e5m2"}
 # Where the `DLTensor` lies in the structure that a capsule of each name points to.
 _TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
+_FLAGS_OFFSET, _READ_ONLY, _COPIED = 24, 1, 2  # only a versioned capsule has flags
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -49,6 +49,7 @@ class Borrowed:
     capsule: object
     address: int
     description: Description
+    is_writable: bool  # whether what is written there reaches `owner`
 
 
 def _borrow(array: Array) -> Borrowed:
@@ -59,13 +60,15 @@ def _borrow(array: Array) -> Borrowed:
         gpu = int(ordinal) if device_type in (_CUDA, _CUDA_MANAGED) else None
         stream = None if gpu is None else STREAM
         try:
-            capsule = array.__dlpack__(stream=stream, max_version=(1, 0))
+            capsule = array.__dlpack__(stream=stream, max_version=(1, 0), copy=False)
         except TypeError:  # how the protocol tells of a producer that is older than version 1
             capsule = array.__dlpack__(stream=stream)
-    except (AttributeError, BufferError, RuntimeError, TypeError) as error:
+    except (AttributeError, BufferError, RuntimeError, TypeError, ValueError) as error:
         raise Error(f"DLPack cannot export this {type(array).__name__}: {error}") from error
     name = _capsule_name(capsule)
-    tensor = _DLTensor.from_address(_capsule_pointer(capsule, name) + _TENSOR_OFFSETS[name])
+    start, offset = _capsule_pointer(capsule, name), _TENSOR_OFFSETS[name]
+    tensor = _DLTensor.from_address(start + offset)
+    flags = ctypes.c_uint64.from_address(start + _FLAGS_OFFSET).value if offset else 0
     family = _FAMILIES.get(tensor.code, f"of DLPack code {tensor.code}, bits ")
     dtype = dtype_named(_SINGLE_TYPES.get(tensor.code, f"{family}{tensor.bits}") + "x" * (tensor.lanes != 1))
     shape = tuple(tensor.shape[: tensor.ndim])
@@ -73,7 +76,9 @@ def _borrow(array: Array) -> Borrowed:
     address = tensor.data + tensor.byte_offset
     if address % dtype.itemsize:
         raise Error("its address is no multiple of its item size")
-    return Borrowed(array, capsule, address, Description(dtype, shape, strides, gpu))
+    return Borrowed(
+        array, capsule, address, Description(dtype, shape, strides, gpu), not flags & (_READ_ONLY | _COPIED)
+    )
 
 
 def _signature(array: Borrowed) -> Hashable:
@@ -105,6 +110,8 @@ class DLPack(Library):
             found = array.description
             if found.dtype is not wanted.dtype:
                 raise Error(f"{refusal}, but {found.dtype}: cast the result, or turn on its 64-bit types")
+            if not array.is_writable:
+                raise Error(f"{namespace.__name__} lends a new array read-only or as a copy, so no result can go in it")
             if found.gpu != wanted.gpu or not found.is_row_major or (array.address % 16 and found.span):
                 raise Error(refusal)
             return array

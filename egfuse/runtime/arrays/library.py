@@ -106,17 +106,21 @@ def allocation_failure(wanted: Description, error: Exception) -> Error:
     """It is of the library's own class too, so that code which handles that library's lack of memory handles ours."""
     size = wanted.bytes
     kind = next(kind for kind in type(error).__mro__ if "._" not in kind.__module__)  # NumPy's own is private
-    return _error_that_is(kind)(
+    failure = _error_that_is(kind)(
         f"cannot allocate {size:,} bytes on {device_name(wanted.gpu)} for {wanted.dtype}{list(wanted.shape)}, "
         f"in the call at {user_line()}: {error}"
     )
+    vars(failure).update(vars(error))
+    return failure
 
 
 @cache
 def _error_that_is(kind: type) -> type[Error]:
     if issubclass(Error, kind) or issubclass(kind, Error):
         return Error
-    methods = {"__init__": Exception.__init__, "__reduce__": lambda self: (Error, self.args), "__module__": "egfuse"}
+    # The library's own methods may take other arguments, and print fields in place of the message.
+    methods = {name: getattr(Exception, name) for name in ("__init__", "__str__", "__repr__")}
+    methods |= {"__reduce__": lambda self: (Error, self.args), "__module__": "egfuse"}
     return type(kind.__name__, (Error, kind), methods)
 
 

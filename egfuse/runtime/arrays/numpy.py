@@ -44,7 +44,8 @@ class NumPy(NativeLibrary):
                 raise Error(
                     f"it is a {type(array).__name__}, whose own arithmetic would be lost: pass np.asarray of it"
                 )
-            array = np.asarray(array)
+            if isinstance(array, np.generic):
+                array = np.asarray(array)
         size = array.itemsize or 1
         if not array.dtype.isnative or any(offset % size for offset in (_address(array), *array.strides)):
             return array.astype(array.dtype.newbyteorder("="))

@@ -18,8 +18,13 @@ try:
 except ImportError as error:
     raise Error("compiling CUDA C++ needs NVRTC: install egfuse[cuda]") from error
 
-# For its own cache NVRTC would start the driver, which a forked child must not touch, and its parent may not want.
-_OPTIONS = ("--fmad=false", "--minimal", "--disable-warnings", "--no-cache")
+# Each with the first version of NVRTC that has it. Beside PyTorch, NVRTC is the one that PyTorch came with.
+_OPTIONS = {
+    "--fmad=false": (0, 0),
+    "--disable-warnings": (0, 0),
+    "--minimal": (12, 4),
+    "--no-cache": (12, 9),  # for its cache NVRTC would start the driver, which a forked child must not touch
+}
 _STARTING = threading.Lock()
 _ACTION_BYTES = 256  # more than a `struct sigaction` takes
 
@@ -41,6 +46,11 @@ def resources(source: str, capability: int) -> Resources:
     return Resources(*(max(map(int, re.findall(pattern, log))) for pattern in patterns))
 
 
+def _options() -> list[str]:
+    version = nvrtc.nvrtcVersion()[1:]
+    return [option for option, since in _OPTIONS.items() if version >= since]
+
+
 @cache
 def _start() -> None:
     """NVRTC's first compilation takes over SIGINT and SIGTERM while it parses, and ends the process if one comes.
@@ -52,7 +62,7 @@ def _start() -> None:
     program = _checked(nvrtc.nvrtcCreateProgram(b"#error", b"first.cu", 0, [], []))
     for number, action in actions.items():
         set_action(number, None, action)
-    options = [option.encode() for option in _OPTIONS]
+    options = [option.encode() for option in _options()]
     first = threading.Thread(target=nvrtc.nvrtcCompileProgram, args=(program, len(options), options))
     with suppress(RuntimeError):  # the interpreter is ending
         first.start()
@@ -69,7 +79,7 @@ def _start() -> None:
 def _compile(source: str, capability: int, *more: str) -> tuple[bytes, str]:
     with _STARTING:
         _start()
-    options = [f"--gpu-architecture=sm_{capability}", *_OPTIONS, *more]
+    options = [f"--gpu-architecture=sm_{capability}", *_options(), *more]
     program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])

@@ -13,6 +13,8 @@ Launch: TypeAlias = Callable[..., None]
 Body: TypeAlias = Callable[[Any, int, tuple[Any, ...]], Any]
 Call: TypeAlias = Callable[[tuple[Any, ...]], Any]
 
+MISS = object()  # what a call gives, having done nothing, if it was prepared for other arguments or another GPU
+
 
 class Launcher(ABC):
     """Serves one executable, at one set of sizes."""

@@ -7,7 +7,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 from egfuse.extract.machine import host_cpu
-from egfuse.graph.errors import Error
+from egfuse.graph.errors import OutOfRange
 from egfuse.graph.index import typical
 from egfuse.runtime.arrays.library import Library
 from egfuse.runtime.executable import Binary, Executable, Kernel
@@ -62,7 +62,7 @@ def checked(body: Body, checks: Sequence[str], state: object = None) -> Call:
         words = words_type()
         results = body(state, ctypes.addressof(words), arguments)
         if any(words):
-            raise Error(next(message for message, word in zip(checks, words, strict=True) if word))
+            raise OutOfRange(next(message for message, word in zip(checks, words, strict=True) if word))
         return results
 
     return call

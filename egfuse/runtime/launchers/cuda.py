@@ -1,4 +1,4 @@
-"""Runs kernels on a GPU, on the caller's stream, without waiting for them."""
+"""Runs kernels on a GPU, in the caller's context and on its stream, without waiting for them."""
 
 import ctypes
 import struct
@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from egfuse.runtime import driver
-from egfuse.runtime.arrays.dlpack import STREAM
 from egfuse.runtime.executable import Executable, Kernel
-from egfuse.runtime.launchers import Body, Call, Launch, Launcher, slots_format
+from egfuse.runtime.launchers import MISS, Body, Call, Launch, Launcher, slots_format
 from egfuse.runtime.launchers.faults import FAULTS, Words, is_clear
 from egfuse.runtime.launchers.modules import MODULES
+from egfuse.runtime.memo import Memo
 
 _SLOTS = 4096  # a kernel's parameters take at most 32 KB
 
@@ -31,10 +31,11 @@ _PARAMETERS = _Parameters()
 
 
 class CudaLauncher(Launcher):
-    """The state of a call is its stream."""
+    """The state of a call is its stream. Calls run wherever the GPU's share is what it was when this was made."""
 
     def __init__(self, executable: Executable, gpu: int, stream: Callable[[], int]) -> None:
         self.gpu, self.stream, self.checks = gpu, stream, executable.checks
+        self.share = driver.share(gpu, stream)
         self.modules = MODULES.load([kernel.binary for kernel in executable.kernels], gpu, stream)
 
     def launch(self, kernel: Kernel, blocks: int) -> Launch:
@@ -43,8 +44,6 @@ class CudaLauncher(Launcher):
         launch_kernel = driver.api().cuLaunchKernel
 
         def launch(stream: int, *values: object) -> None:
-            if stream > STREAM and not module.is_kept:
-                MODULES.keep(module)
             slots, table = _PARAMETERS.frame
             pack(slots, 0, *values)
             (status,) = launch_kernel(module.function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, table, 0)
@@ -55,16 +54,24 @@ class CudaLauncher(Launcher):
 
     def wrap(self, body: Body) -> Call:
         gpu, stream, words = self.gpu, self.stream, Words(FAULTS, self.checks, self.gpu) if self.checks else None
-        context, get_context = driver.primary_context(gpu), driver.api().cuCtxGetCurrent
+        context_id = driver.api().cuCtxGetId
+        known: Memo[int, Memo[int, bool]] = Memo(64)  # the streams that have the right share, by the context's id
 
         def call(arguments: tuple[Any, ...]) -> Any:
             if not is_clear(FAULTS.watched):
                 FAULTS.raise_failed()
             faults = 0 if words is None else words.address
-            if get_context()[1] == context:
-                return body(stream(), faults, arguments)
-            with driver.on_gpu(gpu):  # which also raises whatever made `get_context` fail
-                return body(stream(), faults, arguments)
+            if (streams := known.get(context_id(None)[1])) and (current := stream()) in streams:
+                return body(current, faults, arguments)
+            with driver.on_gpu(gpu):  # which also raises whatever made `context_id` fail
+                streams = known.keep(driver.call("cuCtxGetId", None), Memo(256))
+                if (current := stream()) not in streams:
+                    if driver.share(gpu, lambda: current) != self.share:
+                        return MISS
+                    if current > driver.STREAM or driver.current_context() != driver.primary_context(gpu):
+                        MODULES.keep(self.modules.values())
+                    streams.keep(current, True)
+                return body(current, faults, arguments)
 
         return call
 
@@ -76,6 +83,5 @@ class CudaLauncher(Launcher):
 def synchronize() -> None:
     """Waits for all work on the GPUs that egfuse has used, and raises if an index was out of range there."""
     for gpu in sorted(MODULES.gpus):
-        with driver.on_gpu(gpu):
-            driver.call("cuCtxSynchronize")
+        driver.wait(gpu)
     FAULTS.raise_all_failed()

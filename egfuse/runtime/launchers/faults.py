@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from egfuse.graph.errors import Error
+from egfuse.graph.errors import Error, OutOfRange
 from egfuse.runtime import driver
 
 _WORD_BYTES = 4
@@ -108,7 +108,7 @@ def _is_foreign(thread: threading.Thread) -> bool:
 
 def _raise(messages: Iterable[str]) -> None:
     if distinct := dict.fromkeys(messages):
-        raise Error(f"in an earlier call on the GPU: {'; '.join(distinct)}")
+        raise OutOfRange(f"in an earlier call on the GPU: {'; '.join(distinct)}")
 
 
 FAULTS = Faults()

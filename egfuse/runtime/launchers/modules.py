@@ -1,13 +1,12 @@
 """The kernels that are loaded on the GPUs.
 
-One is unloaded when no program holds it and it is not among the latest to be loaded. One that has run on a stream other
-than the default stays: that stream may have been capturing a CUDA graph, which can launch it at any later time, and to
-ask at each launch would slow the call.
+One is unloaded when no program holds it and it is not among the latest to be loaded. One that has run anywhere but on
+the primary context's default stream stays: a CUDA graph may have captured it, and can launch it at any later time.
 """
 
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -15,8 +14,8 @@ from typing import Any
 
 from egfuse.graph.errors import Error
 from egfuse.runtime import driver
-from egfuse.runtime.arrays.dlpack import STREAM
 from egfuse.runtime.attributes import function_attributes
+from egfuse.runtime.driver import STREAM
 from egfuse.runtime.executable import Binary
 from egfuse.runtime.parallel import interruptible, map_distinct
 
@@ -26,7 +25,6 @@ class Module:
     """Its function may be launched while it lives."""
 
     function: Any
-    is_kept: bool = False
 
 
 class Modules:
@@ -34,7 +32,7 @@ class Modules:
         self.gpus: set[int] = set()
         self._living = weakref.WeakValueDictionary[tuple[int, Binary], Module]()
         self._recent: deque[Module] = deque(maxlen=recent)
-        self._kept: list[Module] = []
+        self._kept: set[Module] = set()
         self._dead: defaultdict[int, list[Any]] = defaultdict(list)  # the driver's handles, by GPU
 
     def load(self, binaries: Sequence[Binary], gpu: int, stream: Callable[[], int]) -> dict[Binary, Module]:
@@ -46,23 +44,18 @@ class Modules:
         missing = [binary for binary in binaries if binary not in found]
         return found | dict(zip(missing, map_distinct(partial(self._load, gpu), missing), strict=True))
 
-    def keep(self, module: Module) -> None:
-        self._kept.append(module)
-        module.is_kept = True
+    def keep(self, modules: Iterable[Module]) -> None:
+        self._kept.update(modules)
 
     @interruptible  # the driver compiles PTX
     def _load(self, gpu: int, binary: Binary) -> Module:
-        api, device = driver.api(), partial(driver.attribute, gpu)
-        with driver.setting_up(gpu):
-            status, handle = api.cuModuleLoadData(binary.image)  # `bytes` end in the NUL that PTX needs
-            if status:
-                raise Error(f"{driver.failure('cuModuleLoadData', status)} for {binary.name}\n{_log(binary)}".strip())
-            module = Module(driver.call("cuModuleGetFunction", handle, binary.name.encode()))
-            weakref.finalize(module, self._dead[gpu].append, handle)
-            wanted = function_attributes(binary.threads, binary.cluster, binary.resident, binary.shared_bytes, device)
-            for name, value in wanted.items():
-                which = getattr(api.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
-                driver.call("cuFuncSetAttribute", module.function, which, value)
+        device = partial(driver.attribute, gpu)
+        wanted = function_attributes(binary.threads, binary.cluster, binary.resident, binary.shared_bytes, device)
+        try:
+            library, function = driver.load_kernel(gpu, binary.image, binary.name, wanted)
+        except Error as error:
+            raise Error(f"{error} for {binary.name}\n{_log(gpu, binary)}".strip()) from None
+        weakref.finalize(module := Module(function), self._dead[gpu].append, library)
         self._recent.append(module)
         self._living[gpu, binary] = module
         return module
@@ -76,14 +69,15 @@ class Modules:
                 while True:
                     handle = self._dead[gpu].pop()
                     driver.call("cuStreamSynchronize", STREAM)
-                    driver.call("cuModuleUnload", handle)
+                    driver.call("cuLibraryUnload", handle)
 
 
-def _log(binary: Binary) -> str:
+def _log(gpu: int, binary: Binary) -> str:
     """What the driver has to say of an image that it has refused."""
     api, log = driver.api(), bytearray(1 << 13)
     options = [api.CUjit_option.CU_JIT_ERROR_LOG_BUFFER, api.CUjit_option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
-    api.cuModuleLoadDataEx(binary.image, len(options), options, [log, len(log)])
+    with driver.setting_up(gpu):
+        api.cuModuleLoadDataEx(binary.image, len(options), options, [log, len(log)])
     return log.partition(b"\0")[0].decode(errors="replace")
 
 
