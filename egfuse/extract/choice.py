@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from egfuse.extract.twins import Nodes, Twins
+from egfuse.extract.duplicates import Duplicates, Nodes
 from egfuse.graph.index import Expr, product, typical
 from egfuse.graph.monoids import MONOIDS
 from egfuse.graph.ops import OPS
@@ -34,7 +34,7 @@ class Choice:
 
 class Chooser:
     def __init__(self, egraph: EGraph, numerics: Numerics) -> None:
-        self._egraph, self._twins = egraph, Twins(egraph, numerics)
+        self._egraph, self._duplicates = egraph, Duplicates(egraph, numerics)
         classes = egraph.classes
         self._sizes = [max(1, typical(product(eclass.type.shape))) for eclass in classes]
         self._readers = Counter(o for eclass in classes for o in eclass.nodes[0].operands if not eclass.nodes[0].rule)
@@ -57,7 +57,7 @@ class Chooser:
         while True:
             nodes = self._cheapest(ranks, avoided, dice)
             terms = self._terms(nodes)
-            if (unlike := self._twins.unlike(terms)) <= avoided:
+            if (unlike := self._duplicates.unlike(terms)) <= avoided:
                 break
             avoided |= unlike
         alternatives: dict[Alternative, list[int]] = {}

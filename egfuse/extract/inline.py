@@ -227,13 +227,15 @@ class _Scalars:
         if op == "where":
             return apply(op, *operands)
         loose = [self._precision.may_skip_rounding(term, o) and not self._sources(o) for o in term.operands]
+        if adds_two_products := self._precision.adds_two_products(term):
+            loose = [all(loose)] * 2
         operands = [
             scalar.operands[0]
             if unrounded and isinstance(scalar.kind, Convert)
             else self._convert(scalar, scalar.dtype.computed)
             for scalar, unrounded in zip(operands, loose, strict=True)
         ]
-        for side in (0, 1) if op in ("add", "subtract") and term.dtype.is_float else ():
+        for side in (0, 1) if op in ("add", "subtract") and term.dtype.is_float and not adds_two_products else ():
             kind = operands[side].kind
             if loose[side] and isinstance(kind, Apply) and kind.op == "multiply":
                 (a, b), c = operands[side].operands, operands[1 - side]
@@ -252,4 +254,5 @@ class _Scalars:
         # Partial results are stored for every point of their index, even where they do not vary along it.
         index = tuple(map(self.resolve, site.index)) if head.parts is not None else ()
         combine = self._make(self.combines[-1], dtypes[0], *state, indices=index)
-        return tuple(self._make(Field(position), dtype, combine) for position, dtype in enumerate(dtypes))
+        fields = tuple(self._make(Field(position), dtype, combine) for position, dtype in enumerate(dtypes))
+        return fields if head.parts is not None else tuple(monoid.refine(partial(self._apply, accuracy), fields))

@@ -26,7 +26,8 @@ Values = Sequence[Any]
 @dataclass(frozen=True)
 class Stage:
     op: str
-    value: Callable[[Apply, Values, Values], Any]  # from one state, and the totals of the earlier stages
+    value: Callable[[Apply, Values, Values], Any]  # from one state, and the totals of the earlier rounds
+    round: int = 0  # the stages of one round need none of each other's totals, so threads exchange them together
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Monoid:
     identity: Callable[[Sequence[DType]], tuple[Number, ...]]
     stages: tuple[Stage, ...]  # as many as the state has values
     finish: Callable[[Apply, Values], Values] = lambda _, totals: totals  # the merged state, from the totals
+    refine: Callable[[Apply, Values], Values] = lambda _, state: state  # once, after a kernel's last merge
     cost: float = 1  # machine instructions for one element
     cpu_cost: float | None = None  # the same on a CPU, where that is more
 
@@ -63,10 +65,25 @@ def _mean(apply: Apply, totals: Values) -> Any:
     return apply("divide", totals[1], apply("maximum", totals[0], 1))
 
 
-def _squares_about_mean(apply: Apply, state: Values, totals: Values) -> Any:
-    count, mean, squares = state
-    distance = apply("subtract", mean, _mean(apply, totals))
-    return apply("fma", apply("multiply", count, distance), distance, squares)
+def _residual_about(apply: Apply, state: Values, centre: Any) -> Any:
+    count, mean, _, residual = state
+    return apply("fma", count, apply("subtract", mean, centre), residual)
+
+
+def _squares_about(apply: Apply, state: Values, centre: Any) -> Any:
+    """About a centre that is `d` below the mean, the squares are larger by `d * (count * d + 2 * residual)`."""
+    _, mean, squares, residual = state
+    both_residuals = apply("add", _residual_about(apply, state, centre), residual)
+    return apply("fma", apply("subtract", mean, centre), both_residuals, squares)
+
+
+def _about_nearest_mean(apply: Apply, state: Values) -> Values:
+    """Many merges leave the mean some ulp off, and the residual tells how far. Beside an infinite mean it is NaN."""
+    count, mean, _, residual = state
+    shift = apply("divide", residual, apply("maximum", count, 1))
+    nearest = apply("where", apply("isfinite", shift), apply("add", mean, shift), mean)
+    squares = apply("maximum", _squares_about(apply, state, nearest), 0)
+    return count, nearest, squares, _residual_about(apply, state, nearest)
 
 
 def _rescaled_sum(apply: Apply, state: Values, totals: Values) -> Any:
@@ -84,28 +101,37 @@ _ROWS = [
     Monoid(
         "argmax",
         lambda dtypes: (dtypes[0].lowest, _NO_POSITION),
-        (_first("maximum"), Stage("minimum", _position_if_extreme)),
+        (_first("maximum"), Stage("minimum", _position_if_extreme, round=1)),
         cost=9,
     ),
     Monoid(
         "argmin",
         lambda dtypes: (dtypes[0].highest, _NO_POSITION),
-        (_first("minimum"), Stage("minimum", _position_if_extreme)),
+        (_first("minimum"), Stage("minimum", _position_if_extreme, round=1)),
         cost=9,
     ),
-    # (count, mean, sum of squares about the mean); an element x is (1, x, 0)
+    # (count, mean, sum of (x - mean)**2, sum of x - mean); an element x is (1, x, 0, 0). The last value, the residual,
+    # holds what the rounding of the mean lost. Without it the error of a variance would grow with the mean.
     Monoid(
         "moments",
-        lambda _: (0, 0, 0),
+        lambda _: (0, 0, -0.0, -0.0),  # adding -0.0 is no instruction
         (
             _first("add"),
             Stage("add", lambda apply, state, _: apply("multiply", state[0], state[1])),
-            Stage("add", _squares_about_mean),
+            Stage("add", lambda apply, state, totals: _squares_about(apply, state, _mean(apply, totals)), round=1),
+            Stage("add", lambda apply, state, totals: _residual_about(apply, state, _mean(apply, totals)), round=1),
         ),
-        lambda apply, totals: (totals[0], _mean(apply, totals), totals[2]),
+        lambda apply, totals: (totals[0], _mean(apply, totals), totals[2], totals[3]),
+        _about_nearest_mean,
         cost=5,
     ),
     # (maximum, sum of exp(x - maximum)); an element x is (x, 1). Elements that are all -inf give the sum 0.
-    Monoid("exp_sum", lambda _: (-math.inf, 0), (_first("maximum"), Stage("add", _rescaled_sum)), cost=7, cpu_cost=15),
+    Monoid(
+        "exp_sum",
+        lambda _: (-math.inf, 0),
+        (_first("maximum"), Stage("add", _rescaled_sum, round=1)),
+        cost=7,
+        cpu_cost=15,
+    ),
 ]
 MONOIDS = {monoid.name: monoid for monoid in _ROWS}

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from egfuse.graph import definitions, hashing, turns
+from egfuse.graph import definitions, hashing, singularities
 from egfuse.graph.dtypes import DType
 
 FLOAT = ("float",)
@@ -48,7 +48,7 @@ class Op:
     cancels: float = 0  # next to its zeros, the error is that of terms of this size
     smooth: bool = False  # a small change to an operand is a small change to the result
     monotonic: bool = False  # in each operand, on each side of 0
-    turns: Callable[..., Any] | None = None  # where it has a pole, a period or a jump back, as `turns` describes it
+    singular: Callable[..., Any] | None = None  # where it stops being monotonic, as `singularities` describes it
     sees_sign: bool = False  # the sign of a zero or a NaN changes a finite result
 
     # How it reaches a target.
@@ -64,8 +64,8 @@ class Op:
 
     @property
     def has_shortcut(self) -> bool:
-        """Whether it is rounded once under `strict`, at such a cost that other modes approximate it."""
-        return self.smooth and self.ulps == 0.5 and self.cost > 1
+        """Whether it is a quotient or a root: exact under `strict`, at such a cost that other modes approximate it."""
+        return self.name in ("divide", "reciprocal", "sqrt", "rsqrt")
 
 
 def _of_each(function: Callable[[float], float]) -> Callable[[Any], Any]:
@@ -163,18 +163,20 @@ _ROWS = [
     _arithmetic("add", "+", "add", "On bools it is or."),
     _arithmetic("subtract", "-", "sub"),
     _arithmetic("multiply", "*", "mul", "On bools it is and."),
-    _monotonic("divide", 2, FLOAT, np.divide, 4, ulps=0.5, turns=turns.zero_divisor, cuda="{0} / {1}", llvm="fdiv"),
-    Op("floor_divide", 2, NUMBER, np.floor_divide, 40, ulps=0.5, turns=turns.zero_divisor,
+    _monotonic("divide", 2, FLOAT, np.divide, 4, ulps=0.5, singular=singularities.zero_divisor,
+       cuda="{0} / {1}", llvm="fdiv"),
+    Op("floor_divide", 2, NUMBER, np.floor_divide, 40, ulps=0.5, singular=singularities.zero_divisor,
        define=_by_kind(definitions.float_floor_divide, definitions.integer_floor_divide),
        note="An integer divided by 0 gives 0."),
-    Op("remainder", 2, NUMBER, np.remainder, 35, ulps=0.5, turns=turns.remainder,
+    Op("remainder", 2, NUMBER, np.remainder, 35, ulps=0.5, singular=singularities.remainder,
        define=_by_kind(definitions.float_remainder, definitions.integer_remainder),
        note="It has the divisor's sign, and is 0 for an integer divided by 0."),
-    Op("fmod", 2, NUMBER, np.fmod, 30, ulps=0, turns=turns.fmod,
+    Op("fmod", 2, NUMBER, np.fmod, 30, ulps=0, singular=singularities.fmod,
        define=_by_kind(None, definitions.integer_fmod), library="fmod",
        note="It has the dividend's sign, and is 0 for an integer divided by 0."),
     Op("gcd", 2, INTEGER, np.gcd, 400, define=definitions.gcd),
-    Op("pow", 2, NUMBER, _pow, 60, turns=turns.power, define=_by_kind(None, definitions.integer_pow), library="pow",
+    Op("pow", 2, NUMBER, _pow, 60, singular=singularities.power,
+       define=_by_kind(None, definitions.integer_pow), library="pow",
        note="An integer other than 1 or -1 to a negative power gives 0."),
     _extreme("maximum", ">"),
     _extreme("minimum", "<"),
@@ -184,35 +186,38 @@ _ROWS = [
        define=_by_kind(None, lambda x: x.maximum(-x), lambda x: x), cuda="fabs{f}({0})", llvm="llvm.fabs"),
     Op("sign", 1, NUMBER, np.sign, 3, ulps=0, monotonic=True, define=definitions.sign),
     _monotonic("square", 1, NUMBER, np.square, ulps=0.5, define=lambda x: x * x),
-    _monotonic("reciprocal", 1, FLOAT, np.reciprocal, 4, ulps=0.5, turns=turns.pole_at_zero, define=lambda x: 1 / x),
+    _monotonic("reciprocal", 1, FLOAT, np.reciprocal, 4, ulps=0.5, singular=singularities.pole_at_zero,
+       define=lambda x: 1 / x),
     _monotonic("sqrt", 1, FLOAT, np.sqrt, 5, ulps=0.5, cuda="sqrt{f}({0})", llvm="llvm.sqrt"),
-    _monotonic("rsqrt", 1, FLOAT, lambda x: 1 / np.sqrt(x), 4, turns=turns.pole_at_zero, define=lambda x: 1 / x.sqrt()),
+    _monotonic("rsqrt", 1, FLOAT, lambda x: 1 / np.sqrt(x), 4, singular=singularities.pole_at_zero,
+       define=lambda x: 1 / x.sqrt()),
     _monotonic("exp", 1, FLOAT, np.exp, 7, library="exp"),
     _monotonic("exp2", 1, FLOAT, np.exp2, 4, library="exp2"),
     _monotonic("expm1", 1, FLOAT, np.expm1, 22, library="expm1"),
-    _monotonic("log", 1, FLOAT, np.log, 22, turns=turns.pole_at_zero, library="log"),
+    _monotonic("log", 1, FLOAT, np.log, 22, singular=singularities.pole_at_zero, library="log"),
     _monotonic("log1p", 1, FLOAT, np.log1p, 28, library="log1p"),
-    _monotonic("log2", 1, FLOAT, np.log2, 24, turns=turns.pole_at_zero, library="log2"),
-    _monotonic("log10", 1, FLOAT, np.log10, 24, turns=turns.pole_at_zero, library="log10"),
+    _monotonic("log2", 1, FLOAT, np.log2, 24, singular=singularities.pole_at_zero, library="log2"),
+    _monotonic("log10", 1, FLOAT, np.log10, 24, singular=singularities.pole_at_zero, library="log10"),
     _monotonic("logaddexp", 2, FLOAT, np.logaddexp, 40, cancels=1, define=definitions.logaddexp),
     _monotonic("sigmoid", 1, FLOAT, _sigmoid, 9, define=definitions.sigmoid),
     _monotonic("erf", 1, FLOAT, _of_each(math.erf), 22, library="erf"),
     # CUDA allows itself 5 and 6 ulp in these two, and Python's own are a few off.
     _monotonic("erfc", 1, FLOAT, _of_each(math.erfc), 45, ulps=8, library="erfc"),
-    _smooth("lgamma", 1, FLOAT, _of_each(_lgamma), 90, ulps=9, cancels=16, turns=turns.lgamma, library="lgamma"),
-    _smooth("sin", 1, FLOAT, np.sin, 25, turns=turns.beyond_a_half, library="sin"),
-    _smooth("cos", 1, FLOAT, np.cos, 25, turns=turns.beyond_a_half, library="cos"),
-    _smooth("tan", 1, FLOAT, np.tan, 30, turns=turns.tan, library="tan"),
-    _monotonic("asin", 1, FLOAT, np.arcsin, 25, turns=turns.beyond_a_half, library="asin"),
-    _monotonic("acos", 1, FLOAT, np.arccos, 25, turns=turns.beyond_a_half, library="acos"),
+    _smooth("lgamma", 1, FLOAT, _of_each(_lgamma), 90, ulps=9, cancels=16, singular=singularities.lgamma,
+       library="lgamma"),
+    _smooth("sin", 1, FLOAT, np.sin, 25, singular=singularities.beyond_a_half, library="sin"),
+    _smooth("cos", 1, FLOAT, np.cos, 25, singular=singularities.beyond_a_half, library="cos"),
+    _smooth("tan", 1, FLOAT, np.tan, 30, singular=singularities.tan, library="tan"),
+    _monotonic("asin", 1, FLOAT, np.arcsin, 25, singular=singularities.beyond_a_half, library="asin"),
+    _monotonic("acos", 1, FLOAT, np.arccos, 25, singular=singularities.beyond_a_half, library="acos"),
     _monotonic("atan", 1, FLOAT, np.arctan, 22, library="atan"),
-    Op("atan2", 2, FLOAT, np.arctan2, 45, turns=turns.angle, sees_sign=True, library="atan2"),
+    Op("atan2", 2, FLOAT, np.arctan2, 45, singular=singularities.angle, sees_sign=True, library="atan2"),
     _monotonic("sinh", 1, FLOAT, np.sinh, 25, library="sinh"),
     _monotonic("cosh", 1, FLOAT, np.cosh, 16, library="cosh"),
     _monotonic("tanh", 1, FLOAT, np.tanh, 12, library="tanh"),
     _monotonic("asinh", 1, FLOAT, np.arcsinh, 45, library="asinh"),
     _monotonic("acosh", 1, FLOAT, np.arccosh, 45, library="acosh"),
-    _monotonic("atanh", 1, FLOAT, np.arctanh, 35, turns=turns.beyond_a_half, library="atanh"),
+    _monotonic("atanh", 1, FLOAT, np.arctanh, 35, singular=singularities.beyond_a_half, library="atanh"),
     _monotonic("hypot", 2, FLOAT, np.hypot, 24, define=definitions.hypot),
     Op("copysign", 2, FLOAT, np.copysign, ulps=0, sees_sign=True, cuda="copysign{f}({0}, {1})", llvm="llvm.copysign"),
     Op("nextafter", 2, FLOAT, np.nextafter, 12, ulps=0, sees_sign=True, define=definitions.nextafter),

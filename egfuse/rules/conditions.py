@@ -34,7 +34,7 @@ class UsedOnce(Fact):
     pass
 
 
-class BeforeJump(Fact):
+class MustBeExact(Fact):
     pass
 
 
@@ -58,9 +58,9 @@ def used_once(x: Any, /) -> Any:
     return UsedOnce("used_once", x)
 
 
-def before_jump(x: Any, /) -> Any:
-    """`x` is a quotient or a root that goes straight into `floor`, a comparison or the like, where an ulp shows."""
-    return BeforeJump("before_jump", x)
+def must_be_exact(x: Any, /) -> Any:
+    """`x` is a quotient or a root that reaches `floor`, a comparison or the like, where an ulp shows."""
+    return MustBeExact("must_be_exact", x)
 
 
 @dataclass(frozen=True, eq=False)

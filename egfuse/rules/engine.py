@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 CONSTRUCTORS = (  # a head, and how many operands it has
     *("Input0", "Full0", "Iota0", "View1", "Component1", "Gather2", "Scatter3", "Select2"),
-    *(f"{head}{arity}" for head in ("Pointwise", "Reduce") for arity in (1, 2, 3)),
+    *("Pointwise1", "Pointwise2", "Pointwise3", "Reduce1", "Reduce2", "Reduce3", "Reduce4"),
 )
 
 
@@ -32,6 +32,7 @@ class Row(NamedTuple):
     first: int = 0
     second: int = 0
     third: int = 0
+    fourth: int = 0
 
 
 class Query(NamedTuple):
@@ -53,17 +54,17 @@ def _prelude() -> list[str]:
     commands = [
         "(sort Tensor) (constructor Class (i64) Tensor) (ruleset load) (ruleset forget) (ruleset merges)",
         "(function number (Tensor) i64 :merge (min old new)) (function type (Tensor) i64 :no-merge)",
-        "(relation Row (String String i64 i64 i64 i64 i64 i64)) (relation Merged (i64 i64))",
-        "(rule ((Row k g h i t a b c)) ((set (number (Class i)) i) (set (type (Class i)) t)) :ruleset load)",
-        '(rule ((Row "Same" g h i t a b c)) ((union (Class i) (Class a))) :ruleset load)',
+        "(relation Row (String String i64 i64 i64 i64 i64 i64 i64)) (relation Merged (i64 i64))",
+        "(rule ((Row k g h i t a b c d)) ((set (number (Class i)) i) (set (type (Class i)) t)) :ruleset load)",
+        '(rule ((Row "Same" g h i t a b c d)) ((union (Class i) (Class a))) :ruleset load)',
         "(rule ((= j (number (Class i))) (!= i j)) ((Merged i j)) :ruleset merges)",
         "(rule ((Merged i j)) ((delete (Merged i j))) :ruleset forget)",
     ]
     for name in CONSTRUCTORS:
         arity = int(name[-1])
-        node = f"({name} g h {' '.join(f'(Class {operand})' for operand in 'abc'[:arity])})"
+        node = f"({name} g h {' '.join(f'(Class {operand})' for operand in 'abcd'[:arity])})"
         commands.append(f"(constructor {name} (String i64{' Tensor' * arity}) Tensor)")
-        commands.append(f'(rule ((Row "{name}" g h i t a b c)) ((union (Class i) {node})) :ruleset load)')
+        commands.append(f'(rule ((Row "{name}" g h i t a b c d)) ((union (Class i) {node})) :ruleset load)')
     return commands
 
 

@@ -28,6 +28,9 @@ def iota(shape: Any, value: Any, /) -> Any:
 
 
 def reduce(monoid: Any, axes: Any, /, *state: Any) -> Any:
+    """The residual of "moments" is 0 if it is left out."""
+    if isinstance(monoid, str) and monoid == "moments" and len(state) == 3:
+        state = (*state, -0.0)
     return Node(Form(Reduce, monoid, axes), *state)
 
 

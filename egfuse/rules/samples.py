@@ -56,7 +56,7 @@ _WEIGHT = POSITIVE & FINITE
 STATES: dict[str, tuple[tuple[DType | None, Range], ...]] = {
     "argmax": ((None, ANYTHING), (int64, NONNEGATIVE)),
     "argmin": ((None, ANYTHING), (int64, NONNEGATIVE)),
-    "moments": ((None, frozenset()), (None, ANYTHING), (None, NONNEGATIVE & FINITE)),
+    "moments": ((None, frozenset()), (None, ANYTHING), (None, NONNEGATIVE & FINITE), (None, FINITE)),
     "exp_sum": ((None, ANYTHING), (None, frozenset())),
 }
 

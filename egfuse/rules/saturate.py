@@ -12,11 +12,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from egfuse.graph.jumps import before_jumps
+from egfuse.graph.discontinuities import exact_quotients
 from egfuse.graph.signature import Graph
 from egfuse.graph.terms import Head, Input, Reduce, Term, walk
 from egfuse.rules import pool
-from egfuse.rules.conditions import BeforeJump, Fact, Within
+from egfuse.rules.conditions import Fact, MustBeExact, Within
 from egfuse.rules.definition import Rule
 from egfuse.rules.egraph import EGraph
 from egfuse.rules.engine import Query
@@ -68,7 +68,7 @@ class Saturation:
         """Adds the terms that the user wrote, and prefers those that hand schedules ask for."""
         ledger, graph, entries = self.ledger, self.graph, {}
         terms = walk([*graph.roots, *(term for pin in graph.pins for term in (pin.term, pin.scheduled))])
-        exact = before_jumps(terms)
+        exact = exact_quotients(terms, graph.roots)
         for term in terms:
             head = ledger.exact_head(term.head) if term in exact else ledger.heads(term.head)
             operands = tuple([self.class_of[operand] for operand in term.operands])
@@ -137,7 +137,7 @@ class Saturation:
         match fact:
             case Within():
                 return fact.holds_of(self.ledger.range(eclass))
-            case BeforeJump():
+            case MustBeExact():
                 return head is not None and self.ledger.is_exact_head(head)
         return self.uses[eclass] == 1
 
@@ -174,7 +174,7 @@ class Saturation:
         rule.require_fit(left, right)
         if right.type != left.type or right is left:
             return None
-        # A quotient that stood before a jump still does when a view or a gather has moved through it.
+        # A quotient that had to be exact still must be when a view or a gather has moved through it.
         exact = {ledger.heads.values[head] for head in match.heads if head is not None and ledger.is_exact_head(head)}
         places, nodes = {term: place for place, term in enumerate(found)}, []
         for term in walk([right], stop=places.__contains__):

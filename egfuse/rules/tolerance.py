@@ -198,7 +198,10 @@ class Comparison:
                 if term.head.monoid == "exp_sum":
                     scales = _each(value)
                 elif term.head.monoid == "moments":  # a partial mean is rounded, and its distance squared
-                    scales = (scales[0], scales[1], value[2] + scales[0] * scales[1] * np.sqrt(value[2] / scales[0]))
+                    count, mean, _, residual = scales
+                    squares = evaluate_term(term, [*operands[:3], np.zeros_like(operands[3])], sizes)[2]
+                    total = count * mean + abs(residual)
+                    scales = (count, mean, squares + total * np.sqrt(squares / count) + abs(residual) * mean, total)
                 moved = [v + sign * (step * abs(scale) + floor) for v, scale in zip(_each(value), scales, strict=True)]
                 return tuple(moved) if len(moved) > 1 else np.asarray(moved[0])
 

@@ -48,7 +48,7 @@ class Binary(Operation):
 class Reduction(Operation):
     """A reduction by any `.monoid` over any `.axes`. It has one operand for each value of the monoid's state."""
 
-    kind, arities = Reduce, (1, 2, 3)
+    kind, arities = Reduce, (1, 2, 3, 4)
 
     @property
     def monoid(self) -> Any:

@@ -2,7 +2,7 @@
 
 A bound is carried through the graph beside each value: what the operands' errors do to the result, plus the op's own
 rounding. It is 0 where the result is exact, and infinite where anything could come out, as next to a pole or an
-overflow. An integer or a bool has a bound too, where it comes from a float that could fall on either side of a jump.
+overflow. An integer or a bool has a bound too, where it comes from a float that could cross a discontinuity.
 """
 
 from collections import Counter

@@ -82,8 +82,8 @@ def _float_op(op: Op, values: Sequence[Array], errors: Sequence[Array], dtype: D
         slack = float(np.finfo(dtype.computed.numpy).eps)
         errors = [e + slack * np.where(np.isfinite(x), abs(x), 0) for x, e in zip(values, errors, strict=True)]
     spread = _spread(op, ideal, values, errors)
-    if op.turns is not None:
-        spread = np.where(op.turns(*values, *errors), np.inf, spread)
+    if op.singular is not None:
+        spread = np.where(op.singular(*values, *errors), np.inf, spread)
     if op.smooth and not op.monotonic:  # an extreme may lie between the ends
         spread = spread + np.minimum(sum(errors), 1) ** 2
     spread = spread + _CANCELLED_ULPS * op.cancels * float(np.finfo(dtype.computed.numpy).eps)

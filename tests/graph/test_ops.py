@@ -32,7 +32,7 @@ def test_monotonic(op):
 
 
 @each([op for op in OF_FLOATS if not op.predicate])
-def test_the_ends_of_an_interval_bound_it_unless_it_turns(op):
+def test_the_ends_of_an_interval_bound_it_unless_it_is_singular(op):
     chance = np.random.default_rng(0)
     values, doubts = chance.uniform(-6, 6, (op.arity, 500)), 10 ** chance.uniform(-3, 1, (op.arity, 500))
     centre = op.numpy(*values)
@@ -41,10 +41,10 @@ def test_the_ends_of_an_interval_bound_it_unless_it_turns(op):
         moves = np.array(list(itertools.product(steps, repeat=op.arity)))[..., None]
         return np.array([abs(op.numpy(*(values + move * doubts)) - centre) for move in moves])
 
-    excused = op.turns(*values, *doubts) if op.turns else False
+    excused = op.singular(*values, *doubts) if op.singular else False
     # A smooth extreme between the ends is of the second order in the doubt.
     beyond = np.fmax.reduce(furthest(np.linspace(-1, 1, 9))) > 1.01 * furthest((-1, 1)).max(0) + (doubts**2).sum(0)
-    assert not (beyond & np.logical_not(excused)).any(), "its row needs `turns`"
+    assert not (beyond & np.logical_not(excused)).any(), "its row needs `singular`"
 
 
 @each(OF_FLOATS)

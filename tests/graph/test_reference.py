@@ -63,7 +63,7 @@ def test_parts_of_every_monoid_merge_to_the_whole(parts):
     cases = {
         "sum": ([x], [array.sum(1)]),
         "argmin": ([x, Term(Iota((2, 11), coordinates(2)[1]))], [array.min(1), array.argmin(1)]),
-        "moments": ([one, x, zero], [[11, 11], array.mean(1), 11 * array.var(1)]),
+        "moments": ([one, x, zero, zero], [[11, 11], array.mean(1), 11 * array.var(1), [0, 0]]),
         "exp_sum": ([x, one], [top, np.exp(array - top[:, None]).sum(1)]),
     }
 
@@ -74,7 +74,7 @@ def test_parts_of_every_monoid_merge_to_the_whole(parts):
     for monoid, (state, expected) in cases.items():
         partial = values(Term(Reduce(monoid, (1,), Symbol("p").expr), *state))
         np.testing.assert_allclose(
-            evaluate(values(Term(Reduce(monoid, (0,)), *partial)), [array], {"p": parts}), expected
+            evaluate(values(Term(Reduce(monoid, (0,)), *partial)), [array], {"p": parts}), expected, atol=1e-14
         )
     (partial,) = evaluate([Term(Reduce("sum", (1,), parts), x)], [array], {})
     np.testing.assert_allclose(partial, [array[:, k::parts].sum(1) for k in range(parts)])

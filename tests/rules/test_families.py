@@ -60,7 +60,7 @@ def test_default_rules_keep_apart(sides):
 
 
 def test_numerics_mode_selects_rules():
-    sides = lambda x: (x / 3, x * (1 / 3))  # noqa: E731
+    sides = lambda x: (eg.exp(x / 3), eg.exp(x * (1 / 3)))  # noqa: E731
     assert [proves(sides, (4,), numerics=mode) for mode in ("strict", "default", "fast")] == [False, True, True]
 
 

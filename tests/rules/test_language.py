@@ -90,7 +90,7 @@ def test_used_once():
 
 def test_numbers_match_only_their_value():
     rule = eg.rule(lambda x: (x * 0.5, x / 2))
-    assert proves(lambda x: (x * 0.5, x / 2), (4,), rules=[rule], without="arith")
+    assert proves(lambda x: (eg.exp(x * 0.5), eg.exp(x / 2)), (4,), rules=[rule], without="arith")
     assert not saturated(lambda x: x * 0, [(4,), eg.int32], rules=[rule]).fired
 
 

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any, NamedTuple
 
 from egfuse.codegen import ir
-from egfuse.codegen.builder import constant
+from egfuse.codegen.builder import Builder, constant
 from egfuse.codegen.lower.context import Context
 from egfuse.codegen.lower.exchange import Peers, exchange, fold, fold_lanes
 from egfuse.codegen.lower.places import Slot
@@ -17,6 +18,13 @@ from egfuse.graph.monoids import MONOIDS, Monoid
 LONGEST_CHAIN = 512  # chunks added into one accumulator; a longer sweep gets a second level, to keep sums accurate
 
 State = Sequence[ir.Operand]
+
+
+class _Product(NamedTuple):
+    """A multiplication that is put off, so that a sum of such products takes one fused multiply-add for each."""
+
+    left: ir.Operand
+    right: ir.Operand
 
 
 def monoid_of(combine: Scalar) -> Monoid:
@@ -39,44 +47,55 @@ def publish(body: Body, combine: Scalar, state: State, slot: Slot) -> None:
 def masked(context: Context, combine: Scalar, state: State, mask: ir.Operand | None) -> State:
     if mask is None:
         return state
-    return [context.builder.apply("where", mask, a, b) for a, b in zip(state, identity(combine), strict=True)]
+    pairs = zip(state, identity(combine), strict=True)
+    return [value if value == idle else context.builder.apply("where", mask, value, idle) for value, idle in pairs]
 
 
 def merge(context: Context, combine: Scalar, states: Sequence[State], widths: Sequence[int] | None = None) -> State:
     """One state for all `states`: lane by lane, or given how many lanes each stands for, across those too."""
     builder = context.builder
 
-    def across(op: str, values: Sequence[ir.Operand]) -> ir.Operand:
+    def apply(op: str, /, *given: Any) -> ir.Operand | _Product:
+        operands = [builder.apply("multiply", *x) if isinstance(x, _Product) else x for x in given]
+        if op == "fma" and _is_constant(operands[2], -0.0) and not _is_constant(operands[0], 1):
+            return _Product(*operands[:2])
+        return _apply(context, combine, op, *operands)
+
+    def across(op: str, values: Sequence[Any]) -> ir.Operand:
         if widths is None:
             if op in ("maximum", "minimum") and values[0].dtype.is_float and not context.machine.is_gpu:
                 emitter = Emitter(builder, "exact", gpu=False)
                 return processor.extreme(op, [Expression(value, emitter) for value in values]).operand
-            return fold(builder, op, values)
+            return _fold(builder, op, values)
         totals = []
         for width in dict.fromkeys(widths):
             alike = [value for value, lanes in zip(values, widths, strict=True) if lanes == width]
-            totals.append(fold_lanes(builder, op, builder.widen(fold(builder, op, alike), width)))
+            totals.append(fold_lanes(builder, op, builder.widen(_fold(builder, op, alike), width)))
         return fold(builder, op, totals)
 
-    return monoid_of(combine).merge(partial(_apply, context, combine), states, across)
+    return monoid_of(combine).merge(apply, states, across)
+
+
+def _fold(builder: Builder, op: str, values: Sequence[ir.Operand | _Product]) -> ir.Operand:
+    chain: list[ir.Operand] = []
+    for product in (value for value in values if isinstance(value, _Product)):
+        chain = [builder.apply("fma" if chain else "multiply", *product, *chain)]
+    return fold(builder, op, [*chain, *(value for value in values if not isinstance(value, _Product))])
 
 
 def merge_across(context: Context, peers: Peers, states: Sequence[tuple[Scalar, State]]) -> list[State]:
-    """Each state merged with those of the peers. The same stage of all goes in one exchange."""
+    """Each state merged with those of the peers. The same round of all goes in one exchange."""
     if peers.count == peers.cluster == 1:
         return [state for _, state in states]
     totals: list[list[ir.Operand]] = [[] for _ in states]
-    for number in range(max((len(state) for _, state in states), default=0)):
-        going = [
-            (combine, state, known)
-            for (combine, state), known in zip(states, totals, strict=True)
-            if number < len(state)
-        ]
-        items = []
-        for combine, state, known in going:
-            stage = monoid_of(combine).stages[number]
-            items.append((stage.op, stage.value(partial(_apply, context, combine), state, known)))
-        for (_, _, known), value in zip(going, exchange(context, peers, items), strict=True):
+    for number in sorted({stage.round for combine, _ in states for stage in monoid_of(combine).stages}):
+        items, receivers = [], []
+        for (combine, state), known in zip(states, totals, strict=True):
+            for stage in monoid_of(combine).stages:
+                if stage.round == number:
+                    items.append((stage.op, stage.value(partial(_apply, context, combine), state, known)))
+                    receivers.append(known)
+        for known, value in zip(receivers, exchange(context, peers, items), strict=True):
             known.append(value)
     return [
         monoid_of(combine).finish(partial(_apply, context, combine), known)
@@ -86,6 +105,15 @@ def merge_across(context: Context, peers: Peers, states: Sequence[tuple[Scalar, 
 
 def _apply(context: Context, combine: Scalar, op: str, /, *operands: ir.Operand | Number) -> ir.Operand:
     assert isinstance(combine.kind, Combine)
+    # Most values of one element's state are 1 or -0.0, and NVRTC would spend an instruction on each.
+    if op == "fma" and _is_constant(operands[0], 1):
+        op, operands = "add", operands[1:]
+    if op == "add" and _is_constant(operands[1], -0.0) and isinstance(operands[0], ir.Value):
+        return operands[0]
     # A monoid's exponentials are weights of at most 1 in a sum of at least 1, where the cheap form loses nothing.
     accuracy: Accuracy = "weight" if op == "exp" and combine.kind.accuracy != "exact" else combine.kind.accuracy
     return compute(context.builder, op, operands, accuracy, context.machine.is_gpu)
+
+
+def _is_constant(operand: ir.Operand | Number, value: float) -> bool:
+    return isinstance(operand, ir.Constant) and operand.bits == operand.dtype.to_bits(value)

@@ -9,7 +9,7 @@ from egfuse.graph.reference import evaluate
 from egfuse.graph.tensor import Tensor
 from egfuse.graph.terms import Term, map_indices, walk
 from egfuse.rules.attributes import ElementType, computed
-from egfuse.rules.conditions import before_jump
+from egfuse.rules.conditions import must_be_exact
 from egfuse.rules.definition import Rewrite, Rewrites, rule
 from egfuse.rules.ranges import limits
 from egfuse.rules.variables import Argument, Binary, Constant, Unary
@@ -90,7 +90,7 @@ def divide_by_power_of_two(x: Tensor, c: Constant) -> Rewrite:
 def divide_by_constant(x: Tensor, c: Constant) -> Rewrite:
     """Not in 16 bits, where the reciprocal's own rounding would show."""
     quotient, inexact = x / c, _is_in_range(c.value, c.dtype) & ~_is_power_of_two(c.value)
-    return quotient, x * (1 / c.value), ~c.dtype.is_narrow, inexact, ~before_jump(quotient)
+    return quotient, x * (1 / c.value), ~c.dtype.is_narrow, inexact, ~must_be_exact(quotient)
 
 
 @rule
@@ -113,7 +113,7 @@ def small_power(x: Tensor) -> Rewrites:
 @rule(numerics="default")
 def reciprocal_root(x: Tensor, y: Tensor) -> Rewrites:
     for quotient, product in (1 / eg.sqrt(y), eg.rsqrt(y)), (x / eg.sqrt(y), x * eg.rsqrt(y)):
-        yield quotient, product, ~y.dtype.is_narrow, ~before_jump(quotient)
+        yield quotient, product, ~y.dtype.is_narrow, ~must_be_exact(quotient)
 
 
 @rule(numerics="fast")

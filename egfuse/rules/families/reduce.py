@@ -5,7 +5,7 @@ import math
 from egfuse.graph import functions as eg
 from egfuse.graph.tensor import Tensor
 from egfuse.rules.attributes import Axes, Map
-from egfuse.rules.conditions import before_jump, finite, present
+from egfuse.rules.conditions import finite, must_be_exact, present
 from egfuse.rules.definition import Rewrites, rule
 from egfuse.rules.maps import count, ignores, keeping, without_axes
 from egfuse.rules.primitives import component, iota, reduce, view
@@ -25,7 +25,7 @@ def online_softmax(x: Tensor, axes: Axes) -> Rewrites:
 
 @rule(numerics="default")
 def one_pass_variance(x: Tensor, axes: Axes) -> Rewrites:
-    """Merges the means and squared distances of chunks, which is as stable as two passes."""
+    """Merges the means and squared distances of chunks, with what the rounding of each mean has lost."""
     n, total = count(x.shape, axes), eg.sum(x, axis=axes)
     moments = reduce("moments", axes, 1, x, -0.0)
     for mean in total / n, total / eg.astype(iota(total.shape, n), x.dtype):  # a constant count, or a symbolic one
@@ -33,7 +33,7 @@ def one_pass_variance(x: Tensor, axes: Axes) -> Rewrites:
         for squared in eg.square(centred), centred * centred:
             squares = eg.sum(squared, axis=axes)
             yield squares, component(moments, 2), n > 0
-            yield mean, component(moments, 1), n > 0, present(squares), ~before_jump(mean)
+            yield mean, component(moments, 1), n > 0, present(squares), ~must_be_exact(mean)
 
 
 @rule(numerics="default")

@@ -1,6 +1,6 @@
-"""A view or a gather that has moved through an op may leave two terms that compute the same elements.
+"""Finds duplicated computation: a view or a gather moved through an op may leave two terms for the same elements.
 
-A value has the same bits at each of its uses. So where such twins would round differently, the view must stay outside.
+A value has the same bits at each of its uses. So where the two would round differently, the view must stay outside.
 """
 
 from collections import defaultdict
@@ -15,7 +15,7 @@ Nodes = set[tuple[int, int]]  # each a class, and a position in it
 _Computes = Pointwise | Cast | Reduce | Component
 
 
-class Twins:
+class Duplicates:
     def __init__(self, egraph: EGraph, numerics: Numerics) -> None:
         self._egraph, self._numerics = egraph, numerics
         links: defaultdict[int, list[int]] = defaultdict(list)
