@@ -8,13 +8,18 @@ An op whose parts egfuse lacks stays whole: one call of PyTorch's kernel is fast
 import operator
 from collections.abc import Callable
 from functools import cache, partial
-from itertools import accumulate
+from itertools import accumulate, takewhile
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._decomp import get_decompositions
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._pytree import tree_map_only
+
+from egfuse.graph.errors import Error
+from egfuse.torch.nodes import examples
+from egfuse.torch.ops import dtype_of
 
 aten = torch.ops.aten
 
@@ -32,7 +37,7 @@ _BY_PYTORCH = """
     hardtanh_backward leaky_relu_backward log_sigmoid_forward log_sigmoid_backward logit_backward mish mish_backward
     softplus_backward softshrink _prelu_kernel _prelu_kernel_backward native_dropout_backward
     deg2rad rad2deg heaviside isneginf isposinf logaddexp2 logit mvlgamma nan_to_num sinc special_entr special_xlog1py
-    xlogy stack rot90 tril triu eye diag_embed block_diag repeat pixel_shuffle pixel_unshuffle channel_shuffle
+    xlogy stack rot90 tril triu diag_embed block_diag repeat pixel_shuffle pixel_unshuffle channel_shuffle
     select_backward slice_backward unfold_copy diagonal_copy expand_copy permute_copy squeeze_copy t_copy
     transpose_copy unsqueeze_copy view_copy alias_copy narrow_copy unbind_copy split_with_sizes_copy
     reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d
@@ -59,6 +64,14 @@ def _split_with_sizes(x: Tensor, sizes: list[int], dim: int = 0) -> list[Tensor]
     ends = accumulate(sizes)
     torch._check(sum(sizes) == x.shape[dim])  # type: ignore[no-untyped-call]
     return [aten.slice.Tensor(x, dim, end - size, end) for size, end in zip(sizes, ends, strict=True)]
+
+
+def _eye(rows: int, columns: int | None = None, dtype: Any = None, device: Any = None, **others: Any) -> Any:
+    """PyTorch's own decomposition counts in narrow unsigned types, for which it has few kernels."""
+    if others.get("pin_memory") or others.get("layout") not in (None, torch.strided):
+        return NotImplemented
+    down, across = (torch.arange(n, device=device) for n in (rows, rows if columns is None else columns))
+    return (down[:, None] == across).to(dtype or torch.get_default_dtype())
 
 
 def _group_norm(
@@ -119,12 +132,30 @@ _FOR_EACH: dict[str, Callable[..., Tensor]] = {
 }
 
 
+def _or_whole(decomposition: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Keeps the op whole if its decomposition fails, or has a part of a dtype that egfuse lacks.
+
+    PyTorch may have no kernel for such a part, though it has one for the op. The parts so far become dead code.
+    """
+    nodes = get_proxy_mode().tracer.graph.nodes  # type: ignore[union-attr]
+    last = next(iter(reversed(nodes)), None)
+    try:
+        result = decomposition(*args, **kwargs)
+        for part in takewhile(lambda node: node is not last, reversed(nodes)):
+            for tensor in examples(part):
+                dtype_of(tensor.dtype)
+    except (Error, RuntimeError, AssertionError, TypeError, ValueError):
+        return NotImplemented
+    return result
+
+
 @cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     table = dict(get_decompositions([getattr(aten, name) for name in f"{_BY_PYTORCH} {_OPAQUE}".split()]))
     with_logits = aten.binary_cross_entropy_with_logits.default
     table[with_logits] = partial(_in_float32, table[with_logits])
     table[aten.split_with_sizes.default] = _split_with_sizes
+    table[aten.eye.default] = table[aten.eye.m] = _eye
     table[aten.native_group_norm.default] = _group_norm
     table[aten.nll_loss_backward.default] = table[aten.nll_loss2d_backward.default] = _nll_loss_backward
     for name, op in _FOR_EACH.items():
@@ -135,4 +166,4 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
             )
             if not overload._schema.is_mutable and not packed:
                 table[overload] = partial(_for_each, op)
-    return table
+    return {op: partial(_or_whole, decomposition) for op, decomposition in table.items()}

@@ -1,23 +1,35 @@
 """The backend for `torch.compile`: AOTAutograd gives forward and backward graphs, and each is cut and compiled."""
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.exc import TorchDynamoException, exceptions_allowed_to_be_fallback
 from torch._guards import TracingContext
 from torch.fx import Graph, GraphModule, Node
 
 from egfuse.graph.errors import Error
 from egfuse.options import parse_options
 from egfuse.runtime.launchers.threads import thread_count
+from egfuse.torch.corrections import Untraceable, corrected
 from egfuse.torch.counts import count
 from egfuse.torch.decompositions import decompositions
-from egfuse.torch.guards import differentiable_once, guarded
-from egfuse.torch.nodes import drop_assertions, examples, is_item, is_library_call, is_tensor_work, op_name, user_line
+from egfuse.torch.guards import differentiable_once, guarded, uncompiled
+from egfuse.torch.indices import guard_writes
+from egfuse.torch.nodes import (
+    drop_assertions,
+    examples,
+    is_item,
+    is_library_call,
+    is_plain,
+    is_tensor_work,
+    op_name,
+    user_line,
+)
 from egfuse.torch.passes.attention import drop_known_masks
 from egfuse.torch.passes.convolutions import multiply_patches
 from egfuse.torch.passes.layouts import put_channels_last, reshape_for_as_strided
@@ -27,7 +39,8 @@ from egfuse.torch.programs import Batch
 from egfuse.torch.regions import Region, cut
 from egfuse.torch.seeds import add_seeds, drop_seeds
 from egfuse.torch.sizes import Sizes
-from egfuse.torch.tangents import expect_zeros, has_subclasses, optional_tangents, without_zeros
+from egfuse.torch.streams import run_on_streams, uses_streams
+from egfuse.torch.tangents import by_pattern, likely_pattern, pruned, without_zeros
 from egfuse.torch.translation import Judge
 from egfuse.torch.wrapper import wrap
 from egfuse.workers import Workers
@@ -45,25 +58,38 @@ def backend(
         raise Error(f"fallback must be True or False, and is {fallback!r}")
     if mode is not None:
         raise Error(f"mode={mode!r} is a setting of Inductor's; egfuse takes only `options`")
-    if parse_options(settings).numerics != "strict":
+    is_strict = parse_options(settings).numerics == "strict"
+    if uses_streams(gm):
+        return uncompiled(partial(run_on_streams, gm), "it uses streams or events", fallback)
+    if any(is_plain(each) and each._is_zerotensor() for each in example_inputs):
+        return uncompiled(gm, "an argument is a gradient of zeros that has no memory", fallback)
+    if not is_strict:
         drop_known_masks(gm.graph)
     multiply_patches(gm.graph)
-    gm.recompile()
-    with closing(Workers(_worker_count(gm))) as workers:
-        compilation = _Compilation(settings, fallback, workers)
-        compiler = aot_autograd(
-            fw_compiler=compilation.compile_forward,
-            bw_compiler=compilation.compile_backward,
-            inference_compiler=compilation.compile_inference,
-            partition_fn=compilation.partition,
-            decompositions=decompositions(),
-            keep_inference_input_mutations=True,  # as `copy_` nodes, which become the updates of fusions
-        )
-        forward: Callable[..., Any] = compiler(gm, example_inputs)
+    try:
+        with closing(Workers(_worker_count(gm))) as workers, corrected(gm):
+            are_plain = all(is_plain(each) for each in example_inputs if isinstance(each, torch.Tensor))
+            compilation = _Compilation(settings, fallback, workers, len(example_inputs), are_plain)
+            compiler = aot_autograd(
+                fw_compiler=compilation.compile_forward,
+                bw_compiler=compilation.compile_backward,
+                inference_compiler=compilation.compile_inference,
+                partition_fn=compilation.partition,
+                decompositions=decompositions(),
+                keep_inference_input_mutations=True,  # as `copy_` nodes, which become the updates of fusions
+            )
+            forward: Callable[..., Any] = compiler(gm, example_inputs)
+    except (Error, TorchDynamoException, *exceptions_allowed_to_be_fallback):
+        raise  # Dynamo answers its own by tracing again, or with a graph break
+    except Exception as error:
+        cause = str(error).partition("\n")[0]
+        reason = cause if isinstance(error, Untraceable) else f"tracing it raised {type(error).__name__}: {cause}"
+        return uncompiled(gm, reason, fallback)
+    written = compilation.written()
     # Compiled autograd traces the backward graph again, and needs every gradient.
-    if compilation.takes_none and not has_subclasses(example_inputs) and not torch._dynamo.config.compiled_autograd:
-        forward = without_zeros(forward)
-    return guarded(forward, gm, example_inputs, compilation.written(len(example_inputs)), fallback)
+    if compilation.trains and not torch._dynamo.config.compiled_autograd:
+        forward = without_zeros(forward, sorted(written))
+    return guarded(forward, gm, example_inputs, written, fallback)
 
 
 def _worker_count(module: GraphModule) -> int:
@@ -95,19 +121,21 @@ class _Compilation:
     options: Mapping[str, Any]
     fallback: bool
     workers: Workers
+    arguments: int  # how many Dynamo's graph has
+    gives_none: bool  # for a gradient; AOTAutograd cannot make a tensor of a subclass from None
     backward: GraphModule | None = None  # until the forward graph is compiled
-    takes_none: bool = False  # for the gradient of an unused output
+    trains: bool = False
     changes: Sequence[bool] = ()  # for each argument of the forward graph, whether it is written to
 
     def partition(self, joint: GraphModule, inputs: Any, **settings: Any) -> tuple[GraphModule, GraphModule]:
         forward, backward = partition(joint, inputs, **settings)
-        self.backward, self.takes_none = backward, bool(optional_tangents(backward.graph))
+        self.backward, self.trains = backward, True
         return forward, backward
 
-    def written(self, arguments: int) -> set[int]:
+    def written(self) -> set[int]:
         """The positions of the arguments that may change. AOTAutograd has fewer if it merged some that overlap."""
-        if any(self.changes) and len(self.changes) != arguments:
-            return set(range(arguments))
+        if any(self.changes) and len(self.changes) != self.arguments:
+            return set(range(self.arguments))
         return {position for position, changes in enumerate(self.changes) if changes}
 
     def compile_inference(self, module: GraphModule, inputs: object) -> Callable[[list[Any]], Any]:
@@ -116,25 +144,32 @@ class _Compilation:
         return self.compile_forward(module, inputs)
 
     def compile_forward(self, module: GraphModule, _: object) -> Callable[[list[Any]], Any]:
+        copied: dict[int, Node] = {}
         if (context := TracingContext.try_get()) and (metadata := context.fw_metadata):
             self.changes = [argument.mutates_data for argument in metadata.input_info]
+            copied = _copied_results(module.graph, metadata)
+            if any(self.changes) and len(self.changes) < self.arguments and metadata.num_outputs_aliased_to_inputs:
+                # AOTAutograd has merged them into one, and would take the result's view from the wrong one.
+                raise Untraceable("it changes one of two arguments that overlap, and returns a view of an argument")
             # No saved value is overwritten here. PyTorch would refuse `retain_graph`, in case one were.
             metadata.bw_donated_idxs = []
-        prepared = self._prepare(module.graph)
+        prepared = self._prepare(module.graph, copied)
         backward, self.backward = self.backward, None
         if backward is not None and self.workers.count:
             # AOTAutograd asks for the backward graph when it is first run. By then its fusions are in the cache.
             with suppress(Error):
-                self._prepare(copy.deepcopy(backward.graph))
+                self._prepare(pruned(backward.graph, likely_pattern(backward.graph), self.gives_none))
         return prepared.finish(module)
 
     def compile_backward(self, module: GraphModule, _: object) -> Callable[[list[Any]], Any]:
-        return differentiable_once(self._prepare(module.graph).finish(module))
+        def compile_pruned(graph: Graph) -> Callable[[list[Any]], Any]:
+            return self._prepare(graph).finish(GraphModule(module, graph))
 
-    def _prepare(self, graph: Graph) -> _Prepared:
+        return differentiable_once(by_pattern(module.graph, compile_pruned, self.gives_none))
+
+    def _prepare(self, graph: Graph, copied: Mapping[int, Node] | None = None) -> _Prepared:
         drop_assertions(graph)
         reshape_for_as_strided(graph)
-        expect_zeros(graph)
         if self.options.get("numerics") != "strict":
             widen_products(graph)
         sizes, seeding = Sizes(graph), add_seeds(graph)
@@ -147,8 +182,21 @@ class _Compilation:
                 f"fallback=False, and {op_name(node)}({operands}){user_line(node)} must run in PyTorch: {reason}"
             )
         steps = cut(graph, fusible, sizes)
+        if guard_writes(graph, steps, fusible, copied or {}):
+            graph.eliminate_dead_code()
+            steps = cut(graph, fusible := fusible.intersection(graph.nodes), sizes)
         batch = Batch([step for step in steps if isinstance(step, Region)], sizes, self.options, self.workers)
         return _Prepared(sizes, steps, batch, sum(map(is_tensor_work, fusible)), refused)
+
+
+def _copied_results(graph: Graph, metadata: Any) -> dict[int, Node]:
+    """The results that AOTAutograd copies into arguments, by position. They come first, after any tokens of effects."""
+    tokens, arguments = len(metadata.tokens), graph.find_nodes(op="placeholder")
+    return {
+        tokens + position: arguments[tokens + index]
+        for position, index in enumerate(metadata.mutated_inp_runtime_indices)
+        if not metadata.input_info[index].mutates_metadata
+    }
 
 
 def _classify(graph: Graph, judge: Judge, seeding: set[Node]) -> tuple[set[Node], dict[Node, str]]:

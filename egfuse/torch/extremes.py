@@ -15,20 +15,29 @@ aten = torch.ops.aten
 _MAXIMA = (aten.amax, aten.amin, aten.max, aten.min)
 _RANKS = (aten.median, aten.nanmedian, aten.kthvalue, aten.mode, aten.topk, aten.sort)
 _WINDOWS = (aten.cummax, aten.cummin, aten.max_pool2d_with_indices, aten.max_pool3d_with_indices)
-_SELECTIONS = (*_MAXIMA, *_RANKS, *_WINDOWS)  # their results are some of their operand's elements
-_COMPARISONS = (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)
+_SEGMENTS = (aten.scatter_reduce, aten.index_reduce, aten.segment_reduce)
+_SELECTIONS = (*_MAXIMA, *_RANKS, *_WINDOWS, *_SEGMENTS)  # their results can be some of their operands' elements
+_ORDERINGS = (aten.lt, aten.le, aten.gt, aten.ge)
+# The last three compare an op's operands with its result inside their kernels.
+_EQUALITIES = (aten.eq, aten.ne, aten._segment_reduce_backward, aten._cdist_backward, aten._pdist_backward)
 # These give the same bits for the same operands in any fusion.
-_EXACT = (aten._to_copy, aten.clone, aten.abs, aten.neg, aten.relu, aten.where, aten.masked_fill, aten.clamp)
+_EXACT = (
+    *(aten._to_copy, aten.clone, aten.copy, aten.abs, aten.neg, aten.relu, aten.where, aten.masked_fill, aten.clamp),
+    *(aten.maximum, aten.minimum, aten.gather, aten.index, aten.index_select, aten.cat, aten.flip, aten.roll),
+    *(aten.constant_pad_nd, aten.scatter, aten.slice_scatter, aten.select_scatter, aten.index_fill),
+)
 
 
 def compared_with_their_extremes(graph: Graph) -> set[Node]:
+    """Two tensors that are tested for equality are taken to be such a pair, whatever op found the maximum."""
     found: set[Node] = set()
     for node in graph.nodes:
-        if family_of(node) in _COMPARISONS and len(node.all_input_nodes) == 2:
+        if family_of(node) in (*_EQUALITIES, *_ORDERINGS) and len(node.all_input_nodes) > 1:
             sources = _rounded_sources(node.all_input_nodes)
-            if selections := [source for source in sources if family_of(source) in _SELECTIONS]:
+            selections = [source for source in sources if family_of(source) in _SELECTIONS]
+            if selections or family_of(node) in _EQUALITIES:
                 found |= sources.difference(selections)
-                found |= _rounded_sources([selection.all_input_nodes[0] for selection in selections])
+                found |= _rounded_sources([operand for each in selections for operand in each.all_input_nodes])
     return found
 
 

@@ -1,40 +1,47 @@
 """Calls for which a compiled graph would be wrong, and which neither Dynamo nor AOTAutograd tells from the others."""
 
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd import forward_ad
+from torch.fx import Graph, GraphModule
+from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from egfuse.graph.errors import Error
 from egfuse.torch.nodes import is_plain
+from egfuse.torch.probing import hint
 
 Function = Callable[..., Any]
 
 
+def uncompiled(eager: Function, reason: str, fallback: bool) -> Function:
+    """`eager`, with a warning, if the user allows it."""
+    if not fallback:
+        raise Error(f"fallback=False, and this graph must run in PyTorch: {reason}")
+    warnings.warn(f"egfuse leaves this graph to PyTorch: {reason}", stacklevel=2)
+    return eager
+
+
 def guarded(
-    compiled: Function, eager: Function, traced: Sequence[Any], written: Collection[int], fallback: bool
+    compiled: Function, eager: GraphModule, traced: Sequence[Any], written: Collection[int], fallback: bool
 ) -> Function:
     """`compiled`, for arguments like those that it was `traced` with, and `eager` for the others.
 
     `written` has the positions of the arguments that the graph changes.
     """
-    tensors = [position for position, argument in enumerate(traced) if is_plain(argument)]
-    expected = _overlaps(traced, tensors, written) if written else []
+    overlaps_otherwise = _OverlapGuard(eager.graph, traced, written).fails if written else None
 
     def run(*arguments: Any) -> Any:
         if forward_ad._current_level >= 0 and any(map(_has_tangent, arguments)):
-            reason = "an argument has a tangent for forward-mode differentiation"
-        elif written and _overlaps(arguments, tensors, written) != expected:
-            reason = "an argument that it changes overlaps the others differently than when it was traced"
+            reason = "in this call an argument has a tangent for forward-mode differentiation"
+        elif overlaps_otherwise and overlaps_otherwise(arguments):
+            reason = "in this call an argument that it changes overlaps the others in a way that was not traced"
         else:
             return compiled(*arguments)
-        if not fallback:
-            raise Error(f"fallback=False, and this call of the graph must run in PyTorch: {reason}")
-        warnings.warn(f"egfuse leaves this call of the graph to PyTorch: {reason}", stacklevel=2)
-        return eager(*arguments)
+        return uncompiled(eager, reason, fallback)(*arguments)
 
     return run
 
@@ -45,33 +52,64 @@ def _has_tangent(argument: Any) -> bool:
     return forward_ad.unpack_dual(argument).tangent is not None  # type: ignore[no-untyped-call]
 
 
-def _overlaps(arguments: Sequence[Any], tensors: Sequence[int], written: Collection[int]) -> list[tuple[int, ...]]:
-    """The positions and the offsets of each two tensors whose bytes may meet, where one of them is written."""
-    storages = [arguments[position].untyped_storage() for position in tensors]  # one object for all its views
-    if len(set(storages)) == len(storages):
-        return []
-    sharing = defaultdict(list)
-    for position, storage in zip(tensors, storages, strict=True):
-        sharing[storage].append(position)
-    found: list[tuple[int, ...]] = []
-    for group in sharing.values():
-        if len(group) > 1 and any(position in written for position in group):
-            spans = sorted((*_span(arguments[position]), position) for position in group if arguments[position].numel())
-            reaching: list[tuple[int, int, int]] = []
-            for start, end, position in spans:
-                reaching = [earlier for earlier in reaching if earlier[1] > start]
-                for other_start, _, other in reaching:
-                    if position in written or other in written:
-                        found.append((other, position, other_start, start))
-                reaching.append((start, end, position))
-    return found
+class _OverlapGuard:
+    """Tracing sees that two arguments overlap only if they have one storage, and Dynamo does not guard even that."""
+
+    def __init__(self, graph: Graph, traced: Sequence[Any], written: Collection[int]) -> None:
+        self._written = written
+        self._positions = [position for position, argument in enumerate(traced) if is_plain(argument)]
+        examples = [node.meta.get("example_value") for node in graph.find_nodes(op="placeholder")]
+        symbolic = [
+            position
+            for position in self._positions
+            if examples[position] is not None and has_free_symbols(examples[position])
+        ]
+        self._lengths = {p: _length(traced[p]) for p in self._positions if p not in symbolic}
+        self._is_static = not symbolic
+        self._expected = self._overlaps(traced, _place_in_storage)
+        self._passed: list[int] = []  # the addresses of the last call that passed, if they alone decide
+
+    def fails(self, arguments: Sequence[Any]) -> bool:
+        if self._positions and type(arguments[self._positions[0]]) is FakeTensor:  # Dynamo's DDP optimizer runs it so
+            return False
+        addresses = [arguments[position].data_ptr() for position in self._positions]
+        if addresses == self._passed:
+            return False
+        if found := self._overlaps(arguments, _place_in_memory):
+            return len(found) != len(self._expected) or self._overlaps(arguments, _place_in_storage) != self._expected
+        if self._is_static and not self._expected:
+            self._passed = addresses
+        return bool(self._expected)
+
+    def _overlaps(self, arguments: Sequence[Any], place: Callable[[Any], tuple[int, int]]) -> set[tuple[int, ...]]:
+        """The positions and the starts of each two tensors whose bytes may meet, where one of them is written."""
+        found: set[tuple[int, ...]] = set()
+        reaching: list[tuple[tuple[int, int], int, int]] = []
+        for (space, start), position in sorted([(place(arguments[p]), p) for p in self._positions]):
+            if length := self._lengths.get(position) or _length(arguments[position]):
+                reaching = [earlier for earlier in reaching if earlier[0] > (space, start)]
+                for _, other_start, other in reaching:
+                    if position in self._written or other in self._written:
+                        found.add((other, position, other_start, start))
+                reaching.append(((space, start + length), start, position))
+        return found
 
 
-def _span(tensor: torch.Tensor) -> tuple[int, int]:
-    """The first byte of its storage that it covers, and the one after the last."""
-    first = int(tensor.storage_offset())
-    last = first + sum((extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return first * tensor.itemsize, (last + 1) * tensor.itemsize
+def _place_in_memory(tensor: torch.Tensor) -> tuple[int, int]:
+    """The host and all GPUs share one address space."""
+    return 0, tensor.data_ptr()
+
+
+def _place_in_storage(tensor: torch.Tensor) -> tuple[int, int]:
+    return tensor.untyped_storage()._cdata, hint(tensor.storage_offset()) * tensor.itemsize
+
+
+def _length(tensor: torch.Tensor) -> int:
+    """In bytes, from its first element to the end of its last."""
+    if tensor.is_contiguous():
+        return int(hint(tensor.numel())) * tensor.itemsize
+    last = sum((extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (int(hint(last)) + 1) * tensor.itemsize
 
 
 def differentiable_once(backward: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:

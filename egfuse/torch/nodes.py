@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph, Node
 
 _LIBRARY = re.compile(
@@ -43,7 +44,7 @@ def family_of(node: Node) -> object:
 
 def is_plain(value: object) -> bool:
     """Whether it is a tensor with strides and memory of its own, and of no subclass."""
-    if not isinstance(value, torch.Tensor) or type(value) not in (torch.Tensor, torch.nn.Parameter):
+    if not isinstance(value, torch.Tensor) or type(value) not in (torch.Tensor, torch.nn.Parameter, FakeTensor):
         return False
     return value.layout is torch.strided and not value.is_nested and torch._C._has_storage(value)
 

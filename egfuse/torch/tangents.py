@@ -1,61 +1,229 @@
 """The gradients of outputs that the loss does not use, such as a language model's logits.
 
-Autograd would fill a tensor with zeros for each, and the backward pass would read it. Here autograd is told to pass
-None, and the backward pass takes one zero, broadcast.
+Eager never runs the part of the backward pass that only such an output leads to. Running it on zeros is not the same:
+for `(x * 2, x.sqrt() * y)` with the second unused, it gives NaN where `x` is 0, and zeros for `y` in place of None.
+So autograd is told to pass None, and the backward graph is pruned, and compiled, for each set of unused outputs.
 """
 
+import copy
 from collections.abc import Callable, Sequence
+from enum import IntEnum
+from threading import Lock
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.fx import Graph, Node
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+from torch.utils._pytree import tree_leaves
 
-from egfuse.torch.nodes import example, examples, is_plain
+from egfuse.graph.errors import Error
+from egfuse.torch.nodes import example, examples, family_of, is_view, op_name, writes_in_place
 from egfuse.torch.sizes import Sizes
 
+aten = torch.ops.aten
+Boxed = Callable[[list[Any]], Any]
 
-def optional_tangents(graph: Graph) -> list[Node]:
-    """The arguments of a backward graph that may be None: all its gradients, or none if one could not be made up."""
+
+class Gradient(IntEnum):
+    ABSENT = 0
+    ZERO = 1  # autograd's zero tensor, as from `sgn`: it has no memory, and stays zero when multiplied by infinity
+    GIVEN = 2
+
+
+Pattern = tuple[Gradient, ...]  # one for each tangent
+
+
+def _tangents(graph: Graph) -> list[Node]:
+    """The arguments of a backward graph that are gradients. One of a tensor subclass comes as its inner tensors."""
+    return [
+        node
+        for node in graph.find_nodes(op="placeholder")
+        if node.name.removeprefix("tangents_").isdigit() and examples(node)
+    ]
+
+
+def likely_pattern(graph: Graph) -> Pattern:
+    """Beside a scalar, which is likely the loss, other outputs are likely unused."""
+    ranks = [example(node).dim() for node in _tangents(graph)]
+    return tuple(Gradient.ABSENT if rank and 0 in ranks else Gradient.GIVEN for rank in ranks)
+
+
+def by_pattern(graph: Graph, compile_graph: Callable[[Graph], Boxed], gives_none: bool) -> Boxed:
+    """Runs a backward graph, which is compiled for each pattern of gradients when that first comes."""
     placeholders = graph.find_nodes(op="placeholder")
-    tangents = [node for node in placeholders if node.name.removeprefix("tangents_").isdigit() and examples(node)]
-    if len(tangents) < 2:
-        return []
-    sizes = Sizes(graph)
-    gives_sizes = any(node in tangents for node, _ in sizes.sources.values())
-    is_known = all(
-        example(t).layout is torch.strided and sizes.convert_all((*example(t).shape, *example(t).stride())) is not None
-        for t in tangents
-    )
-    return tangents if is_known and not gives_sizes else []
+    positions = [placeholders.index(node) for node in _tangents(graph)]
+    variants: dict[Pattern, Boxed] = {}
+    compiling, (absent, zero, given) = Lock(), Gradient
+
+    def run(arguments: list[Any]) -> Any:
+        if len(arguments) != len(placeholders):
+            raise Error("an output of a tensor subclass got no gradient: detach it inside the compiled function")
+        pattern = tuple(
+            [absent if arguments[p] is None else zero if arguments[p]._is_zerotensor() else given for p in positions]
+        )
+        if pattern not in variants:
+            with compiling:
+                if pattern not in variants:
+                    variants[pattern] = compile_graph(pruned(graph, pattern, gives_none))
+        return variants[pattern](arguments)
+
+    return run
 
 
-def expect_zeros(graph: Graph) -> None:
-    """Beside a scalar, which is likely the loss, other outputs are likely unused. It decides what is compiled first."""
-    tangents = optional_tangents(graph)
-    if any(example(node).dim() == 0 for node in tangents):
-        for node in tangents:
-            node.meta["likely_broadcast"] = True
+def pruned(backward: Graph, pattern: Pattern, gives_none: bool) -> Graph:
+    """A copy without the work that only absent or zero gradients lead to.
+
+    A result of absent ones alone is None if `gives_none`, and else zeros.
+    """
+    graph = copy.deepcopy(backward)
+    states = dict(zip(_tangents(graph), pattern, strict=True))
+    for node in graph.nodes:
+        if node.op == "call_function" and examples(node) and any(each in states for each in node.all_input_nodes):
+            states[node] = _state(node, states)
+            if term := _only_term(node, states):
+                node.replace_all_uses_with(term)
+    if gives_none:
+        output: Any = graph.output_node()
+        output.args = (tuple(None if states.get(result) is Gradient.ABSENT else result for result in output.args[0]),)
+    skipped = [node for node, state in states.items() if state is not Gradient.GIVEN]
+    for node in skipped:
+        if isinstance(example(node), Tensor) and any(
+            states.get(user, Gradient.GIVEN) is Gradient.GIVEN for user in node.users
+        ):
+            _replace_by_zeros(node)
+    for node in reversed(skipped):  # a random op among them would pass for one with an effect
+        if node.op != "placeholder" and not node.users:
+            graph.erase_node(node)
+    graph.eliminate_dead_code()
+    return graph
 
 
-def has_subclasses(tensors: Sequence[Any]) -> bool:
-    """AOTAutograd takes a subclass apart, and its gradient too, which therefore must exist."""
-    return any(isinstance(each, torch.Tensor) and not is_plain(each) for each in tensors)
+def _state(node: Node, states: dict[Node, Gradient]) -> Gradient:
+    state = max(states[operand] for operand in node.all_input_nodes if operand in states)
+    if node.meta.get("is_zero"):
+        return min(state, Gradient.ZERO)
+    has_effect = writes_in_place(node) or op_name(node) == "with_effects"
+    if has_effect or (state is Gradient.ZERO and not _keeps_zero(node, states)):
+        return Gradient.GIVEN
+    return state
 
 
-def without_zeros(forward: Callable[..., Any]) -> Callable[..., Any]:
+def _keeps_zero(node: Node, states: dict[Node, Gradient]) -> bool:
+    if family_of(node) is aten.add:
+        return all(operand in states for operand in node.args)
+    is_numerator = family_of(node) is aten.div and node.args[0] in states
+    return is_view(node) or is_numerator or family_of(node) in (aten.mul, aten.neg)
+
+
+def _only_term(node: Node, states: dict[Node, Gradient]) -> Node | None:
+    """For a sum of two gradients of which one is given, that one, if it has the sum's layout."""
+    if node.target is not aten.add.Tensor or node.kwargs or not all(operand in states for operand in node.args):
+        return None
+    given = [operand for operand in node.args if isinstance(operand, Node) and states[operand] is Gradient.GIVEN]
+    layouts = {repr((t.dtype, t.shape, t.stride(), t.storage_offset())) for t in map(example, (node, *given))}
+    return given[0] if len(given) == len(layouts) == 1 else None
+
+
+def _replace_by_zeros(node: Node) -> None:
+    graph, like, sizes = node.graph, example(node), Sizes(node.graph)
+
+    def extent_of(extent: Any) -> Any:
+        """The wrapper reads a symbol from the arguments' sizes. One that depends on data is some node's value."""
+        if sizes.convert(extent) is not None:
+            return extent
+        for each in graph.nodes:
+            if each < place and isinstance(example(each), torch.SymInt) and str(example(each)) == str(extent):
+                return each
+        raise Error("an output whose size depends on data got no gradient: detach it inside the compiled function")
+
+    place = next(each for each in graph.nodes if each.op != "placeholder") if node.op == "placeholder" else node
+    with graph.inserting_before(place), like.fake_mode:
+        zeros = graph.call_function(aten.zeros.default, (), {"dtype": like.dtype, "device": like.device})
+        zeros.args = ([*map(extent_of, like.shape)],)
+        zeros.meta["val"] = torch.empty_like(like)
+    node.replace_all_uses_with(zeros)
+
+
+def link_gradients(*results: Any) -> None:
+    """Called at the end of the traced forward pass. It makes the backward graph's data flow match autograd's graph.
+
+    Pruning follows the data. But some gradients are constants, as that of `x ** 0`, and a user's `backward` runs whole
+    if any of its gradients is given. Each of those has a zero added, made from the gradients that it waits for.
+    """
+    if get_proxy_mode() is None:
+        return
+    pending: list[Any] = [each.grad_fn for each in tree_leaves(results) if isinstance(each, Tensor)]
+    seen: set[Any] = {None}
+    while pending:
+        if (step := pending.pop()) not in seen:
+            seen.add(step)
+            pending += [following for following, _ in step.next_functions]
+            step.register_hook(_link_constants)
+            if isinstance(step, BackwardCFunction) and len(step._input_metadata) > 1:  # type: ignore[attr-defined]
+                step.register_prehook(lambda gradients: tuple(_linked(each, gradients) for each in gradients))
+
+
+def _linked(gradient: Tensor | None, sources: Sequence[Tensor | None]) -> Tensor | None:
+    for source in sources:
+        if gradient is not None and source is not None and _node_of(source) and _node_of(gradient):
+            gradient = gradient + source.new_zeros((), dtype=gradient.dtype, device=gradient.device)
+    return gradient
+
+
+def _link_constants(results: Sequence[Tensor | None], gradients: Sequence[Tensor | None]) -> tuple[Any, ...]:
+    sources: dict[Node, Any] = {node: each for each in gradients if (node := _node_of(each))}
+
+    def link(result: Any) -> Any:
+        if not sources or not (node := _node_of(result)):
+            return result
+        if result._is_zerotensor():
+            zeros = next(iter(sources.values())).new_zeros(result.shape, dtype=result.dtype, device=result.device)
+            _node_of(zeros).meta["is_zero"] = True  # type: ignore[union-attr]
+            return zeros
+        return result if _follows(node, sources) else _linked(result, gradients)
+
+    return tuple(map(link, results))
+
+
+def _follows(node: Node, sources: Any) -> bool:
+    """Whether the node is computed from one of `sources`. Nothing older than they are is searched."""
+    oldest, pending, seen = min(sources), [node], set[Node]()
+    while pending:
+        if (node := pending.pop()) in sources:
+            return True
+        if node not in seen and node > oldest:
+            seen.add(node)
+            pending += node.all_input_nodes
+    return False
+
+
+def _node_of(tensor: Any) -> Node | None:
+    """The node of the graph being traced that gives a tensor of no subclass."""
+    if type(tensor) is not torch._subclasses.functional_tensor.FunctionalTensor or not (mode := get_proxy_mode()):
+        return None
+    node: Node | None = get_proxy_slot(tensor.from_functional(), mode.tracer, None, lambda slot: slot.proxy.node)
+    return node
+
+
+def without_zeros(forward: Callable[..., Any], written: Sequence[int]) -> Callable[..., Any]:
+    """Has autograd pass None for a gradient that it lacks. `written` has the positions of the arguments that change."""
+    sequence_number = torch._C._autograd._get_sequence_nr
+
     def run(*arguments: Any) -> Any:
-        first = torch._C._autograd._get_sequence_nr()
+        first = sequence_number()
         outputs = forward(*arguments)
-        if not has_subclasses(outputs):
-            for output in outputs:
-                # An older node belongs to an argument that is passed through.
-                if (
-                    isinstance(node := getattr(output, "grad_fn", None), BackwardCFunction)
-                    and node._sequence_nr() >= first
-                ):
-                    node.set_materialize_grads(False)
+        steps = [getattr(each, "grad_fn", None) for each in outputs]
+        for position in written:
+            steps.append(getattr(arguments[position], "grad_fn", None))
+        for step in steps:
+            # An older step belongs to an argument. A newer one is the graph's, or a view or a copy of its result.
+            if step is not None and step._sequence_nr() >= first:
+                if isinstance(step, BackwardCFunction):
+                    step.set_materialize_grads(False)
                     break
+                steps += [following for following, _ in step.next_functions]
         return outputs
 
     return run

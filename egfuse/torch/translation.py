@@ -13,6 +13,7 @@ from egfuse.graph.errors import Error
 from egfuse.graph.extents import names_in
 from egfuse.graph.fusion import Fusion
 from egfuse.graph.index import Index, Symbol, atom_of
+from egfuse.graph.signature import Check
 from egfuse.graph.tensor import Tensor
 from egfuse.graph.terms import Term, coordinates
 from egfuse.torch.nodes import device_of, example, examples, is_item, is_update, is_view, op_name
@@ -139,7 +140,6 @@ class Builder:
             self.values[node] = Tensor(self.fusion.scalar(dtype_of(value.dtype)).term, self.fusion)
         else:
             strides = value.stride() if all(isinstance(stride, int) for stride in value.stride()) else None
-            strides = (0,) * value.dim() if node.meta.get("likely_broadcast") else strides
             self.values[node] = self.fusion.input(self._convert(value.shape), dtype_of(value.dtype), strides=strides)
 
     def _value(self, node: Node) -> Any:
@@ -147,12 +147,15 @@ class Builder:
 
     def apply(self, node: Node) -> None:
         args: Any
+        kwargs: Any
         args, kwargs = map_arg((node.args, node.kwargs), self._value)
         if is_item(node):
             self.values[node] = args[0][args[1]]
             return
         if is_update(node):
             target, new = args[:2]
+            if "unless" in kwargs:
+                self.fusion.assume([Check(kwargs["unless"].term, "an index was out of range before this write")])
             self.values[node] = eg.broadcast_to(convert(new, target.dtype), target.shape)
             self.fusion.output(_conformed(self.values[node], Result(target.shape, target.dtype)), into=target)
             return

@@ -13,7 +13,6 @@ from egfuse.torch.nodes import example, is_item, is_view
 from egfuse.torch.programs import Compiled, describe, failure
 from egfuse.torch.regions import Region, is_size
 from egfuse.torch.sizes import Sizes
-from egfuse.torch.tangents import optional_tangents
 from egfuse.torch.translation import is_number
 
 # Skips the dispatcher, and takes an offset from the tensor's own, which Dynamo does not guard.
@@ -32,10 +31,6 @@ def _one_element(device: torch.device) -> torch.Tensor:
 
 def _witness(length: int, device: torch.device) -> Any:
     return _reinterpret(_one_element(device), (length,), (0,), 0)
-
-
-def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    return torch.zeros((), dtype=dtype, device=device).expand(shape)
 
 
 def _restride(x: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
@@ -84,11 +79,6 @@ class _Writer:
         self.lasting = _returned_or_viewed(module.graph)
         lines += [f"[{self._define(module.graph.find_nodes(op='placeholder'))}] = arguments", "arguments.clear()"]
         lines += [f"{name} = {self.names[node]}{access}" for name, (node, access) in sizes.sources.items()]
-        self.maybe_broadcast = optional_tangents(module.graph)
-        for node in self.maybe_broadcast:
-            name, like = self.names[node], example(node)
-            zeros = self._constant(partial(_zeros, dtype=like.dtype, device=like.device))
-            lines.append(f"if {name} is None: {name} = {zeros}({sizes.convert_all(like.shape)})")
 
     def _define(self, nodes: Sequence[Node]) -> str:
         for node in nodes:
@@ -109,6 +99,8 @@ class _Writer:
                 return f"({''.join(f'{self._text(each)}, ' for each in value)})"
             case dict():
                 return f"{{{', '.join(f'{key!r}: {self._text(each)}' for key, each in value.items())}}}"
+            case torch.SymInt():
+                return f"({self.sizes.convert(value)})"
             case None | bool() | int():
                 return repr(value)
         return self._constant(value)
@@ -157,8 +149,6 @@ class _Writer:
 
     def call(self, node: Node) -> None:
         self.statements.append(lines := [])
-        for operand in filter(self.maybe_broadcast.__contains__, node.all_input_nodes):
-            self._laid_out(operand, self.sizes.convert_all(example(operand).stride()))  # a custom op may rely on them
         if node.op == "output":
             lines.append(f"return {self._text(node.args[0])}")
         else:

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import egfuse as eg
-from tests.torch import hazards
+from tests.torch import corrections, hazards
 from tests.torch.compiling import assert_like_eager, compiled, ints, rnd
 from tests.torch.test_backend import Language
 
@@ -47,7 +47,7 @@ def test_numbers_on_the_host_and_regions_with_no_input():
         assert_like_eager(forward(x, torch.tensor(3.0), scale), function(x, torch.tensor(3.0), scale), 2e-2)
 
 
-@pytest.mark.parametrize("check", hazards.CHECKS, ids=lambda check: check.__name__)
+@pytest.mark.parametrize("check", hazards.CHECKS + corrections.CHECKS, ids=lambda check: check.__name__)
 def test_agrees_with_eager_or_raises(check):
     check("cuda")
 
@@ -104,3 +104,48 @@ def test_a_bad_index_raises_later():
     compiled(lambda ids, table: F.embedding(ids, table))(torch.tensor([0, -1]).cuda(), rnd(4, 3).cuda())
     with pytest.raises(eg.Error, match=r"embedding.*out of range"):
         eg.synchronize()
+
+
+def late_ones(stream):
+    """Zeros that `stream` fills with ones after a while."""
+    x = torch.zeros(1 << 20, device="cuda")
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(10**8)
+        x.fill_(1)
+    return x
+
+
+@pytest.mark.filterwarnings("ignore:.*uses streams")
+@pytest.mark.parametrize("by_event", [False, True])
+def test_nothing_moves_across_a_wait(by_event):
+    side, done = torch.cuda.Stream(), torch.cuda.Event()
+
+    def consume(early, x):
+        early = early + 1
+        if by_event:
+            done.wait()
+        else:
+            torch.cuda.current_stream().wait_stream(side)
+        return early + x * 2
+
+    forward = compiled(consume, fallback=True)
+    for _ in range(3):
+        early, x = torch.zeros(1 << 20, device="cuda"), late_ones(side)
+        done.record(side)
+        assert forward(early, x).min() == 3
+
+
+@pytest.mark.filterwarnings("ignore:.*uses streams")
+def test_a_stream_that_the_function_chooses_is_used():
+    side = torch.cuda.Stream()
+
+    def on_side(x):
+        with torch.cuda.stream(side):
+            return x * 2
+
+    forward = compiled(on_side, fallback=True)
+    for _ in range(3):
+        y = forward(late_ones(side))
+        torch.cuda.synchronize()
+        assert y.min() == 2 and torch.cuda.current_stream() == torch.cuda.default_stream()

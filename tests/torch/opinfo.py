@@ -2,15 +2,18 @@
 
     python -m tests.torch.opinfo [--only REGEX] [--dtypes float32,bfloat16,int64] [--samples N] [--reference]
 
-An op passes if all its samples agree with eager. It is lacking if some sample needs an op that egfuse has not.
+An op passes if all its samples agree with eager in values and strides, as they are and with their axes permuted in
+memory. It is lacking if some sample needs an op that egfuse has not.
 """
 
 import argparse
+import copy
 import random
 import re
 import sys
 import warnings
 from collections import defaultdict
+from contextlib import suppress
 from unittest import mock
 
 import torch
@@ -43,10 +46,18 @@ def samples(name, dtype, most=None, seed=0):
     return found if most is None or len(found) <= most else random.Random(seed).sample(found, most)
 
 
-def check(name, sample):
+def permuted(tensor):
+    """With its second axis last in memory, or with the two axes of a matrix swapped."""
+    if tensor.dim() < 2 or tensor.layout is not torch.strided:
+        return tensor
+    axis = min(1, tensor.dim() - 2)
+    return tensor.movedim(axis, -1).contiguous().movedim(-1, axis)
+
+
+def check(name, sample, layout_of=torch.Tensor.detach):
     """Raises `AssertionError` on a wrong result. Dynamo is left out: it would take most of the time."""
     leaves, layout = tree_flatten(((sample.input, *sample.args), sample.kwargs))
-    tensors = [leaf.detach() for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    tensors = [layout_of(leaf.detach()) for leaf in leaves if isinstance(leaf, torch.Tensor)]
 
     def function(*given):
         remaining = iter(given)
@@ -55,12 +66,15 @@ def check(name, sample):
 
     try:
         graph = make_fx(function, tracing_mode="fake", pre_dispatch=True)(*tensors)
-        want = function(*map(torch.clone, tensors))
+        want = function(*copy.deepcopy(tensors))
     except Exception as error:
         raise Untraceable(str(error)) from error
     with torch.no_grad():
         got = egfuse.torch.backend(graph, tensors, {"fallback": False})(*tensors)
     for position, (mine, eager) in enumerate(zip(got, want, strict=True)):
+        if torch.is_tensor(eager) and eager.numel() and mine.shape == eager.shape:
+            strides = mine.squeeze().stride(), eager.squeeze().stride()
+            assert strides[0] == strides[1], f"the strides are {strides[0]}, and in eager {strides[1]}"
         tolerance = TOLERANCE.get(getattr(eager, "dtype", None), 0)
         try:
             torch.testing.assert_close(mine, eager, rtol=tolerance, atol=tolerance, equal_nan=True)
@@ -77,6 +91,8 @@ def verdict(name, dtype, most):
     for sample in samples(name, dtype, most):
         try:
             check(name, sample)
+            with suppress(Untraceable):  # as `view` is, of some layouts
+                check(name, sample, permuted)
         except Untraceable:
             return "untraceable", ""
         except Exception as error:

@@ -5,7 +5,7 @@ from tests.torch.compiling import assert_like_eager, compiled, rnd
 
 
 def test_a_users_rule_reaches_the_kernel():
-    @eg.rule
+    @eg.rule(check=False)
     def no_tangent(x):  # it is false, so that the result shows whether it was used
         return eg.tan(x), -x
 

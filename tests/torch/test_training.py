@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from egfuse.pipeline import Pipeline
-from egfuse.torch import dynamo, wrapper
+from egfuse.torch import dynamo
 from egfuse.torch.nodes import example, is_library_call, op_name
 from egfuse.torch.passes import editing, products
 from tests.torch.compiling import assert_like_eager, compiled, rnd
@@ -23,12 +23,17 @@ def gradients(function, pick, *tensors):
 
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_an_unused_output_gets_no_tensor_of_zeros(dynamic, monkeypatch):
-    made, zeros = [], wrapper._zeros
-    monkeypatch.setattr(wrapper, "_zeros", lambda shape, **like: made.append(shape) or zeros(shape, **like))
+    made, wrap = [], dynamo.wrap
+
+    def spy(module, *rest):
+        made.append([node for node in module.graph.nodes if "zeros" in op_name(node)])
+        return wrap(module, *rest)
+
+    monkeypatch.setattr(dynamo, "wrap", spy)
     function, tensors = compiled(loss_and_scores, dynamic), (rnd(5, 7), rnd(7, 3))
-    for pick in (lambda out: out[0], lambda out: out[1].sum(), lambda out: out[0] + out[1].sum()):
+    for pick in 2 * (lambda out: out[0], lambda out: out[1].sum(), lambda out: out[0] + out[1].sum()):
         assert_like_eager(gradients(function, pick, *tensors), gradients(loss_and_scores, pick, *tensors))
-    assert made == [(5, 3), ()]
+    assert made == [[]] * 4  # the forward graph, and a backward graph for each set of outputs
 
 
 def test_a_graph_may_be_retained_after_one_that_was_not():

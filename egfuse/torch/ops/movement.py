@@ -51,7 +51,7 @@ row("scalar_tensor")(lambda out, value, **_: _filled(out, value))
 row("full full_like")(lambda out, like, value, **_: _filled(out, value))
 row("new_full")(lambda out, like, shape, value, **_: _filled(out, value))
 row("ones ones_like new_ones")(lambda out, *_, **__: _filled(out, 1))
-row("zero zeros zeros_like new_zeros")(lambda out, *_, **__: _filled(out, 0))
+row("zero zeros zeros_like new_zeros _efficientzerotensor")(lambda out, *_, **__: _filled(out, 0))
 row("empty empty_like new_empty empty_strided new_empty_strided empty_permuted")(lambda out, *_, **__: _filled(out, 0))
 
 

@@ -93,7 +93,7 @@ def _keep_bits(graph: Graph) -> None:
     """A checkpoint repeats a maximum along with its product, so that product can stay as the user has marked it."""
     products = {node for node in products_under_maxima(graph) if not must_recompute(node)}
     for node in compared_with_their_extremes(graph) | products:
-        if isinstance(example(node), torch.Tensor):
+        if isinstance(example(node), torch.Tensor) and node.meta.get("partitioner_tag") != "is_backward":
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 

@@ -1,0 +1,181 @@
+"""Makes AOTAutograd's trace of Dynamo's graph agree with eager, where PyTorch's tracing does not.
+
+While AOTAutograd traces, each call of the graph goes through `_Corrector.call`. That gives the results eager's strides
+and aliases, or raises `Untraceable`, and the graph then runs uncompiled.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import HigherOrderOperator
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
+
+from egfuse.torch.passes.editing import traced
+from egfuse.torch.probing import eager_layouts, layout_of
+from egfuse.torch.tangents import link_gradients
+
+# The modules whose functions have no effect but on their operands, so that a probe may call them.
+_PROBED_MODULES = {
+    *("torch", "torch.functional", "torch.nn.functional", "torch._tensor", "_operator"),
+    *("torch._C._nn", "torch._C._special", "torch._C._linalg", "torch._C._fft", "torch._ops.aten"),
+}
+# Ops in place, lists of ops, and the library calls whose tracing asks the library which kernel it would choose.
+_UNPROBED = re.compile(r".*[^_]_|_foreach_.*|conv.*[12]d|.*attention.*")
+_WINDOWS = ("unfold", "as_strided")  # views that may leave out elements of their base, or repeat them
+
+
+class Untraceable(Exception):
+    """The graph must run uncompiled. The message says why."""
+
+
+@contextmanager
+def corrected(root: GraphModule) -> Iterator[None]:
+    """Edits the graph and its subgraphs, and restores them at the end."""
+    corrector, modules = _Corrector(), [module for module in root.modules() if isinstance(module, GraphModule)]
+    calls = {node: (node.op, node.target) for module in modules for node in module.graph.nodes if _is_tensor_call(node)}
+    for node, (_, target) in calls.items():
+        node.op, node.target = "call_function", corrector.around(target)
+    output = root.graph.output_node()
+    with root.graph.inserting_before(output):
+        link = root.graph.call_function(link_gradients, (output.args, root.graph.find_nodes(op="placeholder")))
+    try:
+        for module in modules:
+            module.recompile()
+        yield
+    finally:
+        root.graph.erase_node(link)
+        for node, call in calls.items():
+            node.op, node.target = call
+        for module in modules:
+            module.recompile()
+
+
+def _is_tensor_call(node: Node) -> bool:
+    if node.op not in ("call_function", "call_method") or isinstance(node.target, HigherOrderOperator):
+        return False
+    return any(isinstance(operand.meta.get("val", traced(operand)), Tensor) for operand in node.all_input_nodes)
+
+
+@cache
+def _method(name: str) -> Callable[..., Any]:
+    return lambda self, /, *args, **kwargs: getattr(self, name)(*args, **kwargs)
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    """Whether it stands for a strided tensor of no subclass, with no pending negation and no `torch.func` transform."""
+    is_strided = type(tensor) is FunctionalTensor and tensor.layout is torch.strided and not tensor.is_nested
+    return is_strided and not tensor.is_conj() and not tensor.is_neg()
+
+
+def _memory(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def _write_count(tensor: Any) -> Any:
+    return torch._functionalize_mutation_counter(tensor.elem)
+
+
+def _repeats_elements(tensor: Tensor) -> bool:
+    pairs = zip(tensor.shape, tensor.stride(), strict=True)
+    return any(
+        statically_known_true(stride == 0) and not statically_known_true(extent <= 1) for extent, stride in pairs
+    )
+
+
+class _Corrector:
+    def __init__(self) -> None:
+        # Views whose new values tracing would not put back into their base as eager does, and the views of those.
+        self._unwritable = WeakIdKeyDictionary()
+
+    def around(self, target: Any) -> Callable[..., Any]:
+        def corrected_call(*args: Any, **kwargs: Any) -> Any:
+            return self.call(target, args, kwargs)
+
+        return corrected_call
+
+    def call(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        is_method, operands = isinstance(target, str), _tensors((args, kwargs))
+        function = _method(target) if is_method else target
+        name = target if is_method else getattr(target, "__name__", "").partition(".")[0]
+        if not operands or not all(map(_is_ordinary, operands)):
+            return function(*args, **kwargs)
+        is_foreach_write = name.startswith("_foreach_") and name.endswith("_")
+        if is_foreach_write and _shares_written_memory(args):
+            for position in range(len(args[0])):  # eager goes through the lists in order; tracing reads them all first
+                self.call(target, tuple(_element(argument, position) for argument in args), kwargs)
+            return args[0]
+        unwritable = [each for each in operands if each in self._unwritable or _repeats_elements(each)]
+        writes = [*map(_write_count, operands)]
+        result = function(*args, **kwargs)
+        written = {_memory(each) for each, count in zip(operands, writes, strict=True) if _write_count(each) != count}
+        if not written.isdisjoint(map(_memory, unwritable)):
+            raise Untraceable(f"{name} writes through a view from unfold, expand or as_strided")
+        if not (results := _tensors(result)) or not all(map(_is_ordinary, results)):
+            return result
+        if name == "interpolate":
+            _check_scales(operands[0], results[0], kwargs.get("scale_factor", args[2] if len(args) > 2 else None))
+        inherited = {*map(_memory, operands if name in _WINDOWS else unwritable)}
+        self._unwritable.update({each: True for each in results if _memory(each) in inherited})
+        is_probed = is_method or getattr(target, "__module__", None) in _PROBED_MODULES
+        if written or not is_probed or _UNPROBED.fullmatch(name):
+            return result
+        return _as_in_eager(function, args, kwargs, result)
+
+
+def _shares_written_memory(args: Sequence[Any]) -> bool:
+    """Whether a step of an in-place `_foreach_` op writes to memory that another step uses."""
+    if len(args[0]) < 2:
+        return False
+    writers = {_memory(tensor): position for position, tensor in enumerate(args[0])}
+    uses = [(step, each) for step in range(len(args[0])) for arg in args for each in _tensors(_element(arg, step))]
+    return any(writers.get(_memory(tensor), step) != step for step, tensor in uses)
+
+
+def _element(argument: Any, position: int) -> Any:
+    """The part of a `_foreach_` op's argument that is for one step."""
+    is_listed = isinstance(argument, list | tuple) or (isinstance(argument, Tensor) and argument.dim() == 1)
+    return argument[position : position + 1] if is_listed else argument
+
+
+def _check_scales(x: Tensor, result: Tensor, factors: Any) -> None:
+    """Some of eager's kernels ignore the scale of an axis whose size is kept or doubled. Tracing never does."""
+    factors = factors if isinstance(factors, list | tuple) else [factors] * (x.dim() - 2)
+    for before, after, factor in zip(x.shape[2:], result.shape[2:], factors, strict=True):
+        if factor is not None and any(ratio < factor < ratio + 1 and after == ratio * before for ratio in (1, 2)):
+            raise Untraceable(f"interpolate scales an axis of {before} elements to {after} by a factor of {factor}")
+
+
+def _as_in_eager(function: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> Any:
+    operands, results = _tensors((args, kwargs)), _tensors(result)
+    memories = {*map(_memory, operands)}
+    if any(_memory(each) in memories for each in results) or not (
+        found := eager_layouts(function, args, kwargs, results)
+    ):
+        return result
+    layouts = iter(found)
+
+    def correct(tensor: Tensor) -> Tensor:
+        eager = next(layouts)
+        if eager.operand is not None:
+            same = operands[eager.operand]
+            sizes = zip(same.shape, tensor.shape, strict=True)
+            is_same = all(statically_known_true(a == b) for a, b in sizes)
+            return same if is_same and (same.dtype, same.device) == (tensor.dtype, tensor.device) else tensor
+        if layout_of(tensor).long_axes == eager.long_axes or 0 in (*eager.strides, *eager.shape):
+            return tensor
+        return torch.empty_permuted(tensor.shape, eager.order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+
+    return tree_map_only(Tensor, correct, result)

@@ -1,0 +1,43 @@
+"""Graphs that choose a stream, or wait for one.
+
+AOTAutograd drops or moves the waits, and keeps the choice of a stream only as a note on each node. So such a graph runs
+as Dynamo recorded it, one call after another.
+"""
+
+from typing import Any
+
+import torch
+from torch._dynamo.graph_bytecode_inputs import get_external_object_by_index
+from torch.fx import GraphModule, Interpreter, Node
+
+from egfuse.torch.passes.editing import traced
+
+
+def uses_streams(root: GraphModule) -> bool:
+    modules = [module for module in root.modules() if isinstance(module, GraphModule)]
+    return any(_is_stream_work(node) for module in modules for node in module.graph.nodes)
+
+
+def _chosen_stream(node: Node) -> int | None:
+    """The number, in Dynamo's table of objects, of the stream in whose `with` block the node is."""
+    return node.meta.get("custom", {}).get("stream") if node.op.startswith("call_") else None
+
+
+def _is_stream_work(node: Node) -> bool:
+    takes_stream = any(isinstance(traced(operand), torch.Stream | torch.Event) for operand in node.all_input_nodes)
+    is_stream_op = str(node.target).startswith("streams.")
+    return node.op.startswith("call_") and (takes_stream or is_stream_op or _chosen_stream(node) is not None)
+
+
+class _OnStreams(Interpreter):
+    def run_node(self, n: Node) -> Any:
+        if (number := _chosen_stream(n)) is None:
+            return super().run_node(n)
+        stream = get_external_object_by_index(number)
+        with torch.Stream(stream.stream_id, stream.device_index, stream.device_type):
+            return super().run_node(n)
+
+
+def run_on_streams(module: GraphModule, *arguments: Any) -> Any:
+    """No value is freed before the end: another stream may be reading it, while the user's variable would hold it."""
+    return _OnStreams(module, garbage_collect_values=False).run(*arguments)

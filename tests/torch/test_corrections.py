@@ -1,0 +1,51 @@
+import importlib
+from contextlib import suppress
+
+import pytest
+import torch
+from torch.torch_version import TorchVersion
+
+import egfuse as eg
+import egfuse.torch
+from egfuse.runtime.memo import Memo
+from egfuse.torch import indices, programs
+from egfuse.torch.ops.table import ROWS
+from tests.fuzz.compiled.check import outcome
+from tests.torch.compiling import compiled
+from tests.torch.corrections import CHECKS
+
+
+@pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
+def test_agrees_with_eager(check):
+    check("cpu")
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_function(seed):
+    assert outcome(seed, "cpu") is None
+
+
+def test_an_old_pytorch_is_refused(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.9.1+cu128"))
+    with pytest.raises(ImportError, match=r"needs PyTorch 2\.10 or later, and this is 2\.9\.1"):
+        importlib.reload(egfuse.torch)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("writer", ["fusion", "pytorch", "aotautograd"])
+def test_a_bad_index_that_is_reported_later_changes_no_argument(writer, dynamic, monkeypatch):
+    """As on a GPU, the fusion that reads the table returns, and the graph goes on. Here it has no check at all."""
+
+    def function(state, table, i):
+        state.add_(table[i] @ table)
+
+    monkeypatch.setattr(indices, "REPORT_LATER", ("cpu",))
+    monkeypatch.setitem(ROWS, "index.Tensor", lambda out, x, picks: eg.broadcast_to(x[:1], out.shape))
+    monkeypatch.setattr(programs, "_KNOWN", Memo(100))
+    forward, table = compiled(function, dynamic, fallback=True), torch.ones(4, 4)
+    for last, expected in (3, 4), (4, 0), (-4, 4), (-5, 0):
+        dtype = torch.complex64 if writer == "pytorch" else torch.float32
+        state = torch.zeros(2, 4, dtype=dtype, requires_grad=writer == "aotautograd").clone()
+        with suppress(IndexError):
+            forward(state, table, torch.tensor([1, last]))
+        assert (state == expected).all()
