@@ -86,11 +86,10 @@ class _Writer:
         if any(self.size(kernel.blocks) > MAX_BLOCKS for kernel in kernels):
             raise Error(f"the arguments are too large: a kernel would need more than {MAX_BLOCKS} blocks")
         last_use = {argument: step for step, kernel in enumerate(kernels) for argument in kernel.arguments}
-        # A scalar may not fit, and memory may run out. Neither must come to light after an argument has been changed.
-        changes_arguments = any(position < len(self.operands) - len(self.outputs) for position in updated)
+        # A scalar may not fit, and memory may run out. Both must be found before any array is changed.
         for kernel in kernels:
             for argument in kernel.arguments:
-                if isinstance(argument, Buffer) and (changes_arguments or argument.role == "scalar"):
+                if isinstance(argument, Buffer) and (updated or argument.role == "scalar"):
                     self.value(argument)
         for step, kernel in enumerate(kernels):
             values = [self.value(argument) for argument in kernel.arguments]
@@ -100,7 +99,8 @@ class _Writer:
             for argument in dict.fromkeys(kernel.arguments) if not self.borrows else ():
                 if isinstance(argument, Buffer) and argument.role == "scratch" and last_use[argument] == step:
                     self.lines.append(f"del {self.arrays[argument]}")
-        results = [self.result(result) for result in self.executable.results]
+        given = [f"a{n}" for n in range(len(self.operands) - len(self.outputs), len(self.operands))]
+        results = given or [self.result(result) for result in self.executable.results]
         if self.borrows:
             self.lines.append(f"{self.constant(launcher.wait)}()")
         self.lines.append(f"return {', '.join(results) or '()'}")
@@ -193,7 +193,7 @@ class _Writer:
         self.value(result.buffer)
         array, library = self.arrays[result.buffer], self.home.library
         if result.buffer.role == "output":
-            return f"{array}.owner" if library is DLPACK and not self.outputs else array
+            return f"{array}.owner" if library is DLPACK else array
         assert isinstance(library, NativeLibrary) and not self.home.mixed
         wanted = Description(result.buffer.dtype, self.each(result.shape), self.each(result.strides), self.home.gpu)
         if not wanted.span:

@@ -1,7 +1,10 @@
+import numpy as np
 import pytest
 import torch
 
 import egfuse as eg
+from egfuse.runtime.transfer import to_gpu, to_numpy
+from tests.processes import start
 from tests.runtime.bad_indices import UPDATES, check_out, check_update
 
 ON_GPU = {"place": lambda x: torch.tensor(x, device="cuda"), "fetch": lambda x: x.cpu().numpy()}
@@ -15,6 +18,14 @@ def test_no_argument_is_changed(name, emit):
 
 def test_out_is_not_changed():
     check_out(**ON_GPU)
+
+
+def a_last_call_with_a_bad_index():
+    to_numpy(eg.jit(lambda x, i: eg.take(x, i))(to_gpu(np.ones(4), 0), to_gpu(np.array([4]), 0)))
+
+
+def test_a_failure_that_no_call_has_raised_is_printed_at_exit():
+    assert "out of range" in start(a_last_call_with_a_bad_index).communicate()[1]
 
 
 def test_one_bad_index_among_millions_stops_every_block_and_the_call_does_not_wait():

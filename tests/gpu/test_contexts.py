@@ -1,5 +1,7 @@
 """Calls in a context other than the primary one, and on a share of the GPU."""
 
+import ctypes
+
 import numpy as np
 import pytest
 import torch
@@ -60,12 +62,12 @@ def test_contexts_that_the_caller_makes_and_destroys():
     x, good, bad = (to_gpu(array, 0) for array in (table, np.array([3]), np.array([8])))
     out = to_gpu(table[:1], 0)
     for _ in range(2):
-        context = driver.call("cuCtxCreate", None, 0, driver.call("cuDeviceGet", 0))
+        assert ctypes.CDLL("libcuda.so.1").cuCtxCreate_v2(ctypes.byref(handle := ctypes.c_void_p()), 0, 0) == 0
         try:
             assert to_numpy(take(x, good, out=out)) == 4
             with pytest.raises(IndexError):
                 take(x, bad, out=out)
                 eg.synchronize()
         finally:
-            driver.call("cuCtxDestroy", context)
+            driver.call("cuCtxDestroy", handle.value)
     assert to_numpy(take(x, good)) == 4

@@ -80,7 +80,9 @@ def check_out(place=np.array, fetch=np.asarray, **options):
         before = fetch(out).copy()
         for _ in range(2):
             _require_refused(lambda out=out: program(source, place(bad), out=out), [out], [before], fetch)
-        assert program(source, place(good), out=out) is out
-        np.testing.assert_array_equal(fetch(out), table[good])
+        for _ in range(2):
+            expected = fetch(source)[good]
+            assert program(source, place(good), out=out) is out
+            np.testing.assert_array_equal(fetch(out), expected)
     with pytest.raises(eg.Error, match=r"out\[0\] must be float32\[8, 40\]"):
         program(source, place(good), out=place(table[:4]))

@@ -5,6 +5,7 @@ tells whether any check of any program has failed. Each thread has words of its 
 it, it would go on with wrong results.
 """
 
+import atexit
 import ctypes
 import os
 import threading
@@ -113,3 +114,10 @@ def _raise(messages: Iterable[str]) -> None:
 
 FAULTS = Faults()
 os.register_at_fork(after_in_child=FAULTS.after_fork)
+
+
+@atexit.register
+def _report_at_exit() -> None:
+    """The last call's failure has no later call to raise it."""
+    if not driver.is_inherited() and not is_clear(FAULTS.watched):
+        FAULTS.raise_all_failed()
