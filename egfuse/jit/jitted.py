@@ -4,25 +4,32 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
 import sys
+import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from types import MethodType
 from typing import Any, overload
 
 from egfuse import nesting
 from egfuse.graph.errors import Error
 from egfuse.graph.fusion import Fusion
 from egfuse.graph.tensor import Tensor
+from egfuse.jit.captured import Captured, Guard, Site
 from egfuse.jit.leaves import (
+    Array,
     Leaf,
     is_number,
     key_of,
     kind_of,
+    leaf_of,
     numbers_of,
     static,
     with_symbols,
 )
-from egfuse.jit.surroundings import Read, Surroundings, has_changed
+from egfuse.jit.overlap import has_repeats, into, overlap
+from egfuse.jit.programs import Programs
 from egfuse.jit.tracing import Trace, Tracer, agrees
 from egfuse.nesting import Structure
 from egfuse.options import parse_options
@@ -40,9 +47,22 @@ class _Entry:
     """How calls with certain shapes, dtypes and static values are run."""
 
     trace: Trace
-    is_direct: bool  # the function takes and returns just what its program does
-    reads: tuple[Read, ...]  # it holds while these do not change
+    constants: tuple[Any, ...]  # its program takes them after the arguments
+    is_direct: bool = False  # the function takes and returns just what its program does
+    guard: Guard | None = None  # of the captured state
+    compares_identity: bool = False
     warm: Call = miss
+
+    def is_current(self) -> bool:
+        return self.guard is None or self.guard(bool, True) is not MISS
+
+    def direct_call(self) -> Call:
+        call = self.warm
+        if self.constants:
+            call = functools.partial(_with_constants, call, self.constants)
+        if self.compares_identity:
+            call = MethodType(_if_distinct, call)
+        return MethodType(self.guard, call) if self.guard else call  # Python calls a method faster than a partial
 
 
 @dataclass
@@ -61,12 +81,17 @@ class Jitted:
         if not callable(function):
             raise Error(f"jit takes a function, and got a {type(function).__name__}")
         functools.update_wrapper(self, function, updated=())
-        self._function, self._signature, self._options = function, inspect.signature(function), parse_options(options)
-        self._given_options = options
-        self._tracer = Tracer(function, self._options)
+        self._function, self._signature, self._given_options = function, inspect.signature(function), dict(options)
+        self._is_pure = self._given_options.pop("pure", False)
+        self._options = parse_options(self._given_options)
+        if not isinstance(self._is_pure, bool):
+            raise Error(f"pure must be True or False, and is {self._is_pure!r}")
+        self._tracer, self._programs = Tracer(function, self._options), Programs(_MOST_PROGRAMS)
         self._entries: Memo[Hashable, _Entry] = Memo(_MOST_ENTRIES)
         self._histories: Memo[Hashable, _History] = Memo(256)
         self._warm: Call = miss
+        self._has_changed = False  # whether its captured state has
+        self._has_warned = False
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not kwargs and (results := self._warm(args)) is not MISS:
@@ -75,20 +100,25 @@ class Jitted:
         leaves: list[Any] = []
         structure = nesting.flatten((args, kwargs), leaves)
         key = (structure, *map(key_of, leaves))
-        if (entry := self._entries.get(key)) is None or (entry.reads and has_changed(entry.reads)):
+        if (entry := self._entries.get(key)) is None or (entry.guard and entry.guard(bool, True) is MISS):
             if any(isinstance(leaf, Tensor) for leaf in leaves):
                 return self._function(*args, **kwargs)  # it becomes part of the fusion that is being built
             entry = self._entry(structure, leaves, key)
+        if entry is None or (entry.compares_identity and has_repeats(leaves)):
+            return into(out, self._function(*args, **kwargs))
         trace = entry.trace
-        arguments = tuple(map(leaves.__getitem__, trace.inputs))
-        if out is not None:
-            destinations: list[Any] = []
-            nesting.flatten_like(out, trace.structure, destinations)
-            results = trace.program(*arguments, out=destinations)
-        elif (results := entry.warm(arguments)) is MISS:
-            entry.warm, results = trace.program._call_anew(arguments)
+        arguments = tuple(map(leaves.__getitem__, trace.inputs)) + entry.constants
+        if out is not None or (results := entry.warm(arguments)) is MISS:  # it misses if what it changes overlaps
+            if overlap(leaves, trace.written):
+                return into(out, self._function(*args, **kwargs))
+            if out is None:
+                entry.warm, results = trace.program._call_anew(arguments)
+            else:
+                destinations: list[Any] = []
+                nesting.flatten_like(out, trace.structure, destinations)
+                results = trace.program(*arguments, out=destinations)
         if entry.is_direct:
-            self._warm = functools.partial(_unless_changed, entry.reads, entry.warm) if entry.reads else entry.warm
+            self._warm = entry.direct_call()
             return results
         if trace.structure is None and isinstance(trace.returned[0], Tensor):
             return results
@@ -112,16 +142,17 @@ class Jitted:
         found: object = sys.modules.get(self.__module__)
         for part in name.split("."):
             found = getattr(found, part, None)
-        return name if found is self else (Jitted, (self._function, self._given_options))
+        return name if found is self else (Jitted, (self._function, {**self._given_options, "pure": self._is_pure}))
 
     def compile(self, /, *args: Any, **kwargs: Any) -> Program:
         """The program for such a call. It takes the call's arrays and scalars, in order and not nested."""
         leaves: list[Any] = []
         structure = nesting.flatten((args, kwargs), leaves)
-        key = (structure, *map(key_of, leaves))
-        trace = self._entry(structure, leaves, key).trace
-        if any(type(leaves[position]) is int for position in trace.inputs):
+        entry = self._entry(structure, leaves, (structure, *map(key_of, leaves)))
+        if entry is None or entry.constants or any(type(leaves[position]) is int for position in entry.trace.inputs):
             trace, _ = self._tracer.plain(structure, leaves)
+        else:
+            trace = entry.trace
         return trace.program._for_arguments([leaves[position] for position in trace.inputs])
 
     def trace(self, /, *args: Any, **kwargs: Any) -> Fusion:
@@ -135,17 +166,69 @@ class Jitted:
         return trace.program.fusion, [leaves[position] for position in trace.inputs]
 
     @keeping_interrupts()
-    def _entry(self, structure: Structure, leaves: Sequence[Any], key: Hashable) -> _Entry:
+    def _entry(self, structure: Structure, leaves: Sequence[Any], key: Hashable) -> _Entry | None:
+        """None if no fusion is sure to mean this call, so that the function itself must run."""
         by_value = (key, *(static(leaf) for leaf in leaves if is_number(leaf)))
-        if (known := self._entries.get(key) or self._entries.get(by_value)) is not None:
-            if not has_changed(known.reads):
-                return known
+        if (known := self._entries.get(key) or self._entries.get(by_value)) is not None and known.is_current():
+            return known
+        if known or not all(latest.is_current() for latest in list(self._entries.values())[-1:]):
+            for stale in () if self._has_changed else list(self._entries.values()):
+                self._programs.find(stale.trace.program)  # so that the next trace can be compared with it
+            self._has_changed = True
             self._entries.clear()
-            self._histories.clear()
-        surroundings = Surroundings(self._function, leaves)
+            for history in list(self._histories.values()):
+                history.traces.clear()
+        captured = Captured(self._function, leaves, self._is_pure)
+        if captured.asks_array_types:
+            self._warn(f"{self._tracer.name} is run uncompiled, as it may test `type` of an array: use `isinstance`")
+            return None
+        if captured.obstacle:
+            self._warn_of(captured.obstacle, "may read or change state that cannot be watched")
+        # The function must run just once if it has effects, so it cannot be traced first and run after all.
+        has_effects = bool(captured.obstacle) or captured.may_write
+        if (captured.compares_identity and has_repeats(leaves)) or (
+            has_effects and overlap(leaves, range(len(leaves)))
+        ):
+            return None
+        if has_effects:
+            once = self._trace_once(structure, leaves)
+            if not captured.obstacle and (site := captured.changed()):
+                self._warn_of(site, "is changed by the function")
+            if captured.obstacle or site:
+                program, constants = self._programs.find(once.program)
+                return _Entry(replace(once, program=program), constants)
+        return self._lasting_entry(structure, leaves, captured, key, by_value)
+
+    def _trace_once(self, structure: Structure, leaves: Sequence[Any]) -> Trace:
+        """With every number as it is, so that the function runs once, and sees what it would see unjitted."""
+        names = self._tracer._names(structure)
+        given = [static(x) if is_number(x) else leaf_of(name, x) for name, x in zip(names, leaves, strict=True)]
+        try:
+            return self._tracer.trace(structure, given)
+        except (AttributeError, TypeError, ZeroDivisionError, Error):  # it may use a number as a tensor
+            if not any(map(is_number, leaves)):
+                raise
+        return self._tracer.plain(structure, leaves)[0]
+
+    def _warn_of(self, site: Site, what: str) -> None:
+        where = f", at {os.path.basename(site.file)}:{site.line}," if site.line else ""
+        self._warn(
+            f"{self._tracer.name} is traced at each call, which is slow, since `{site.text}`{where} {what}. "
+            "Pass what changes as an argument, or promise that nothing does with jit(..., pure=True)"
+        )
+
+    def _warn(self, message: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(message, stacklevel=2)
+
+    def _lasting_entry(
+        self, structure: Structure, leaves: Sequence[Any], captured: Captured, key: Hashable, by_value: Hashable
+    ) -> _Entry:
+        """One that later calls use without tracing, while the captured state stays as it is."""
         plain, given = self._tracer.plain(structure, leaves)
         # `type(p) is float and p > 0` can be told from a tensor's answer only at some values, so each is traced.
-        checks_each = surroundings.asks_types and any(map(is_number, leaves))
+        checks_each = captured.asks_types and any(map(is_number, leaves))
         is_tuned = self._options.tuning.knows(plain.program.fusion)  # at just these sizes
         trace = (None if is_tuned else self._general_trace(structure, given, plain)) or plain
         if checks_each and trace is plain:
@@ -159,7 +242,13 @@ class Jitted:
             and len(plain.program.fusion.results) == count
         )
         fixes_scalars = any(is_number(leaf) and n not in plain.inputs for n, leaf in enumerate(leaves))
-        entry = _Entry(replace(plain, program=trace.program, inputs=trace.inputs), is_direct, surroundings.unchanged())
+        program, constants = (
+            self._programs.find(trace.program) if self._has_changed and not is_tuned else (trace.program, ())
+        )
+        minds_repeats = captured.compares_identity and sum(isinstance(leaf, Array) for leaf in given) > 1
+        entry = _Entry(
+            replace(plain, program=program, inputs=trace.inputs), constants, is_direct, captured.guard(), minds_repeats
+        )
         limit = _MOST_PROGRAMS if trace is plain else None
         return self._entries.keep(by_value if fixes_scalars or checks_each else key, entry, limit)
 
@@ -188,8 +277,12 @@ class Jitted:
         return next((trace for trace in candidates() if trace is not None and agrees(trace, plain, given)), None)
 
 
-def _unless_changed(reads: tuple[Read, ...], call: Call, arguments: tuple[Any, ...]) -> Any:
-    return MISS if has_changed(reads) else call(arguments)
+def _with_constants(call: Call, constants: tuple[Any, ...], arguments: tuple[Any, ...]) -> Any:
+    return call(arguments + constants)
+
+
+def _if_distinct(call: Call, arguments: tuple[Any, ...]) -> Any:
+    return call(arguments) if len({*map(id, arguments)}) == len(arguments) else MISS
 
 
 @overload
@@ -197,5 +290,5 @@ def jit(function: Callable[..., Any], /, **options: Any) -> Jitted: ...
 @overload
 def jit(**options: Any) -> Callable[[Callable[..., Any]], Jitted]: ...
 def jit(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
-    """Compiles `function` for the arrays that it is called with. It takes the options of `compile`."""
+    """Compiles `function` for the arrays that it is called with. It takes `pure`, and the options of `compile`."""
     return functools.partial(Jitted, options=options) if function is None else Jitted(function, options)
