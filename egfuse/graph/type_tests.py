@@ -12,6 +12,11 @@ def is_users(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).partition(".")[0] != "egfuse"
 
 
+def is_subscript(frame: FrameType) -> bool:
+    """Whether `frame` is at `x[key]`, which is a binary operator from Python 3.14 on."""
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("BINARY_SUBSCR", "STORE_SUBSCR", "BINARY_OP")
+
+
 def is_type_test(frame: FrameType) -> bool:
     """Whether `frame` is the user's, and is at a call of `isinstance` or at a class pattern."""
     if frame.f_globals.get("__name__") == "abc" and frame.f_back is not None:

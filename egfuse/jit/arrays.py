@@ -97,6 +97,7 @@ class TracedArray(Tensor):
         other, dialect = self._recorder.adopt(other), self._kind.dialect
         if not self._kind.is_array or not isinstance(other, TracedArray | int | float | np.generic | Expr):
             return NotImplemented  # Python goes on to the plain operator, and rebinds the name
+        self._require_writable()
         try:
             with np.errstate(all="ignore"):
                 if function(sample := _sample(self, dialect), _sample(other, dialect)) is not sample:
@@ -108,7 +109,7 @@ class TracedArray(Tensor):
         result = self._recorder.call(name, (self, other), {}, OPERATORS[name])
         if result._mask is not self._mask:
             _ = result.term  # raises
-        self._write(self._path, self._fitted(_unmasked(result), self._read(), may_drop_axes=False))
+        self._storage.write(self._path, self._fitted(_unmasked(result), self._read(), may_drop_axes=False))
         return self
 
     def __setitem__(self, key: Any, value: Any) -> None:
@@ -117,14 +118,15 @@ class TracedArray(Tensor):
             raise refusal(TypeError)(f"a {self._kind.type.__name__} cannot be assigned to, at {user_line()}")
         if not _is_mutable(self._kind.dialect):
             raise refusal(TypeError)(f"a {self._kind.type.__name__} is immutable, at {user_line()}: use where")
+        self._require_writable()
         source = self.term
         if (mask := _mask_in(key, self)) is not None:
             if isinstance(value, TracedArray) and value._mask is not mask:
                 _require_unmasked(value, mask)
             new = self._fitted(_unmasked(value), source, may_drop_axes=False)
-            return self._write(self._path, functions.where(Tensor(mask), Tensor(new), Tensor(source)).term)
+            return self._storage.write(self._path, functions.where(Tensor(mask), Tensor(new), Tensor(source)).term)
         target = self._recorder.indexed(self, key)
-        if isinstance(value, TracedArray) and value.term is target and not self._is_read_only:
+        if isinstance(value, TracedArray) and value.term is target:
             return None  # the second half of `x[1:] += 1`
         new, path = self._fitted(_plain(value), target), aliasing.extended(self._path, source, target)
         picks = next((entry for entry in flattened([_plain(key)]) if isinstance(entry, Tensor)), None)
@@ -133,7 +135,7 @@ class TracedArray(Tensor):
             assert isinstance(target.head, Gather)
             last, spread = aliasing.last_picks(picks, target.head.extent).term, target.operands[1]
             path = (*path[:-1], Step(path[-1].head, (last if spread is picks.term else Term(spread.head, last),)))
-        return self._write(path, new)
+        return self._storage.write(path, new)
 
     def _fitted(self, value: Any, target: Term, may_drop_axes: bool = True) -> Term:
         """`value`, broadcast and cast to be like `target`."""
@@ -147,10 +149,9 @@ class TracedArray(Tensor):
             require_stretches(Call("broadcast_to", ()), value.shape, target.shape)
         return functions.broadcast_to(functions.astype(value, target.dtype), target.shape).term
 
-    def _write(self, path: Path, new: Term) -> None:
+    def _require_writable(self) -> None:
         if self._is_read_only:
             raise refusal(ValueError)(f"{self} is read-only, as every result of broadcast_to is, at {user_line()}")
-        self._storage.write(path, new)
 
     def _viewed(self, term: Term, strides: Strides | None, is_reshape: bool = False) -> TracedArray:
         result = TracedArray(self._recorder, term, self._kind, strides)
@@ -220,7 +221,8 @@ class Recorder:
             viewed = args[0]._reshaped(result.term) if name == "reshape" else args[0]._windowed(result.term)
             viewed._is_read_only |= name == "broadcast_to" and dialect.broadcast_is_read_only
             return viewed
-        is_array = name in VIEWS or name in promotion.CREATING or (name in _LIKE and bool(arrays or name != "astype"))
+        keeps_kind = name in VIEWS or name == "astype"
+        is_array = name == "broadcast_to" or (bool(arrays) if keeps_kind else name in (*promotion.CREATING, *_LIKE))
         return self._new(result, self._kind(result, dialect, is_array), arrays, name in _LIKE or name == "flip")
 
     def _elementwise(

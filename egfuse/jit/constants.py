@@ -6,6 +6,7 @@ made it, and is made again in the library of the array that it meets.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -15,6 +16,7 @@ import numpy as np
 from egfuse.graph.functions.calls import flattened
 from egfuse.graph.tensor import Tensor
 from egfuse.graph.terms import postorder
+from egfuse.graph.type_tests import is_subscript
 
 
 class Recipe(NamedTuple):
@@ -58,6 +60,12 @@ class Constant(Tensor):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         _eager().assign(self, key, value)
+
+    def __len__(self) -> int:
+        """In `tensor[constant]`, PyTorch asks for this, and takes a short sequence for a tuple of indices."""
+        if is_subscript(sys._getframe(1)):
+            raise TypeError("a tensor is no sequence of indices")
+        return super().__len__()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         return np.asarray(_eager().as_arrays(self), dtype, copy=copy)
