@@ -6,7 +6,7 @@ DEMO_EXTRAS := $(if $(shell command -v nvidia-smi),[cuda])
 # The tests start many processes, each of which would compile every module that it imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo fuzz lint pytest stress test
+.PHONY: demo fuzz fuzz-compiled fuzz-functions lint pytest stress test
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/demo.py
@@ -29,6 +29,10 @@ stress: .venv/test.installed
 # As in: make fuzz ARGS="--target sim --seconds 600"
 fuzz: .venv/test.installed
 	$(BIN)/python -m tests.fuzz $(ARGS)
+
+# eg.jit against the plain function, and torch.compile against eager.
+fuzz-functions fuzz-compiled: fuzz-%: .venv/test.installed
+	$(BIN)/python -m tests.fuzz.$* $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

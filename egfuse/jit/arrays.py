@@ -14,7 +14,7 @@ import numpy as np
 
 from egfuse.graph import functions
 from egfuse.graph.dtypes import bool_
-from egfuse.graph.errors import Error, located, user_line
+from egfuse.graph.errors import Error, OutOfRange, located, user_line
 from egfuse.graph.functions.calls import Call, as_operand, flattened
 from egfuse.graph.functions.promotion import require_stretches
 from egfuse.graph.fusion import Fusion
@@ -335,7 +335,7 @@ def _mask_in(key: Any, x: TracedArray) -> Term | None:
         raise Error(f"a mask goes only with : and ..., at {user_line()}: slice first, or use where")
     first = x.ndim - mask.ndim - len(after) if ... in before else len(before)
     if first < 0 or x.shape[first : first + mask.ndim] != mask.shape:
-        raise refusal(IndexError)(f"the mask {mask} does not fit {x}, at {user_line()}")
+        raise OutOfRange(f"the mask {mask} does not fit {x}, at {user_line()}")
     later = x.ndim - first - mask.ndim
     return functions.getitem(mask, (..., *[None] * later)).term
 

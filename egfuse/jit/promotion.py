@@ -44,7 +44,9 @@ def _namesake(name: str, dialect: Dialect) -> Callable[..., Any]:
     op = OPS.get(name)
     if name == "where":
         return dialect.xp.where  # type: ignore[no-any-return]
-    if name == "clip" or (op and op.keeps_integers):
+    if name == "clip":
+        return np.clip if dialect.xp is np else lambda *samples: _common(*(x for x in samples if x is not None))
+    if op and op.keeps_integers:
         return _common
     if dialect.xp is np and name != "reciprocal" and isinstance(ufunc := getattr(np, name, None), np.ufunc):
         return ufunc  # NumPy's `reciprocal` would give integers
@@ -56,10 +58,9 @@ def elementwise(
 ) -> tuple[Tensor, Any]:
     """The result and its sample. `function` is the operator or the ufunc that the user called, if any."""
     build, op = getattr(functions, name), OPS.get(name)
-    given = [sample for sample in samples if sample is not None]  # `clip` may lack a bound
-    answer = ask(function or _namesake(name, dialect), *given)
+    answer = ask(function or _namesake(name, dialect), *samples)
     is_predicate = op is not None and op.predicate
-    if answer is None or (common := ask(_common, *given) if is_predicate else answer) is None:
+    if answer is None or (common := ask(_common, *samples) if is_predicate else answer) is None:
         return build(*operands), answer
     dtype = computed = dtype_of(common)
     if name == "abs" and dtype is bool_:

@@ -16,6 +16,7 @@ from egfuse.graph.sizes import measure
 from egfuse.graph.tensor import Tensor
 from egfuse.jit.aliasing import Path, window_of
 from egfuse.jit.arrays import TracedArray
+from egfuse.jit.layouts import Strides
 from egfuse.options import Options
 from egfuse.pipeline import Pipeline
 from egfuse.program import Program, Request
@@ -30,9 +31,11 @@ from egfuse.runtime.launchers import Call
 class Alias:
     """Where one result comes from."""
 
-    source: int  # a position among the arguments, followed by the arrays that kernels compute
+    source: int  # a position among the results or the arguments; a result that is computed is its own source
+    is_argument: bool = False
     is_view: bool = False
     path: Path = field(default=(), compare=False)  # it is spelled otherwise where sizes are symbolic
+    strides: Strides | None = field(default=None, compare=False)  # of a computed one, if its views need them
 
 
 def viewer(path: Path, source: Operand, sizes: Mapping[str, int]) -> Callable[[Any], Any]:
@@ -46,29 +49,19 @@ def viewer(path: Path, source: Operand, sizes: Mapping[str, int]) -> Callable[[A
     return source.library.viewer(wanted, value_of(offset, sizes))
 
 
-def program_of(fusion: Fusion, results: Sequence[Tensor], assigned: Sequence[int], options: Options) -> TracedProgram:
-    """`fusion` has no outputs yet. The arguments that `eg.assign` has `assigned` are returned as they were."""
-    whole, computed = fusion.copy(), fusion.copy()
+def aliases_of(results: Sequence[Tensor], assigned: Sequence[int]) -> tuple[Alias, ...]:
+    """One for each result, or none if all are computed. What `eg.assign` has `assigned` is returned as it was."""
     arrays = {n: x for n, x in enumerate(results) if isinstance(x, TracedArray) and _can_be_viewed(x)}
-    sources = {x._storage: x._storage.position for x in arrays.values() if x._storage.position not in (None, *assigned)}
-    aliases: dict[int, Alias] = {}
-    for n in sorted(range(len(results)), key=lambda n: n in arrays and bool(arrays[n]._path)):  # whole arrays first
-        if (x := arrays.get(n)) is not None and (source := sources.get(x._storage)) is not None:
-            aliases[n] = Alias(source, bool(x._path), x._path)
-            continue
-        aliases[n], strides = Alias(len(fusion.arguments) + len(computed.results)), None
-        if x is not None and not x._path:
-            sources[x._storage] = aliases[n].source
-            if any(step.is_reshape for y in arrays.values() if y._storage is x._storage for step in y._path):
-                strides = x._strides
-        computed.output(Tensor(results[n].term), strides=strides)
-    for result in results:
-        whole.output(Tensor(result.term, whole if result.fusion is fusion else result.fusion))
-    program = TracedProgram(Pipeline(whole, options))
-    if len(computed.results) < len(results):
-        program.aliases = tuple(aliases[n] for n in range(len(results)))
-        program._computing = TracedProgram(Pipeline(computed, options))
-    return program
+    wholes = {x._storage: n for n, x in reversed(arrays.items()) if not x._path}
+    aliases = {n: Alias(n) for n in range(len(results))}
+    for n, x in arrays.items():
+        if x._storage.position is not None and x._storage.position not in assigned:
+            aliases[n] = Alias(x._storage.position, True, bool(x._path), x._path)
+        elif (whole := wholes.get(x._storage, n)) != n:
+            aliases[n] = Alias(whole, False, bool(x._path), x._path)
+            if any(step.is_reshape for step in x._path):
+                aliases[whole] = Alias(whole, strides=arrays[whole]._strides)
+    return () if all(alias == Alias(n) for n, alias in aliases.items()) else tuple(aliases.values())
 
 
 def _can_be_viewed(x: TracedArray) -> bool:
@@ -80,8 +73,14 @@ def _can_be_viewed(x: TracedArray) -> bool:
 class TracedProgram(Program):
     """Its fusion has an output for every result. A call with no `out=` computes only those that are no views."""
 
-    aliases: tuple[Alias, ...] = ()
-    _computing: Program | None = None
+    def __init__(self, fusion: Fusion, options: Options, aliases: tuple[Alias, ...] = ()) -> None:
+        super().__init__(Pipeline(fusion, options))
+        self.aliases, self._computed = aliases, [n for n, alias in enumerate(aliases) if alias == Alias(n)]
+        self._computing: Program | None = None
+        if aliases:
+            part = fusion.copy()
+            part.results = [replace(fusion.results[n], strides=aliases[n].strides) for n in self._computed]
+            self._computing = TracedProgram(part, options)
 
     def _showing(self, request: Request) -> Program:
         """The program that a user is given runs the kernels that it shows."""
@@ -100,11 +99,15 @@ class TracedProgram(Program):
         if self._computing is None:
             return super()._call_anew(arguments)
         call, first = self._computing._call_anew(arguments)
-        is_bare, operands = len(self._computing.fusion.results) == 1, self._operands(arguments)
+        is_bare, operands = len(self._computed) == 1, self._operands(arguments)
         sizes = measure(self.fusion, [x.describe().shape if x.library else () for x in operands])
         given = (*arguments, *((first,) if is_bare else first))
-        sources = [Operand("a result", given[alias.source]) for alias in self.aliases]
-        makers = [(a.source, viewer(a.path, source, sizes)) for a, source in zip(self.aliases, sources, strict=True)]
+        makers, made = [], []
+        for alias in self.aliases:
+            position = alias.source if alias.is_argument else len(arguments) + self._computed.index(alias.source)
+            source = Operand("a result", given[position])
+            makers.append((position, make := viewer(alias.path, source, sizes)))
+            made.append(make(source.value) if alias.is_view else given[position])
 
         def warm(arguments: tuple[Any, ...]) -> Any:
             if (computed := call(arguments)) is MISS:
@@ -114,8 +117,4 @@ class TracedProgram(Program):
                 return makers[0][1](arrays[makers[0][0]])
             return tuple([make(arrays[source]) for source, make in makers])
 
-        made = [
-            make(source.value) if alias.is_view else given[alias.source]
-            for alias, source, (_, make) in zip(self.aliases, sources, makers, strict=True)
-        ]
         return warm, made[0] if len(made) == 1 else tuple(made)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,8 @@ from egfuse.graph.fusion import Fusion
 from egfuse.graph.index import Expr
 from egfuse.graph.tensor import Tensor
 from egfuse.graph.terms import full
-from egfuse.jit.arrays import Recorder
+from egfuse.jit.arrays import Recorder, TracedArray
+from egfuse.jit.containers import Changed, Same, changes, containers, contents, store
 from egfuse.jit.dialects import NUMPY
 from egfuse.jit.eager import TRACING
 from egfuse.jit.instances import is_instance
@@ -30,7 +31,7 @@ from egfuse.jit.leaves import (
     leaf_of,
     static,
 )
-from egfuse.jit.results import TracedProgram, program_of
+from egfuse.jit.results import Alias, TracedProgram, aliases_of
 from egfuse.nesting import Structure
 from egfuse.options import Options
 
@@ -42,6 +43,22 @@ class Trace:
     structure: Structure  # of what the function returned
     returned: tuple[Any, ...]  # its leaves; each tensor is an output
     written: tuple[int, ...]  # the leaves that it changes with in-place operators or item assignment
+    changed: Changed  # the lists and dicts that it changes; their leaves follow those of its result in `returned`
+
+    def rebuilt(self, results: Any, arguments: Any, leaves: Sequence[Any]) -> Any:
+        """What the function returns for `arguments`, whose `leaves` gave the program's `results`."""
+        outputs = iter((results,) if len(self.program.fusion.results) == 1 else results)
+        returned = (next(outputs) if isinstance(leaf, Tensor) else leaf for leaf in self.returned)
+        if not self.changed:
+            return nesting.unflatten(self.structure, returned)
+        values = list(leaves)
+        for leaf, value in zip(self.returned, returned, strict=True):
+            if isinstance(leaf, TracedArray) and not leaf._kind.is_array:
+                value = leaf._kind.type(value.item())
+            values.append(values[value.position] if isinstance(value, Same) else value)
+        result = nesting.unflatten(self.structure, returned_values := iter(values[len(leaves) :]))
+        store(arguments, self.changed, returned_values)
+        return result
 
 
 class Tracer:
@@ -65,7 +82,7 @@ class Tracer:
             plain = self.trace(structure, fixed, like=opened)
         except Exception:  # it uses a number as a tensor, or Python refuses `1 / 0.0`
             return opened, given
-        is_alike = opened.structure == plain.structure and _plain_values(opened) == _plain_values(plain)
+        is_alike = _shown(opened) == _shown(plain)
         return (opened, given) if is_alike and agrees(opened, plain, fixed) else (plain, fixed)
 
     def trace(self, structure: Structure, leaves: Sequence[Leaf], like: Trace | None = None) -> Trace:
@@ -82,26 +99,30 @@ class Tracer:
                     values.append(leaf.value)
         args, kwargs = nesting.unflatten(structure, iter(values))
         returned: list[Any] = []
+        before = [(container, contents(container)) for container in containers((args, kwargs))]
         token = TRACING.set(recorder)
         try:
             returned_structure = nesting.flatten(self._function(*args, **kwargs), returned)
         finally:
             TRACING.reset(token)
-        returned = recorder.adopt(returned)
-        for position, (result, other) in enumerate(zip(returned, like.returned if like else (), strict=False)):
-            if isinstance(other, Tensor) and (is_number(result) or isinstance(result, int | np.bool_)):
-                returned[position] = Tensor(full((), result, other.term.dtype))
         for result in returned:
             if not (is_static(result) or isinstance(result, Tensor | float | np.generic | Expr)):
                 raise Error(f"{self.name} returns a {type(result).__name__}, which is no tensor or plain value")
+        changed, items = changes(before, [*values, *returned])
+        returned = recorder.adopt(returned + items)
+        for position, (result, other) in enumerate(zip(returned, like.returned if like else (), strict=False)):
+            if isinstance(other, Tensor) and (is_number(result) or isinstance(result, int | np.bool_)):
+                returned[position] = Tensor(full((), result, other.term.dtype))
         inputs = tuple(position for position, leaf in enumerate(leaves) if not isinstance(leaf, Static))
         assigned, written = list(fusion.updates), []
         for position, declared in zip(inputs, fusion.inputs, strict=True):
             if (latest := values[position].term) is not declared.term:
                 fusion.update(declared, Tensor(latest))
                 written.append(position)
-        program = program_of(fusion, [x for x in returned if isinstance(x, Tensor)], assigned, self._options)
-        return Trace(program, inputs, returned_structure, tuple(returned), tuple(written))
+        for result in (results := [leaf for leaf in returned if isinstance(leaf, Tensor)]):
+            fusion.output(result)
+        program = TracedProgram(fusion.copy(), self._options, aliases_of(results, assigned))
+        return Trace(program, inputs, returned_structure, tuple(returned), tuple(written), changed)
 
     def _names(self, structure: Structure) -> list[str]:
         """A name for each leaf, from the function's parameters."""
@@ -127,14 +148,15 @@ class Tracer:
         return getattr(self._function, "__name__", "the function")
 
 
-def _plain_values(trace: Trace) -> list[Static | None]:
-    return [None if isinstance(leaf, Tensor) else static(leaf) for leaf in trace.returned]
+def _shown(trace: Trace) -> object:
+    """All that a caller sees, but for the outputs."""
+    values = [None if isinstance(leaf, Tensor) else static(leaf) for leaf in trace.returned]
+    return trace.structure, trace.changed, values
 
 
-def _aliases(trace: Trace) -> list[tuple[int | None, bool]]:
-    """By leaves, since two traces may take different ones as arguments. The computed arrays count from -1."""
-    sources = (*trace.inputs, *range(-1, -1 - len(trace.returned), -1))
-    return [(sources[alias.source], alias.is_view) for alias in trace.program.aliases]
+def _aliases(trace: Trace) -> list[Alias]:
+    """By leaves, since two traces may take different ones as arguments."""
+    return [replace(a, source=trace.inputs[a.source]) if a.is_argument else a for a in trace.program.aliases]
 
 
 def agrees(general: Trace, plain: Trace, given: Sequence[Leaf]) -> bool:

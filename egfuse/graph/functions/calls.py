@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 import numpy as np
 
 from egfuse.graph.dtypes import DTYPES, DType, Number, bool_, float32, int64
-from egfuse.graph.errors import Error, user_line
+from egfuse.graph.errors import Error, reworded, user_line
 from egfuse.graph.extents import Constraint, Requirements, as_indices, require_shape
 from egfuse.graph.index import Expr, Index, interval, polynomial
 from egfuse.graph.signature import Check
@@ -96,7 +96,7 @@ def public(function: Callable[Concatenate[Call, Parameters], Term]) -> Callable[
         try:
             return call.finish(function(call, *args, **kwargs))
         except Error as error:
-            raise Error(f"{call}: {error}") from None
+            raise reworded(error, f"{call}: {error}") from None
         except TypeError:
             _require_fit(call, visible, args, kwargs)
             raise

@@ -4,8 +4,8 @@ from functools import reduce
 from typing import Any
 
 from egfuse.graph.dtypes import int64
-from egfuse.graph.errors import Error
-from egfuse.graph.extents import as_axis, as_index
+from egfuse.graph.errors import Error, OutOfRange
+from egfuse.graph.extents import as_axis, as_index, is_negative
 from egfuse.graph.functions.calls import Call, cast, fits, pointwise, public, replaced, term_of, view
 from egfuse.graph.functions.promotion import common_shape, stretch, stretches
 from egfuse.graph.functions.views import reshaped
@@ -75,7 +75,10 @@ def getitem(call: Call, x: Tensor, key: Any, /) -> Term:
         else:
             position = _position(entry)
             for slack in (extent - 1 - position, extent + position):
-                call.require(slack, f"index {position} is out of range for axis {len(index)}, of extent {extent}")
+                message = f"index {position} is out of range for axis {len(index)}, of extent {extent}"
+                if is_negative(slack):
+                    raise OutOfRange(message)
+                call.require(slack, message)
             index.append(_wrapped(position, extent))
     if taken and sum(entry is not None and not isinstance(entry, slice) for entry in keys) > 1:
         raise Error("a tensor of indices goes only with slices: use take or take_along_axis")

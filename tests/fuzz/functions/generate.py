@@ -158,7 +158,7 @@ class _Writer:
             lambda: f"{x}[{(key := self.key(x))}] = xp.flip({x}[{key}], 0)",
             lambda: f"{x}[{self.key(x)}] {update} {by}",
             lambda: f"{x}[{self.picks(x)}] = {self.operand(x)}",
-            lambda: f"{x}[{(key := self.picks(x))}] = xp.cumulative_sum({x}[{key}] > 0, axis=0)",
+            lambda: f"{x}[{(key := self.picks(x))}] = xp.cumulative_sum({x}[{key}][:] > 0, axis=0)",
             lambda: f"{x}[{self.picks(x)}] {update} {by}",
             lambda: f"{x}[{mask}] {pick(['=', update])} {pick(['2', '2.0', '1'])}",
             lambda: f"m = {mask}; {x}[m] = abs({x}[m]) + 1",

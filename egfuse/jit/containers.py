@@ -1,0 +1,50 @@
+"""The lists and dicts among the arguments. A traced function changes copies, and each call changes the caller's."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from egfuse import nesting
+from egfuse.graph.tensor import Tensor
+from egfuse.nesting import Structure
+
+Changed = tuple[tuple[int, Structure], ...]  # a position among the containers, and the structure of its new items
+
+
+@dataclass(frozen=True)
+class Same:
+    """An item that is one of the leaves of the arguments, followed by those of the results."""
+
+    position: int
+
+
+def containers(value: Any) -> Iterator[Any]:
+    if isinstance(value, list | dict):
+        yield value
+    if isinstance(value, list | dict | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from containers(item)
+
+
+def contents(container: Any) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+
+
+def changes(before: Sequence[tuple[Any, list[Any]]], known: Sequence[Any]) -> tuple[Changed, list[Any]]:
+    """The containers whose contents are not those from `before`, and all their leaves."""
+    leaves: list[Any] = []
+    changed = tuple(
+        (position, nesting.flatten(container, leaves))
+        for position, (container, old) in enumerate(before)
+        if list(map(id, contents(container))) != list(map(id, old))
+    )
+    positions = {id(leaf): position for position, leaf in enumerate(known) if isinstance(leaf, Tensor | float)}
+    return changed, [Same(positions[id(leaf)]) if id(leaf) in positions else leaf for leaf in leaves]
+
+
+def store(arguments: Any, changed: Changed, leaves: Iterator[Any]) -> None:
+    found = list(containers(arguments))
+    for position, structure in changed:
+        container, new = found[position], nesting.unflatten(structure, leaves)
+        container.clear()
+        (container.update if isinstance(container, dict) else container.extend)(new)
