@@ -60,9 +60,9 @@ def test_stream_of_a_green_context():
 def test_contexts_that_the_caller_makes_and_destroys():
     take, table = eg.jit(lambda x, i: eg.take(x, i, axis=0) + 1), np.arange(8, dtype=np.float32)
     x, good, bad = (to_gpu(array, 0) for array in (table, np.array([3]), np.array([8])))
-    out = to_gpu(table[:1], 0)
+    out, handle = to_gpu(table[:1], 0), ctypes.c_void_p()
     for _ in range(2):
-        assert ctypes.CDLL("libcuda.so.1").cuCtxCreate_v2(ctypes.byref(handle := ctypes.c_void_p()), 0, 0) == 0
+        assert ctypes.CDLL("libcuda.so.1").cuCtxCreate_v2(ctypes.byref(handle), 0, 0) == 0
         try:
             assert to_numpy(take(x, good, out=out)) == 4
             with pytest.raises(IndexError):
