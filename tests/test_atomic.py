@@ -32,6 +32,7 @@ def increment():
 
 
 WRITERS = {
+    "fusion": lambda: increment().save,
     "explanation": lambda: eg.compile(increment(), target="cpu").explain().save,
     "tuning": lambda: lambda path: records.update(path, machines={"cpu": {}}),
 }

@@ -33,7 +33,7 @@ _SAFE_SPECIAL = {"__name__", "__qualname__", "__class__", "__init__", "__call__"
 
 
 @lru_cache(maxsize=1024)
-def summarize(outermost: CodeType) -> Summary:
+def summarize(outermost: CodeType, with_errors: bool = True) -> Summary:
     summary = Summary()
     outer: dict[str, Scope] = dict.fromkeys(outermost.co_freevars, "cell")
     if outermost.co_argcount:
@@ -43,7 +43,8 @@ def summarize(outermost: CodeType) -> Summary:
         for inner in code.co_consts:
             if isinstance(inner, CodeType):
                 codes.append((inner, {name: scopes[name] for name in inner.co_freevars if name in scopes}))
-        instructions = _without_messages(code)  # the first one only sets up the frame
+        # The first instruction only sets up the frame.
+        instructions = list(dis.get_instructions(code)) if with_errors else _without_errors(code)
         steps: list[str | tuple[Any]] | None = None  # of the use whose value is on top of the stack
         for previous, instruction, following in zip(
             instructions, instructions[1:], [*instructions[2:], None], strict=False
@@ -77,7 +78,7 @@ def summarize(outermost: CodeType) -> Summary:
     return summary
 
 
-def _without_messages(code: CodeType) -> list[dis.Instruction]:
+def _without_errors(code: CodeType) -> list[dis.Instruction]:
     """The instructions, less those that make the error of a `raise`, since a trace that fails is not kept."""
     kept: list[dis.Instruction] = []
     raising = 0  # the line of the `raise` that the instruction leads straight to

@@ -20,19 +20,17 @@ from collections import OrderedDict, defaultdict, namedtuple
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
-from typing import Any, Generic, NamedTuple
+from typing import Any, Generic
 
 import numpy as np
 
 from egfuse.graph.tensor import Tensor
 from egfuse.jit.bytecode import summarize
+from egfuse.jit.guards import Conditions, Site
 from egfuse.jit.leaves import is_static
 from egfuse.jit.stateless import MODULES, is_stateless
 from egfuse.runtime.arrays import library_of
 from egfuse.runtime.calls import MISS
-
-# `guard(call, arguments)` is `call(arguments)`, or `MISS` once the state has changed.
-Guard = Callable[[Callable[[Any], Any], Any], Any]
 
 _MOST_ITEMS = 64  # of a container that can change; each is looked at in every call
 _MOST_VALUES = 1000  # functions, containers and objects; beyond that a guard costs as much as a trace
@@ -54,36 +52,34 @@ _MUTATORS = {*dir(list), *dir(OrderedDict), "setitem", "delitem"} - {
 }
 
 
-class Site(NamedTuple):
-    """A use in the user's code, which is blamed for all that it leads to."""
-
-    text: str
-    file: str
-    line: int
-
-
 class Captured:
     """What `function` and the static values among its `arguments` capture, as it is now."""
 
     def __init__(self, function: Callable[..., Any], arguments: Sequence[object], is_pure: bool) -> None:
         self.obstacle: Site | None = None
+        self.conditions = Conditions()
         self.asks_types = False  # `type` is called, which no tensor can answer as a number does
         self._names: set[str] = set()  # of the attributes and the built-in functions that are used
         self._operations: set[str] = set()
         self._names_array_class = False
-        self._constants: dict[int, tuple[str, object]] = {}  # of the guard, by id
-        self._conditions: dict[str, Site] = {}  # each is true once something has changed
         self._seen: dict[object, object] = {}
         self._waiting: list[tuple[Any, Site | None]] = []  # with no site under `pure=True`, where nothing is watched
         self._objects: list[tuple[Any, Site | None]] = []
-        for value in (function, *filter(is_static, arguments)):
-            self._add(value, None if is_pure else Site(getattr(value, "__name__", type(value).__name__), "", 0))
         # These settings decide the dtypes of a trace, although the function does not name them.
         setting = None if is_pure else Site("a default dtype", "", 0)
         if (torch := sys.modules.get("torch")) and any(isinstance(value, torch.Tensor) for value in arguments):
-            self._watch(setting, "{}() is not {}", torch.get_default_dtype, torch.get_default_dtype())
+            self.conditions.add(setting, "{}() is not {}", torch.get_default_dtype, torch.get_default_dtype())
         if (jax := sys.modules.get("jax")) and any(isinstance(value, jax.Array) for value in arguments):
-            self._watch(setting, "{}.jax_enable_x64 != {}", jax.config, jax.config.jax_enable_x64)
+            self.conditions.add(setting, "{}.jax_enable_x64 != {}", jax.config, jax.config.jax_enable_x64)
+        for catches in (False, True):  # what goes into an error matters only if some code turns out to catch errors
+            self._catches, self._seen, self._objects = catches, {}, []
+            for value in (function, *filter(is_static, arguments)):
+                self._add(value, None if is_pure else Site(getattr(value, "__name__", type(value).__name__), "", 0))
+            self._visit_all()
+            if self.obstacle or "PUSH_EXC_INFO" not in self._operations:
+                break
+
+    def _visit_all(self) -> None:
         while self._waiting:
             waiting, self._waiting = self._waiting, []
             for value, site in waiting:
@@ -111,32 +107,6 @@ class Captured:
         )
         has_items = any(type(value) in (*_DICTS, list) for value in self._seen.values())
         return bool(self._operations & {"STORE_OUTSIDE", "STORE_ATTR", "DELETE_ATTR"} or (in_items and has_items))
-
-    def guard(self) -> Guard | None:
-        """As Python source, which takes a fraction of the time of a loop. None if nothing is watched."""
-        if not self._conditions:
-            return None
-        namespace: dict[str, Any] = {"MISS": MISS, **dict(self._constants.values())}
-        test = f"try:\n  if {' or '.join(self._conditions)}: return MISS\n except Exception: return MISS"
-        exec(f"def guard(call, arguments):\n {test}\n return call(arguments)", namespace)
-        guard: Guard = namespace["guard"]
-        return guard
-
-    def changed(self) -> Site | None:
-        """The use of something that has changed since it was examined."""
-        namespace = dict(self._constants.values())
-        for condition, site in self._conditions.items():
-            try:
-                if eval(condition, namespace):
-                    return site
-            except Exception:  # it has been deleted
-                return site
-        return None
-
-    def _watch(self, site: Site | None, condition: str, *values: object) -> None:
-        if site is not None and not self.obstacle:
-            names = (self._constants.setdefault(id(v), (f"c{len(self._constants)}", v))[0] for v in values)
-            self._conditions.setdefault(condition.format(*names), site)
 
     def _refuse(self, site: Site | None) -> None:
         self.obstacle = self.obstacle or site
@@ -171,10 +141,10 @@ class Captured:
         elif kind in (tuple, frozenset):
             parts = list(value)
         elif kind is list and len(value) <= _MOST_ITEMS:
-            self._watch(site, "len({}) != {}", value, len(value))
+            self.conditions.add(site, "len({}) != {}", value, len(value))
             parts = [self._item(value, position, site) for position in range(len(value))]
         elif kind in _DICTS and len(value) <= _MOST_ITEMS:
-            self._watch(site, "[*{}] != {}", value, list(value))
+            self.conditions.add(site, "[*{}] != {}", value, list(value))
             parts = [*value, *(self._item(value, key, site) for key in value), getattr(value, "default_factory", None)]
         else:
             self._objects.append((value, site))
@@ -197,12 +167,12 @@ class Captured:
         def at(text: str, line: int) -> Site | None:
             return site if site is None or (is_library and site.line) else Site(text, code.co_filename, line)
 
-        summary = summarize(code)
+        summary = summarize(code, with_errors=self._catches)
         self._names |= summary.attributes
         self._operations |= summary.operations
         for name in ("__code__", "__defaults__", "__kwdefaults__"):  # a notebook's autoreload assigns to them
             if (value := getattr(function, name)) is not None:
-                self._watch(at(code.co_name, code.co_firstlineno), f"{{}}.{name} is not {{}}", function, value)
+                self.conditions.add(at(code.co_name, code.co_firstlineno), f"{{}}.{name} is not {{}}", function, value)
                 self._add(None if value is code else value, at(f"a default of {code.co_name}", code.co_firstlineno))
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         for scope, name, line, steps in summary.uses:
@@ -210,7 +180,7 @@ class Captured:
             if scope == "global" and name in function.__globals__:
                 self._follow(self._item(function.__globals__, name, here), steps, here)
             elif scope == "global":
-                self._watch(here, "{} in {}", name, function.__globals__)
+                self.conditions.add(here, "{} in {}", name, function.__globals__)
                 self._names |= {name, "__class__"} if name == "type" else {name}
                 self.asks_types |= name == "type" and not is_library
                 self._follow(vars(builtins).get(name), steps, here)
@@ -229,7 +199,7 @@ class Captured:
 
     def _item(self, container: Any, key: object, site: Site | None) -> Any:
         absent = "{1} not in {0} or " if type(container) is defaultdict else ""  # or looking would add the key
-        self._watch(site, absent + "{0}[{1}] is not {2}", container, key, container[key])
+        self.conditions.add(site, absent + "{0}[{1}] is not {2}", container, key, container[key])
         return container[key]
 
     def _follow(self, holder: Any, steps: Iterable[str | tuple[Any]], site: Site | None) -> None:
@@ -246,7 +216,7 @@ class Captured:
                 holder = getattr(holder, step, None)
             elif (value := _stored(holder, step)) is not MISS:
                 differs = "!=" if type(value) is MethodType else "is not"  # a method is bound anew each time
-                self._watch(site, f"{{}}.{step} {differs} {{}}", holder, value)
+                self.conditions.add(site, f"{{}}.{step} {differs} {{}}", holder, value)
                 holder = value
             else:
                 break
@@ -274,7 +244,7 @@ class Captured:
         for depth, namespace in enumerate(namespaces):
             is_whole = takes_all or (depth < len(own) and (is_record or kind is SimpleNamespace))
             if minds_absence:
-                self._watch(site, "len({}) != {}", namespace, len(namespace))
+                self.conditions.add(site, "len({}) != {}", namespace, len(namespace))
             for name, found in list(namespace.items()):
                 if name.startswith("__") and name.endswith("__"):  # Python calls it without naming it
                     is_unused = name in _NEVER_CALLED or (name in _CONSTRUCTORS and not is_class)
@@ -285,12 +255,12 @@ class Captured:
                     continue
                 for nearer in namespaces[:depth]:
                     if name not in nearer:
-                        self._watch(site, "{} in {}", name, nearer)
+                        self.conditions.add(site, "{} in {}", name, nearer)
                 if type(found) not in _FIELDS:
                     self._add(self._item(namespace, name, site), site)
                 elif not is_class:
                     field = _stored(value, name)
-                    self._watch(site, "getattr({}, {}, {}) is not {}", value, name, MISS, field)
+                    self.conditions.add(site, "getattr({}, {}, {}) is not {}", value, name, MISS, field)
                     self._add(field, site)
 
     def _takes_any_attribute(self) -> bool:

@@ -16,7 +16,8 @@ from egfuse import nesting
 from egfuse.graph.errors import Error
 from egfuse.graph.fusion import Fusion
 from egfuse.graph.tensor import Tensor
-from egfuse.jit.captured import Captured, Guard, Site
+from egfuse.jit.captured import Captured
+from egfuse.jit.guards import Guard, Site
 from egfuse.jit.leaves import (
     Array,
     Leaf,
@@ -192,7 +193,7 @@ class Jitted:
             return None
         if has_effects:
             once = self._trace_once(structure, leaves)
-            if not captured.obstacle and (site := captured.changed()):
+            if not captured.obstacle and (site := captured.conditions.changed()):
                 self._warn_of(site, "is changed by the function")
             if captured.obstacle or site:
                 program, constants = self._programs.find(once.program)
@@ -247,7 +248,11 @@ class Jitted:
         )
         minds_repeats = captured.compares_identity and sum(isinstance(leaf, Array) for leaf in given) > 1
         entry = _Entry(
-            replace(plain, program=program, inputs=trace.inputs), constants, is_direct, captured.guard(), minds_repeats
+            replace(plain, program=program, inputs=trace.inputs),
+            constants,
+            is_direct,
+            captured.conditions.guard(),
+            minds_repeats,
         )
         limit = _MOST_PROGRAMS if trace is plain else None
         return self._entries.keep(by_value if fixes_scalars or checks_each else key, entry, limit)

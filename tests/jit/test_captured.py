@@ -139,6 +139,15 @@ def cases(monkeypatch):
             case Config(gain):
                 return x * gain
 
+    def raising():
+        raise ValueError(scale)
+
+    def catching(x):
+        try:
+            raising()
+        except ValueError as error:
+            return x * error.args[0]
+
     def imported(x):
         import os
 
@@ -166,6 +175,7 @@ def cases(monkeypatch):
         "either object": lambda x: x * (space if x.ndim else config).gain,
         "getattr": lambda x: x * getattr(space, "".join(["ga", "in"])),
         "pattern": matched,
+        "error that is caught": catching,
         "partial": functools.partial(scaled, settings=space),
         "decorated": lambda x: wrapped(x),
         "jitted": lambda x: inner(x),
