@@ -121,11 +121,9 @@ class Jitted:
         if entry.is_direct:
             self._warm = entry.direct_call()
             return results
-        if trace.structure is None and isinstance(trace.returned[0], Tensor):
+        if trace.structure is None and isinstance(trace.returned[0], Tensor) and not trace.changed:
             return results
-        outputs = iter((results,) if len(trace.program.fusion.results) == 1 else results)
-        returned = (next(outputs) if isinstance(leaf, Tensor) else leaf for leaf in trace.returned)
-        return nesting.unflatten(trace.structure, returned)
+        return trace.rebuilt(results, (args, kwargs), leaves)
 
     def __get__(self, instance: object, owner: type | None = None) -> Jitted:
         """It would not be given `self`, and each argument would take the place of the one before."""

@@ -11,8 +11,6 @@ from typing import Any
 from egfuse.graph.fusion import Fusion
 from egfuse.graph.terms import Full, IndexMap, Term, View, walk
 from egfuse.jit.results import TracedProgram
-from egfuse.pipeline import Pipeline
-from egfuse.program import Program
 from egfuse.runtime.memo import Memo
 
 
@@ -30,12 +28,13 @@ class Programs:
     def find(self, program: TracedProgram) -> tuple[TracedProgram, tuple[Any, ...]]:
         """A program that means the same, and the numbers that it takes after the arguments."""
         outline, constants = _outline(program.fusion)
-        key = (outline, program.aliases, *(alias.path for alias in program.aliases))
+        key = (outline, program.aliases, *((alias.path, alias.strides) for alias in program.aliases))
         family = self._families.get(key) or self._families.keep(key, _Family(constants, (), program))
         differing = {n for n, constant in enumerate(constants) if constant is not family.first[n]}
         if not differing.issubset(family.changed):
             changed = tuple(sorted(differing.union(family.changed)))
-            opened = _opened(program, [constants[n] for n in changed])
+            fusion = _with_inputs(program.fusion, [constants[n] for n in changed])
+            opened = TracedProgram(fusion, program._options, program.aliases)
             family = self._families[key] = _Family(constants, changed, opened)
         return family.program, tuple(head.value for n in family.changed if isinstance(head := constants[n].head, Full))
 
@@ -54,17 +53,6 @@ def _outline(fusion: Fusion) -> tuple[Hashable, tuple[Term, ...]]:
     updates = tuple((position, numbers[term]) for position, term in fusion.updates.items())
     conditions = (*fusion.checks.values(), *fusion.constraints.values(), *fusion.schedules.items())
     return (tuple(fusion.arguments), nodes, results, updates, conditions), tuple(constants)
-
-
-def _opened(program: Program, constants: Sequence[Term]) -> TracedProgram:
-    opened = TracedProgram(Pipeline(_with_inputs(program.fusion, constants), program._options))
-    if isinstance(program, TracedProgram) and program._computing is not None:
-        count = len(program.fusion.arguments)  # the computed arrays are numbered after the arguments
-        opened.aliases = tuple(
-            a if a.source < count else replace(a, source=a.source + len(constants)) for a in program.aliases
-        )
-        opened._computing = _opened(program._computing, constants)
-    return opened
 
 
 def _with_inputs(fusion: Fusion, constants: Sequence[Term]) -> Fusion:

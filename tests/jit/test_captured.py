@@ -448,3 +448,16 @@ def test_arguments_that_overlap_one_that_changes(has_effects):
         ours, theirs = X.copy(), X.copy()
         np.testing.assert_equal((f(*VIEWS[name](ours)), ours), (bump(*VIEWS[name](theirs)), theirs))
     assert len(calls) == 10 * has_effects
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_function_that_changes_only_its_arguments_is_not_traced_again(traces):
+    def step(state, x):
+        state["w"] = state["w"] + max(gains)
+        x[0] += 1
+        return x * 2
+
+    gains, state, x, f = [2], {"w": X}, X.copy(), eg.jit(step)
+    f(state, x)
+    traces.clear()
+    assert f(state, x)[0] == 6 and state["w"][0] == 5 and not traces
