@@ -251,7 +251,8 @@ class Recorder:
             kind = Kind.of_number(result.dtype)
         else:
             kind = self._kind(result, dialect, is_array=name == "where")
-            kind = replace(kind, weak_type=function is not None and getattr(answer, "weak_type", False))
+            if function is not None and getattr(answer, "weak_type", False):
+                kind = replace(kind, weak_type=True)
         new = self._new(result, kind, arrays, is_elementwise=True)
         new._mask = masks[0] if masks else None
         return new
@@ -311,7 +312,7 @@ def _sample(value: Any, dialect: Dialect) -> Any:
     if isinstance(value, Tensor):
         term = value._latest[1] if isinstance(value, TracedArray) else value.term
         kind = value._kind if isinstance(value, TracedArray) else Kind(np.ndarray)
-        return replace(kind, dialect=dialect).sample(term.dtype, len(term.shape))
+        return Kind(kind.type, dialect, kind.weak_type).sample(term.dtype, len(term.shape))
     return 1 if isinstance(value, Expr) else value if isinstance(value, int | float | np.generic) else None
 
 

@@ -2,6 +2,7 @@
 
 No promotion table is copied here. An op is run on samples, arrays of one element, and the result shows its type:
 
+>>> from egfuse import int64
 >>> Kind(np.ndarray, NUMPY).sample(int64, ndim=2) / 60
 array([0.01666667])
 """
@@ -15,8 +16,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from egfuse.graph.dtypes import DTYPES, DType, bool_, float64, int64
-from egfuse.graph.errors import Error
+from egfuse.graph.dtypes import DTYPES, DType, numpy_name
+from egfuse.graph.errors import Error, user_line
+from egfuse.graph.functions.promotion import own_dtype
 
 
 @dataclass(frozen=True)
@@ -121,9 +123,12 @@ class Kind:
 
 
 def dtype_of(sample: Any) -> DType:
-    if not hasattr(sample, "dtype"):
-        return {bool: bool_, int: int64, float: float64}[type(sample)]
-    return DTYPES[str(sample.dtype).rpartition(".")[2]]
+    if type(sample) in (bool, int, float):
+        return own_dtype(sample)
+    own = getattr(sample, "dtype", type(sample).__name__)
+    if (name := numpy_name(own) if isinstance(own, np.dtype) else str(own).rpartition(".")[2]) not in DTYPES:
+        raise Error(f"the plain function computes in {name} at {user_line()}, and egfuse lacks that dtype")
+    return DTYPES[name]
 
 
 def refusal(kind: type[Exception]) -> type[Error]:

@@ -2,7 +2,7 @@
 
 The library is asked for the result's dtype, and the operands are cast to it, so the fusion holds plain casts and ops.
 With NumPy, `int64[8] / 60` is built as `astype(x, float64) / 60`. Where the library has no answer, as for
-PyTorch's 8-bit floats and NumPy's uint64, the rules of a hand-built fusion apply.
+PyTorch's 8-bit floats, the rules of a hand-built fusion apply.
 """
 
 import operator
@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from egfuse.graph import functions
-from egfuse.graph.dtypes import DType, bool_
-from egfuse.graph.functions.calls import as_operand, fits
+from egfuse.graph.dtypes import DType, bool_, int8, uint8
+from egfuse.graph.errors import Error
+from egfuse.graph.functions.calls import as_operand, cast, fits
 from egfuse.graph.ops import FLOAT, OPS
 from egfuse.graph.tensor import Tensor
 from egfuse.jit.dialects import Dialect, dtype_of
@@ -26,13 +27,12 @@ _ACCUMULATING = {"sum", "prod", "cumulative_sum", "cumulative_prod"}
 
 
 def ask(function: Callable[..., Any], *samples: Any) -> Any:
-    """The library's result, or None if it refuses, or gives a dtype that egfuse lacks."""
+    """The library's result, or None if it refuses."""
     try:
         with np.errstate(all="ignore"):
-            dtype_of(result := function(*samples))
-    except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError):
+            return function(*samples)
+    except (ArithmeticError, AttributeError, Error, LookupError, RuntimeError, TypeError, ValueError):
         return None
-    return result
 
 
 def _common(*samples: Any) -> Any:
@@ -72,12 +72,16 @@ def elementwise(
     if not any(isinstance(value, Tensor) and not value.weak for value in values):
         values = [functions.full((), values[0], dtype=computed), *values[1:]]
     result = build(*condition, *(_converted(value, computed, is_predicate) for value in values))
-    return functions.astype(result, dtype_of(answer)), answer
+    return _cast(result, dtype_of(answer) if is_predicate else dtype), answer
+
+
+def _cast(x: Tensor, dtype: DType) -> Tensor:
+    return Tensor(cast(x.term, dtype), x.fusion, conditions=x.conditions)
 
 
 def _converted(value: Any, dtype: DType, is_compared: bool) -> Any:
     if isinstance(value, Tensor):
-        return value if is_compared and value.weak and dtype.is_integer else functions.astype(value, dtype)
+        return value if is_compared and value.weak and dtype.is_integer else _cast(value, dtype)
     number = None if value is None else as_operand(value)
     if isinstance(number, int) and dtype.is_integer and not fits(number, dtype):  # the library took it, and wraps it
         return dtype.from_bits(number % 2 ** (8 * dtype.itemsize))
@@ -114,4 +118,6 @@ def _result(name: str, dialect: Dialect, *samples: Any) -> Any:
             return xp.mean(samples[0])
         case "argmax" | "argmin":
             return xp.argmax(dialect.ones((1,)))
-    return xp.sum(samples[0]) if name in _ACCUMULATING else None
+    if name not in _ACCUMULATING:
+        return None
+    return xp.sum(dialect.ones((1,), int8) if dtype_of(samples[0]) is uint8 else samples[0])  # there is no uint64

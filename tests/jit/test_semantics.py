@@ -187,6 +187,24 @@ def test_what_the_library_refuses_is_refused(function, x, kind):
     assert isinstance(raised.value, eg.Error)
 
 
+def test_a_dtype_that_egfuse_lacks_is_refused():
+    with pytest.raises(eg.Error, match="uint16"):
+        eg.jit(lambda x: x * np.uint16(200))(np.array([2], np.uint8))
+
+
+def test_a_changed_list_or_dict_is_the_callers():
+    def step(state, log):
+        state["w"], state["rate"] = state["w"] - state["rate"], state["rate"] / 2
+        state["count"] += 1
+        log.append(state["kept"])
+        return -state["w"]
+
+    ours, plain, jitted = *({"w": grid(3), "rate": 1.0, "count": 0, "kept": grid(2)} for _ in range(2)), eg.jit(step)
+    for _ in range(3):
+        np.testing.assert_equal((jitted(ours, log := []), ours), (step(plain, []), plain))
+        assert log[0] is ours["kept"] and type(ours["rate"]) is float
+
+
 def test_a_read_only_argument_and_a_size_from_the_data_are_refused():
     (x := grid(3)).flags.writeable = False
     for function, cause in (halve, "read-only"), (count_masked, "depends on the data"):

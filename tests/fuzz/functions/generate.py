@@ -136,11 +136,12 @@ class _Writer:
         return ", ".join(entries + ["..."] * (not entries or self.chance.random() < 0.1))
 
     def picks(self, name):
+        """Those that repeat have one axis: NumPy promises no order for more."""
         axis = self.chance.randrange(len(shape := self.shape(name)))
         extent, other = shape[axis], self.array()
         choices = [f"xp.arange({self.chance.randint(1, extent)}) - 1", f"xp.argmax({other} * 1) % {extent}"]
         choices += [
-            f"xp.astype({other}, int64_) % {extent}",
+            f"xp.astype(xp.reshape({other}, (-1,)), int64_) % {extent}",
             f"xp.arange(5) % {extent}",
         ] * self.case.library.allows_overlap
         return ", ".join([*[":"] * axis, self.pick(choices)])
