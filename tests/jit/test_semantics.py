@@ -73,6 +73,7 @@ def test_a_dtype_is_the_librarys_own():
 
 
 @LIBRARIES
+@pytest.mark.filterwarnings("ignore:.*deepcopy")
 def test_updates_reach_every_alias(make):
     def damp(u):
         u *= 0.5
