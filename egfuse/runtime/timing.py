@@ -5,8 +5,7 @@ import time
 from collections.abc import Callable
 
 from egfuse.runtime import driver
-from egfuse.runtime.arrays.device import Memory
-from egfuse.runtime.driver import STREAM
+from egfuse.runtime.devices import gpu_device
 
 _GPU_CALLS = 30
 _FLUSH_BYTES = 512 << 20  # several times any L2 cache
@@ -24,22 +23,18 @@ def on_cpu(call: Callable[[], object]) -> float:
 
 
 def on_gpu(call: Callable[[], object], gpu: int) -> float:
-    """The median, in microseconds, for a call that works on `STREAM`.
+    """The median, in microseconds, for a call that works on the default stream.
 
     Before each call the L2 cache is overwritten. While the GPU does that the host queues the call, so the events time
     the kernels and not Python.
     """
+    device, marks = gpu_device(gpu), []
     with driver.on_gpu(gpu):
-        flush = Memory(gpu, _FLUSH_BYTES)
-        pairs = [(driver.call("cuEventCreate", 0), driver.call("cuEventCreate", 0)) for _ in range(_GPU_CALLS)]
-        for start, end in pairs:
-            driver.call("cuMemsetD8Async", flush.address, 0, _FLUSH_BYTES, STREAM)
-            driver.call("cuEventRecord", start, STREAM)
+        flush = device.allocate(_FLUSH_BYTES)
+        for _ in range(_GPU_CALLS):
+            device.fill(flush.address, 0, _FLUSH_BYTES)
+            marks.append(device.mark())
             call()
-            driver.call("cuEventRecord", end, STREAM)
-        driver.call("cuStreamSynchronize", STREAM)
-        milliseconds = [float(driver.call("cuEventElapsedTime", start, end)) for start, end in pairs]
-        for pair in pairs:
-            for event in pair:
-                driver.call("cuEventDestroy", event)
-    return statistics.median(milliseconds) * 1e3
+            marks.append(device.mark())
+        moments = device.moments(marks)
+    return statistics.median(end - start for start, end in zip(moments[::2], moments[1::2], strict=True))

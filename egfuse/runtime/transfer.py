@@ -1,6 +1,5 @@
 """Copies of arrays, with their strides, between the host and a GPU."""
 
-import ctypes
 from dataclasses import replace
 from typing import Any
 
@@ -9,18 +8,17 @@ from numpy.typing import NDArray
 
 from egfuse.runtime import driver
 from egfuse.runtime.arguments import Operand
-from egfuse.runtime.arrays.device import DeviceArray, Memory
+from egfuse.runtime.arrays.device import DeviceArray
+from egfuse.runtime.devices import Host, gpu_device
 
 
 def to_gpu(array: NDArray[Any], gpu: int) -> DeviceArray:
     operand = Operand("the array", array)
     description = replace(operand.describe(), gpu=gpu)
-    before, size = description.lead_bytes, description.bytes
     with driver.on_gpu(gpu):
-        memory = Memory(gpu, size)
-        if size:
-            driver.call("cuMemcpyHtoD", memory.address, operand.address - before, size)
-    return DeviceArray(memory, memory.address + before, description)
+        memory = gpu_device(gpu).allocate(description.bytes)
+    _upload(placed := DeviceArray(memory, memory.address + description.lead_bytes, description), operand.address)
+    return placed
 
 
 def to_numpy(array: Any) -> NDArray[Any]:
@@ -30,21 +28,24 @@ def to_numpy(array: Any) -> NDArray[Any]:
     before, size = description.lead_bytes, description.bytes
     if not size:
         return np.empty(description.shape, description.dtype.numpy)
-    memory = np.empty(size, np.uint8)
-    if description.gpu is None:
-        ctypes.memmove(memory.ctypes.data, operand.address - before, size)
-    else:
-        driver.wait(description.gpu)  # it may be being written, on any stream
-        with driver.on_gpu(description.gpu):
-            driver.call("cuMemcpyDtoH", memory.ctypes.data, operand.address - before, size)
+    if (gpu := description.gpu) is not None:
+        driver.wait(gpu)  # a kernel on any stream may be writing it
+    with driver.on_device(gpu):
+        memory = (Host() if gpu is None else gpu_device(gpu)).download(operand.address - before, size)
     return np.ndarray(description.shape, description.dtype.numpy, memory, before, description.byte_strides)
 
 
 def overwrite(array: DeviceArray, values: NDArray[Any]) -> None:
     """Goes through the host, since `array` may have gaps that must stay as they are."""
-    before, size, whole = array.description.lead_bytes, array.description.bytes, to_numpy(array)
+    whole = to_numpy(array)
     whole[...] = values
-    assert array.description.gpu is not None
-    with driver.on_gpu(array.description.gpu):
-        if size:
-            driver.call("cuMemcpyHtoD", array.address - before, whole.ctypes.data - before, size)
+    _upload(array, whole.ctypes.data)
+
+
+def _upload(array: DeviceArray, source: int) -> None:
+    """`source` is the address of element (0, ..., 0) of an array on the host that has the same layout."""
+    gpu, before, size = array.description.gpu, array.description.lead_bytes, array.description.bytes
+    assert gpu is not None
+    if size:
+        with driver.on_gpu(gpu):
+            gpu_device(gpu).upload(array.address - before, source - before, size)

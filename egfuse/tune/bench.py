@@ -13,10 +13,10 @@ from egfuse.graph.fusion import is_scalar
 from egfuse.graph.sizes import measure
 from egfuse.graph.terms import Term
 from egfuse.inputs import draw, index_limits
+from egfuse.runtime.devices import ALIGNMENT, Block, Device
 from egfuse.runtime.executable import Executable
 from egfuse.runtime.scalars import packer
 from egfuse.tune.comparing import POISON, Standard, padded
-from egfuse.tune.devices import ALIGNMENT, Block, Device
 from egfuse.tune.running import Place, Run, Stopwatch, byte_range, nothing, rounded_up
 from egfuse.tune.subject import Subject
 
@@ -155,7 +155,7 @@ class Bench:
             if size:
                 count = size // term.dtype.itemsize
                 values = _values(chance, term, count, limit, is_positive) if given is None else given
-                self._device.upload(start, values)
+                self._device.upload(start, values.ctypes.data, values.nbytes)
                 done = values.nbytes
                 while done < size:
                     self._device.copy(start + done, start, min(done, size - done))

@@ -12,9 +12,14 @@ from egfuse.graph.extents import value_of, values_of
 from egfuse.graph.fusion import Fusion
 from egfuse.graph.lazy import cached_property
 from egfuse.graph.variants import declared_layouts
+from egfuse.runtime.arrays import NUMPY
 from egfuse.runtime.arrays.library import Description
+from egfuse.runtime.devices import ALIGNMENT, Block, Device
+from egfuse.runtime.driver import default_stream
 from egfuse.runtime.executable import Executable
-from egfuse.tune.devices import ALIGNMENT, Block, Device
+from egfuse.runtime.launchers.cpu import CpuLauncher
+from egfuse.runtime.launchers.cuda import CudaLauncher
+from egfuse.runtime.targets import target_named
 from egfuse.tune.subject import Subject
 
 Place = tuple[str, int]  # the role and the position of a buffer that is not scratch
@@ -46,7 +51,8 @@ class Run:
             offsets[buffer] = rounded_up(end - low, ALIGNMENT)
             end = offsets[buffer] + high
         self.scratch, self.scratch_bytes = scratch(end), end
-        launcher, launches = device.launcher(executable), []
+        gpu, launches = device.gpu, []
+        launcher = CpuLauncher(executable, NUMPY) if gpu is None else CudaLauncher(executable, gpu, default_stream)
         for kernel in executable.kernels:
             values: list[Any] = [
                 value_of(x, sizes) if not isinstance(x, Buffer)
@@ -73,7 +79,8 @@ class Run:
 
 def own_program(device: Device, fusion: Fusion) -> Run:
     """One of the tuner's tools, of fixed shapes."""
-    subject = Subject("", fusion.to_json(), tuple(declared_layouts(fusion)), device.target, (("numerics", "strict"),))
+    target = target_named("cpu" if device.gpu is None else "cuda", device.gpu)
+    subject = Subject("", fusion.to_json(), tuple(declared_layouts(fusion)), target, (("numerics", "strict"),))
     pipeline, request = subject.stages()
     return Run(device, pipeline.executable(request), {}, device.allocate)
 
@@ -103,7 +110,7 @@ class Stopwatch:
 
     @property
     def _is_gpu(self) -> bool:
-        return self._device.target.machine.is_gpu
+        return self._device.gpu is not None
 
     @cached_property
     def bytes_per_us(self) -> float:

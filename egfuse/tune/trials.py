@@ -13,10 +13,11 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from egfuse.runtime import driver
+from egfuse.runtime.devices import Device, Host, gpu_device
 from egfuse.runtime.executable import decode
 from egfuse.runtime.targets import Target
 from egfuse.tune.bench import Bench
-from egfuse.tune.devices import Device, Gpu, Host
 from egfuse.tune.processes import announce
 from egfuse.tune.running import Stopwatch
 from egfuse.tune.subject import Subject
@@ -61,7 +62,9 @@ class Round:
 
 @cache
 def _tools(target: Target) -> tuple[Device, Stopwatch]:
-    device = Gpu(target) if target.machine.is_gpu else Host(target)
+    if target.ordinal is not None:  # this process does nothing else, so the context stays current
+        driver.call("cuCtxPushCurrent", driver.primary_context(target.ordinal))
+    device = Host() if target.ordinal is None else gpu_device(target.ordinal)
     return device, Stopwatch(device)
 
 
@@ -71,6 +74,7 @@ _BENCH: dict[Subject, Bench] = {}  # the last
 def bench_of(subject: Subject, default: bytes) -> Bench:
     if subject not in _BENCH:
         _BENCH.clear()  # first, as there may be no room for two
+        _tools(subject.target)[0].trim()
         _BENCH[subject] = Bench(*_tools(subject.target), subject, decode(default))
     return _BENCH[subject]
 

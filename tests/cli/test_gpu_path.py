@@ -11,7 +11,7 @@ from cuda.bindings import driver as bindings
 import egfuse as eg
 from egfuse.cli import main
 from egfuse.runtime import driver
-from egfuse.runtime.arrays import device
+from egfuse.runtime.devices import gpu_device
 from egfuse.runtime.launchers import cuda, faults, modules
 from egfuse.runtime.transfer import to_gpu, to_numpy
 from tests.conftest import has_gpu
@@ -92,11 +92,6 @@ class Gpu(Driver):
         assert self.waited
         return OK, self.events[int(end)] - self.events[int(start)]
 
-    @like_the_real_one
-    def cuEventDestroy(self, event):
-        del self.events[int(event)]
-        return (OK,)
-
     def cuLaunchKernel(self, *arguments):
         status = super().cuLaunchKernel(*arguments)
         x, y = (np.ctypeslib.as_array((ctypes.c_float * 64).from_address(p)) for p in self.launches[-1].words[:2])
@@ -111,10 +106,9 @@ def gpu(monkeypatch):
     monkeypatch.setattr(driver, "api", lambda: fake)
     monkeypatch.setattr(cuda, "MODULES", modules.Modules())
     monkeypatch.setattr(cuda, "FAULTS", faults.Faults())
-    monkeypatch.setattr(device, "_SPARE", device.defaultdict(list))
     monkeypatch.setattr(driver, "_SHARES", {})
     monkeypatch.setitem(sys.modules, "cupy", None)
-    caches = driver.attribute, driver._empty_kernel, driver.primary_context
+    caches = driver.attribute, driver._empty_kernel, driver.primary_context, gpu_device
     for cached in caches:
         cached.cache_clear()
     yield fake
@@ -138,7 +132,7 @@ def test_runs_on_the_gpu_and_times_only_its_kernels(gpu, negation, capsys, optio
     printed = capsys.readouterr().out
     assert "on cuda\n" in printed and "  right: " in printed and "4.0 us a call, 512 bytes" in printed
     assert len(gpu.launches) > 30 and len(gpu.blocks) == 3  # x, the result, and what flushes the cache
-    assert not gpu.events and not gpu.thread.contexts
+    assert len(gpu.events) == 60 and not gpu.thread.contexts
 
 
 def test_a_wrong_kernel_fails(gpu, negation, capsys):

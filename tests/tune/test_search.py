@@ -14,11 +14,11 @@ import egfuse as eg
 from egfuse.extract.body import Refusal
 from egfuse.extract.outline import Outline, Sketch
 from egfuse.pipeline import assemble
+from egfuse.runtime.devices import Host
 from egfuse.runtime.executable import decode
 from egfuse.tune import building, fitting, trials
 from egfuse.tune.bench import Bench
 from egfuse.tune.building import Built, Option
-from egfuse.tune.devices import Host
 from egfuse.tune.explorer import Explorer, neighbours
 from egfuse.tune.processes import Failure, Process
 from egfuse.tune.running import Stopwatch
@@ -140,7 +140,7 @@ def test_a_sum_may_cancel_on_the_positive_inputs():
 
 def test_a_gpu_is_timed_without_its_events_or_the_plan_before(monkeypatch):
     class Gpu(Host):
-        now, last = 0.0, None
+        gpu, now, last = 0, 0.0, None
 
         def run(self, us):
             self.now, self.last = self.now + us + 2 * (self.last != us), us
@@ -149,7 +149,7 @@ def test_a_gpu_is_timed_without_its_events_or_the_plan_before(monkeypatch):
             self.now += 3
             return self.now
 
-    gpu = Gpu(subject_of(effects(), "sm_90").target)
+    gpu = Gpu()
     monkeypatch.setattr(Stopwatch, "_bound", lambda _, fusion, size, *rest: lambda _: size == 4 and gpu.run(1.5))
     times = Stopwatch(gpu).times([lambda _: gpu.run(30), lambda _: gpu.run(29)], 4)
     assert times.tolist() == [[30] * 4, [29] * 4]

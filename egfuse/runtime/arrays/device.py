@@ -1,54 +1,18 @@
-"""GPU arrays that need no library but the driver, so that the command line can run without PyTorch or CuPy.
+"""GPU arrays that need no library but the driver, so that the command line can run without PyTorch or CuPy."""
 
-All work on them is on one stream. So memory that is let go may be handed out again at once, and a warm call asks the
-driver for none. It goes back to the driver when that has no more.
-"""
-
-from collections import defaultdict
 from collections.abc import Callable, Hashable
-from contextlib import suppress
 from dataclasses import dataclass
 from operator import attrgetter
 
 from egfuse.graph.dtypes import DType
-from egfuse.graph.errors import Error
-from egfuse.runtime import driver
 from egfuse.runtime.arrays.library import Array, Description, NativeLibrary
-from egfuse.runtime.driver import STREAM
-
-_SPARE: defaultdict[tuple[int, int], list[int]] = defaultdict(list)  # addresses, by GPU and size
-
-
-class Memory:
-    """Made in its GPU's context."""
-
-    def __init__(self, gpu: int, size: int) -> None:
-        spare = _SPARE[gpu, size]
-        try:
-            self.address = spare.pop()
-        except IndexError:
-            self.address = _allocate(gpu, size)
-        self._spare = spare
-
-    def __del__(self) -> None:
-        if hasattr(self, "_spare"):
-            self._spare.append(self.address)
-
-
-def _allocate(gpu: int, size: int) -> int:
-    with suppress(Error):
-        return int(driver.call("cuMemAlloc", max(size, 1)))
-    driver.call("cuStreamSynchronize", STREAM)  # kernels may still be using what is spare
-    for (owner, _), spare in list(_SPARE.items()):
-        with suppress(IndexError):
-            while owner == gpu:
-                driver.call("cuMemFree", spare.pop())
-    return int(driver.call("cuMemAlloc", max(size, 1)))
+from egfuse.runtime.devices import Block, gpu_device
+from egfuse.runtime.driver import default_stream
 
 
 @dataclass(frozen=True)
 class DeviceArray:
-    memory: Memory
+    memory: Block
     address: int  # of element (0, ..., 0)
     description: Description
 
@@ -82,7 +46,7 @@ class Device(NativeLibrary):
         assert gpu is not None
 
         def allocate() -> DeviceArray:
-            memory = Memory(gpu, size)
+            memory = gpu_device(gpu).allocate(size)
             return DeviceArray(memory, memory.address, wanted)
 
         return allocate
@@ -94,4 +58,4 @@ class Device(NativeLibrary):
         return True
 
     def stream(self, gpu: int) -> Callable[[], int]:
-        return lambda: STREAM
+        return default_stream

@@ -1,24 +1,23 @@
-"""Raw memory and a clock, on the CPU and on a GPU. The tuner needs no array library there."""
+"""Raw memory and a clock, on the CPU and on a GPU. With them the command line and the tuner need no array library."""
 
 import ctypes
 import time
 import weakref
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from egfuse.extract.machine import host_cpu
+from egfuse.graph.errors import Error
 from egfuse.runtime import driver
-from egfuse.runtime.arrays import NUMPY
 from egfuse.runtime.driver import STREAM
-from egfuse.runtime.executable import Executable
-from egfuse.runtime.launchers import Launcher
-from egfuse.runtime.launchers.cpu import CpuLauncher
-from egfuse.runtime.launchers.cuda import CudaLauncher
-from egfuse.runtime.targets import Target
 
 ALIGNMENT = 512
 
@@ -34,14 +33,14 @@ class Block:
 class Device(ABC):
     """Its work is done in order, and perhaps later."""
 
-    target: Target
+    gpu: int | None = None  # its ordinal
     cache_bytes: int  # of its last cache
 
     @abstractmethod
     def allocate(self, size: int) -> Block: ...
 
     @abstractmethod
-    def upload(self, address: int, values: NDArray[Any]) -> None: ...
+    def upload(self, address: int, source: int, size: int) -> None: ...
 
     @abstractmethod
     def download(self, address: int, size: int) -> NDArray[np.uint8]: ...
@@ -52,8 +51,8 @@ class Device(ABC):
     @abstractmethod
     def fill(self, address: int, byte: int, size: int) -> None: ...
 
-    @abstractmethod
-    def launcher(self, executable: Executable) -> Launcher: ...
+    def trim(self) -> None:  # noqa: B027
+        """Frees the memory that is kept for reuse."""
 
     @abstractmethod
     def mark(self) -> Any:
@@ -65,15 +64,14 @@ class Device(ABC):
 
 
 class Host(Device):
-    def __init__(self, target: Target) -> None:
-        self.target, self.cache_bytes = target, target.machine.cache_bytes // 2
+    cache_bytes = host_cpu().cache_bytes // 2
 
     def allocate(self, size: int) -> Block:
         memory = [np.empty(size + ALIGNMENT, np.uint8)]
         return Block(memory[0].ctypes.data + -memory[0].ctypes.data % ALIGNMENT, size, memory.clear)
 
-    def upload(self, address: int, values: NDArray[Any]) -> None:
-        self.copy(address, values.ctypes.data, values.nbytes)
+    def upload(self, address: int, source: int, size: int) -> None:
+        self.copy(address, source, size)
 
     def download(self, address: int, size: int) -> NDArray[np.uint8]:
         values = np.empty(size, np.uint8)
@@ -86,9 +84,6 @@ class Host(Device):
     def fill(self, address: int, byte: int, size: int) -> None:
         ctypes.memset(address, byte, size)
 
-    def launcher(self, executable: Executable) -> Launcher:
-        return CpuLauncher(executable, NUMPY)
-
     def mark(self) -> float:
         return time.perf_counter() * 1e6
 
@@ -97,21 +92,40 @@ class Host(Device):
 
 
 class Gpu(Device):
-    """It makes its GPU's context current for good. `STREAM` is the default stream, which copies wait for."""
+    """Its methods run in a context of the GPU.
 
-    def __init__(self, target: Target) -> None:
-        assert target.ordinal is not None
-        self.target, self._ordinal = target, target.ordinal
-        driver.call("cuCtxPushCurrent", driver.primary_context(target.ordinal))
-        self.cache_bytes = driver.attribute(target.ordinal, "L2_CACHE_SIZE")
+    All work is on the default stream, so a block that is dropped can be handed out again at once, and a warm call asks
+    the driver for no memory. Spare blocks are freed when the driver has no more.
+    """
+
+    def __init__(self, ordinal: int) -> None:
+        self.gpu, self.cache_bytes = ordinal, driver.attribute(ordinal, "L2_CACHE_SIZE")
+        self._spare: defaultdict[int, list[int]] = defaultdict(list)  # addresses, by size
         self._events: list[Any] = []
 
     def allocate(self, size: int) -> Block:
-        address, free = int(driver.call("cuMemAlloc", max(size, 1))), driver.api().cuMemFree
-        return Block(address, size, lambda: free(address))
+        spare = self._spare[size]
+        try:
+            address = spare.pop()
+        except IndexError:
+            address = self._new(max(size, 1))
+        return Block(address, size, lambda: spare.append(address))
 
-    def upload(self, address: int, values: NDArray[Any]) -> None:
-        driver.call("cuMemcpyHtoD", address, values.ctypes.data, values.nbytes)
+    def _new(self, size: int) -> int:
+        with suppress(Error):
+            return int(driver.call("cuMemAlloc", size))
+        self.trim()
+        return int(driver.call("cuMemAlloc", size))
+
+    def trim(self) -> None:
+        driver.call("cuStreamSynchronize", STREAM)  # kernels may still be using spare blocks
+        for spare in list(self._spare.values()):
+            with suppress(IndexError):
+                while True:
+                    driver.call("cuMemFree", spare.pop())
+
+    def upload(self, address: int, source: int, size: int) -> None:
+        driver.call("cuMemcpyHtoD", address, source, size)
 
     def download(self, address: int, size: int) -> NDArray[np.uint8]:
         values = np.empty(size, np.uint8)
@@ -123,9 +137,6 @@ class Gpu(Device):
 
     def fill(self, address: int, byte: int, size: int) -> None:
         driver.call("cuMemsetD8Async", address, byte, size, STREAM)
-
-    def launcher(self, executable: Executable) -> Launcher:
-        return CudaLauncher(executable, self._ordinal, lambda: STREAM)
 
     def mark(self) -> Any:
         event = self._events.pop() if self._events else driver.call("cuEventCreate", 0)
@@ -139,3 +150,8 @@ class Gpu(Device):
             moments.append(moments[-1] + 1e3 * float(driver.call("cuEventElapsedTime", before, after)))
         self._events += marks
         return moments
+
+
+@cache
+def gpu_device(ordinal: int) -> Gpu:
+    return Gpu(ordinal)
