@@ -6,31 +6,21 @@ they would find out is worked out here, over the sizes that the caller passes.
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
 
-from egfuse.graph.extents import names_in, value_of, values_of
+from egfuse.graph.extents import Condition, names_in, no_overlap, value_of, values_of
 from egfuse.graph.fusion import Fusion
 from egfuse.graph.index import (
-    Atom,
-    Coordinate,
     Index,
-    Minimum,
-    Quotient,
     Symbol,
-    Variable,
     atom_of,
     is_nonnegative,
-    maximum,
-    minimum,
     substitute,
-    terms_of,
     variables,
 )
-from egfuse.graph.terms import Gather, IndexMap, Scatter, Select, Term, View, walk
+from egfuse.graph.safety import range_conditions
+from egfuse.graph.terms import walk
 from egfuse.graph.variants import SizeClass, Variant
 
-Condition = tuple[Index, ...]  # holds if any of them is >= 0
-_Span = tuple[Index, Index]  # both ends included
 _STRIDE_SLACK = 16  # no class of strides reaches further above one of its members
 
 
@@ -98,15 +88,12 @@ class Domain:
             steps = [stride if value_of(stride, self._sizes) >= 0 else -stride for stride in argument.strides]
             yield from self._no_overlap(argument.term.shape, steps)
         for term in fusion.unproved:
-            yield from _in_range(term)
+            yield from range_conditions(term)
 
     def _no_overlap(self, shape: Sequence[Index], strides: Sequence[Index]) -> Iterator[Condition]:
         """Each axis steps over those that are faster at the sizes given."""
-        reach: Index = 0
         if 0 not in values_of(shape, self._sizes):
-            for stride, extent in sorted(zip(strides, shape, strict=True), key=lambda a: values_of(a, self._sizes)):
-                yield (stride - reach - 1, 1 - extent)
-                reach += stride * (extent - 1)
+            yield from no_overlap(sorted(zip(strides, shape, strict=True), key=lambda a: values_of(a, self._sizes)))
 
 
 def undecided(conditions: Sequence[Condition]) -> list[Condition]:
@@ -117,70 +104,3 @@ def undecided(conditions: Sequence[Condition]) -> list[Condition]:
 
 def _with(index: Index, values: Mapping[str, Index]) -> Index:
     return substitute(index, {v: values[v.name] for v in variables(index) if isinstance(v, Symbol)})
-
-
-def _in_range(term: Term) -> Iterator[Condition]:
-    """What `require_in_range` asks of a term from a file, with symbols where it has numbers."""
-    shape = term.head.map.shape if isinstance(term.head, Scatter) else term.shape
-    box = [(0, extent - 1) for extent in shape]
-    match term.head:
-        case View(map=mapping):
-            yield from _inside(mapping, box, term.operands[0])
-        case Gather(map=mapping, extent=extent) | Scatter(map=mapping, extent=extent):
-            yield from _inside(mapping, [*box, (0, extent - 1)], term.operands[0])
-        case Select(condition=condition, then=then, otherwise=otherwise):
-            yield from _inside(then, _narrowed(box, condition), term.operands[0])
-            yield from _inside(otherwise, _narrowed(box, -1 - condition), term.operands[1])
-
-
-def _inside(mapping: IndexMap, box: Sequence[_Span], source: Term) -> Iterator[Condition]:
-    empty = [low - high - 1 for low, high in box]
-    for index, extent in zip(mapping.index, source.shape, strict=True):
-        slacks: list[Index] = []
-        low, high = _span(index, box, slacks)
-        yield from ((slack, *empty) for slack in (*slacks, low, extent - 1 - high))
-
-
-def _narrowed(box: Sequence[_Span], condition: Index) -> Sequence[_Span]:
-    moving: list[Variable] = [v for v in variables(condition) if isinstance(v, Coordinate)]
-    for axis, (low, high) in enumerate(box):
-        if moving == [Coordinate(axis)]:
-            if moving[0] not in variables(rest := condition - moving[0].expr):
-                return [*box[:axis], (maximum(low, -rest), high), *box[axis + 1 :]]
-            if moving[0] not in variables(rest := condition + moving[0].expr):
-                return [*box[:axis], (low, minimum(high, rest)), *box[axis + 1 :]]
-    return box
-
-
-def _span(index: Index, box: Sequence[_Span], slacks: list[Index]) -> _Span:
-    """Bounds on `index`, which hold if nothing that is appended to `slacks` is negative."""
-    low: Index = 0
-    high: Index = 0
-    for atoms, scale in terms_of(index).items():
-        ends: _Span = (1, 1)
-        for atom in atoms:
-            least, most = _atom_span(atom, box, slacks)
-            if is_nonnegative(ends[0]) and is_nonnegative(least):
-                ends = (ends[0] * least, ends[1] * most)
-            else:
-                ends = (least, most) if ends == (1, 1) else _hull([a * b for a in ends for b in (least, most)])
-        low, high = low + scale * ends[scale < 0], high + scale * ends[scale > 0]
-    return low, high
-
-
-def _atom_span(atom: Atom, box: Sequence[_Span], slacks: list[Index]) -> _Span:
-    if isinstance(atom, Coordinate):
-        return box[atom.axis]
-    if not any(isinstance(v, Coordinate) for v in atom.variables):
-        return atom.expr, atom.expr
-    a, b = (_span(operand, box, slacks) for operand in atom.operands)
-    if isinstance(atom, Minimum):
-        return minimum(a[0], b[0]), minimum(a[1], b[1])
-    slacks.append(b[0] - 1)
-    if isinstance(atom, Quotient):
-        return minimum(a[0] // b[0], a[0] // b[1]), maximum(a[1] // b[0], a[1] // b[1])
-    return 0, b[1] - 1
-
-
-def _hull(ends: Sequence[Index]) -> _Span:
-    return reduce(minimum, ends), reduce(maximum, ends)

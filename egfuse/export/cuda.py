@@ -10,9 +10,9 @@ from importlib.resources import files
 
 from egfuse.codegen.cuda import print_cuda
 from egfuse.codegen.shared import shared_bytes
-from egfuse.export.conditions import Condition
 from egfuse.export.package import Exported, Launch, Package, Parameter, Scratch
 from egfuse.graph.dtypes import DType, bool_, float32, float64
+from egfuse.graph.extents import Condition
 from egfuse.graph.index import (
     Atom,
     Index,

@@ -10,13 +10,13 @@ from egfuse.codegen import ir
 from egfuse.codegen.lower import lower
 from egfuse.codegen.shared import shared_bytes
 from egfuse.codegen.verify import verify
-from egfuse.export.conditions import Condition, Domain, Range, undecided
+from egfuse.export.conditions import Domain, Range, undecided
 from egfuse.extract.buffers import Buffer
 from egfuse.extract.machine import Machine
 from egfuse.extract.plan import Plan
 from egfuse.graph.dtypes import DType, int32
 from egfuse.graph.errors import Error
-from egfuse.graph.extents import value_of
+from egfuse.graph.extents import Condition, value_of
 from egfuse.graph.fusion import Fusion, is_scalar
 from egfuse.graph.index import Index, ceil_divide, maximum, minimum, row_major, terms_of, total
 from egfuse.graph.limits import MAX_INTEGER

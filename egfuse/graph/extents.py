@@ -5,13 +5,15 @@ import math
 import operator
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from egfuse.graph.errors import Error
 from egfuse.graph.index import Expr, Index, Symbol, is_nonnegative, polynomial, variables
 from egfuse.graph.limits import MAX_DEPTH, MAX_INTEGER, MAX_LENGTH, MAX_RANK
+
+Condition = tuple[Index, ...]  # holds if any of them is >= 0
 
 
 @dataclass(frozen=True)
@@ -144,9 +146,13 @@ def values_of(indices: Sequence[Index], sizes: Mapping[str, int]) -> tuple[int, 
 
 def overlaps(shape: Sequence[int], strides: Sequence[int]) -> bool:
     """Whether some axis fails to step over all the faster ones, so that two elements may share an address."""
-    reach = 0
-    for stride, extent in sorted(zip(strides, shape, strict=True)):
-        if extent > 1 and stride <= reach and 0 not in shape:
-            return True
+    conditions = no_overlap(sorted(zip(strides, shape, strict=True)))
+    return 0 not in shape and not all(any(map(is_nonnegative, condition)) for condition in conditions)
+
+
+def no_overlap(axes: Iterable[tuple[Index, Index]]) -> Iterator[Condition]:
+    """That each axis, given as a stride and an extent, steps over those before it."""
+    reach: Index = 0
+    for stride, extent in axes:
+        yield (stride - reach - 1, 1 - extent)
         reach += stride * (extent - 1)
-    return False

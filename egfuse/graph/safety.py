@@ -1,89 +1,146 @@
-"""Proves that a term reads only inside its operands. The functions build no other kind, but a file may hold any."""
+"""The conditions under which a term reads only inside its operands. Array functions build no other kind of term, but a
+file or a rule may.
 
-from collections.abc import Mapping, Sequence
+They come from interval arithmetic, which may refuse a safe term, but can prove all that the functions build. A view
+`x[i0 + 1]` of shape `(n - 1,)` reads from 1 to `n - 1`, so it needs `1 >= 0` and `n - 1 <= x.shape[0] - 1`. A call tests
+such conditions at its sizes, and an exported launcher gets them as expressions.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import reduce
 
 from egfuse.graph.errors import Error
-from egfuse.graph.extents import require_shape, value_of
-from egfuse.graph.index import Atom, Coordinate, Index, Minimum, Quotient, Symbol, terms_of, variables
+from egfuse.graph.extents import Condition, require_shape, value_of
+from egfuse.graph.index import (
+    Atom,
+    Coordinate,
+    Index,
+    Minimum,
+    Quotient,
+    Symbol,
+    is_nonnegative,
+    maximum,
+    minimum,
+    terms_of,
+    variables,
+)
 from egfuse.graph.limits import MAX_INTEGER
 from egfuse.graph.terms import Gather, IndexMap, Iota, Scatter, Select, Term, View
 
-Span = tuple[int, int]  # both ends included
+Span = tuple[Index, Index]  # both ends included
 Box = Sequence[Span]  # of each coordinate
 
 
 def require_in_range(term: Term, sizes: Mapping[str, int]) -> None:
-    """Interval arithmetic at known sizes. It refuses what it cannot prove, and can prove all that functions build."""
-    box = _box(term.head.map.shape if isinstance(term.head, Scatter) else term.shape, sizes)
-    if any(high < 0 for _, high in box):
-        return
-    match term.head:
-        case Iota(value=value):
-            _span(value, box, sizes, limit=2**63 - 1)
-        case View(map=mapping):
-            _require_inside(mapping, box, term.operands[0], sizes)
-        case Gather(map=mapping, extent=extent) | Scatter(map=mapping, extent=extent):
-            _require_inside(mapping, [*box, *_box([extent], sizes)], term.operands[0], sizes)
-        case Select(condition=condition, then=then, otherwise=otherwise):
-            _span(condition, box, sizes)
-            _require_inside(then, _narrowed(box, condition, sizes), term.operands[0], sizes)
-            _require_inside(otherwise, _narrowed(box, -1 - condition, sizes), term.operands[1], sizes)
+    def require(condition: Condition, message: Callable[[], str]) -> None:
+        if not any(map(is_nonnegative, condition)):
+            raise Error(message())
+
+    _Intervals(require, sizes).check(term)
 
 
-def _box(shape: Sequence[Index], sizes: Mapping[str, int]) -> list[Span]:
-    extents = [_span(extent, (), sizes)[0] for extent in shape]
-    require_shape(extents)
-    return [(0, extent - 1) for extent in extents]
+def range_conditions(term: Term) -> list[Condition]:
+    """What `require_in_range` asks, over the symbols. They leave out that no index may overflow."""
+    found: list[Condition] = []
+    _Intervals(lambda condition, _: found.append(condition), None).check(term)
+    return found
 
 
-def _require_inside(mapping: IndexMap, box: Box, source: Term, sizes: Mapping[str, int]) -> None:
-    if all(low <= high for low, high in box):
-        for index, extent in zip(mapping.index, source.shape, strict=True):
-            low, high = _span(index, box, sizes)
-            if low < 0 or high >= value_of(extent, sizes):
-                size = value_of(extent, sizes)
-                raise Error(f"the index {index} runs from {low} to {high}, along an axis of extent {size}")
+@dataclass(frozen=True)
+class _Intervals:
+    require: Callable[[Condition, Callable[[], str]], None]  # takes a condition, and the message if it fails
+    sizes: Mapping[str, int] | None  # None keeps the symbols
+
+    def check(self, term: Term) -> None:
+        box = self._box(term.head.map.shape if isinstance(term.head, Scatter) else term.shape)
+        if _is_empty(box):
+            return
+        match term.head:
+            case Iota(value=value):
+                self._span(value, box, limit=2**63 - 1)
+            case View(map=mapping):
+                self._inside(mapping, box, term.operands[0])
+            case Gather(map=mapping, extent=extent) | Scatter(map=mapping, extent=extent):
+                self._inside(mapping, [*box, *self._box([extent])], term.operands[0])
+            case Select(condition=condition, then=then, otherwise=otherwise):
+                self._span(condition, box)
+                self._inside(then, self._narrowed(box, condition), term.operands[0])
+                self._inside(otherwise, self._narrowed(box, -1 - condition), term.operands[1])
+
+    def _box(self, shape: Sequence[Index]) -> list[Span]:
+        extents = [self._span(extent, ())[0] for extent in shape]
+        require_shape(extents)
+        return [(0, extent - 1) for extent in extents]
+
+    def _inside(self, mapping: IndexMap, box: Box, source: Term) -> None:
+        for index, extent in () if _is_empty(box) else zip(mapping.index, source.shape, strict=True):
+            self._within(index, box, self._value(extent))
+
+    def _within(self, index: Index, box: Box, size: Index) -> None:
+        low, high = self._span(index, box)
+        for slack in (low, size - 1 - high):
+            self.require(
+                (slack, *_emptiness(box)),
+                lambda: f"the index {index} runs from {low} to {high}, along an axis of extent {size}",
+            )
+
+    def _narrowed(self, box: Box, condition: Index) -> Box:
+        """A box round the points where `condition >= 0`: a smaller one if that is a bound on one coordinate."""
+        match [v for v in variables(condition) if isinstance(v, Coordinate)]:
+            case [coordinate] if (slope := terms_of(condition).get((coordinate,))) in (1, -1):
+                rest = condition - slope * coordinate.expr
+                if coordinate not in variables(rest):
+                    (low, high), offset = box[coordinate.axis], self._value(rest)
+                    span = (maximum(low, -offset), high) if slope > 0 else (low, minimum(high, offset))
+                    return [*box[: coordinate.axis], span, *box[coordinate.axis + 1 :]]
+        return box
+
+    def _span(self, index: Index, box: Box, limit: int = MAX_INTEGER) -> Span:
+        span: Span = (0, 0)
+        reach = 0
+        for atoms, scale in terms_of(index).items():
+            ends: Span = (1, 1)
+            largest = abs(scale)  # of any partial product, which a later 0 does not undo
+            for atom in atoms:
+                ends = _product(ends, factor := self._atom_span(atom, box))
+                largest *= max([1, *(abs(end) for end in factor if isinstance(end, int))])
+            span, reach = (span[0] + scale * ends[scale < 0], span[1] + scale * ends[scale > 0]), reach + largest
+        if reach > limit:
+            raise Error(f"the expression {index} may overflow 64 bits")
+        return span
+
+    def _atom_span(self, atom: Atom, box: Box) -> Span:
+        if isinstance(atom, Coordinate):
+            return box[atom.axis]
+        is_uniform = not any(isinstance(v, Coordinate) for v in atom.variables)
+        if isinstance(atom, Symbol) or (is_uniform and self.sizes is None):
+            return (self._value(atom.expr),) * 2
+        a, b = (self._span(operand, box) for operand in atom.operands)
+        if isinstance(atom, Minimum):
+            return minimum(a[0], b[0]), minimum(a[1], b[1])
+        if a == b == (0, 0):
+            return 0, 0
+        self.require((b[0] - 1, *_emptiness(box)), lambda: f"the divisor in {atom} is not positive")
+        low, high = minimum(a[0] // b[0], a[0] // b[1]), maximum(a[1] // b[0], a[1] // b[1])
+        if isinstance(atom, Quotient):
+            return low, high
+        return (a[0] % b[0], a[1] % b[0]) if b[0] == b[1] and low == high else (0, b[1] - 1)
+
+    def _value(self, index: Index) -> Index:
+        return index if self.sizes is None else value_of(index, self.sizes)
 
 
-def _narrowed(box: Box, condition: Index, sizes: Mapping[str, int]) -> Box:
-    """A box round the points where `condition >= 0`: a smaller one if that is a bound on one coordinate."""
-    match [v for v in variables(condition) if isinstance(v, Coordinate)]:
-        case [coordinate] if (slope := terms_of(condition).get((coordinate,))) in (1, -1):
-            rest = condition - slope * coordinate.expr
-            if coordinate not in variables(rest):
-                (low, high), offset = box[coordinate.axis], value_of(rest, sizes)
-                span = (max(low, -offset), high) if slope > 0 else (low, min(high, offset))
-                return [*box[: coordinate.axis], span, *box[coordinate.axis + 1 :]]
-    return box
+def _emptiness(box: Box) -> Condition:
+    return tuple(low - high - 1 for low, high in box)
 
 
-def _span(index: Index, box: Box, sizes: Mapping[str, int], limit: int = MAX_INTEGER) -> Span:
-    low = high = reach = 0
-    for atoms, scale in terms_of(index).items():
-        ends, largest = [scale], abs(scale)  # of any partial product, which a later 0 does not undo
-        for atom in atoms:
-            factor = _atom_span(atom, box, sizes)
-            ends = [a * b for a in (min(ends), max(ends)) for b in factor]
-            largest *= max(1, *map(abs, factor))
-        low, high, reach = low + min(ends), high + max(ends), reach + largest
-    if reach > limit:
-        raise Error(f"the expression {index} may overflow 64 bits")
-    return low, high
+def _is_empty(box: Box) -> bool:
+    return any(map(is_nonnegative, _emptiness(box)))
 
 
-def _atom_span(atom: Atom, box: Box, sizes: Mapping[str, int]) -> Span:
-    if isinstance(atom, Coordinate):
-        return box[atom.axis]
-    if isinstance(atom, Symbol):
-        return (value_of(atom.expr, sizes),) * 2
-    a, b = (_span(operand, box, sizes) for operand in atom.operands)
-    if isinstance(atom, Minimum):
-        return min(a[0], b[0]), min(a[1], b[1])
-    if a == b == (0, 0):
-        return 0, 0
-    if b[0] < 1:
-        raise Error(f"the divisor in {atom} is not positive")
-    quotients = [dividend // divisor for dividend in a for divisor in b]
-    if isinstance(atom, Quotient):
-        return min(quotients), max(quotients)
-    return (a[0] % b[0], a[1] % b[0]) if b[0] == b[1] and len(set(quotients)) == 1 else (0, b[1] - 1)
+def _product(a: Span, b: Span) -> Span:
+    if a == (1, 1) or (is_nonnegative(a[0]) and is_nonnegative(b[0])):
+        return a[0] * b[0], a[1] * b[1]
+    ends = [x * y for x in a for y in b]
+    return reduce(minimum, ends), reduce(maximum, ends)
