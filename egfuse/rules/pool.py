@@ -1,13 +1,13 @@
 """Gives each thread an engine that it may use, in a forked process too."""
 
 import os
-import pickle
-import subprocess
 import sys
 import threading
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
+from egfuse.processes import Process
 from egfuse.rules.engine import Engine, Query, Row, Step
 
 
@@ -15,37 +15,23 @@ class RemoteEngine:
     """An `Engine` in a fresh process. egglog waits for ever in a forked one, for threads that the fork left behind."""
 
     def __init__(self) -> None:
-        program = "import sys; sys.path[:] = sys.argv[1:]; from egfuse.rules.pool import serve; serve()"
-        command = [sys.executable, "-c", program, *sys.path]
-        # A session of its own keeps Ctrl-C from it.
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
-
-    def _call(self, *request: Any) -> Any:
-        assert self._process.stdin and self._process.stdout
-        pickle.dump(request, self._process.stdin)
-        self._process.stdin.flush()
-        return pickle.load(self._process.stdout)
+        self._process = Process()
 
     def start(self, queries: Sequence[Query]) -> None:
-        self._call("start", queries)
+        self._process.call(None, _in_child, "start", queries)
 
     def step(self, rows: Sequence[Row], search: bool) -> Step:
-        return Step(*self._call("step", rows, search))
+        return Step(*self._process.call(None, _in_child, "step", rows, search))
 
     def finish(self) -> None:
-        self._call("finish")
+        self._process.call(None, _in_child, "finish")
 
 
-def serve() -> None:
-    """Answers a `RemoteEngine` until its process ends."""
-    engine, requests, replies = Engine(), sys.stdin.buffer, sys.stdout.buffer
-    while True:
-        try:
-            method, *arguments = pickle.load(requests)
-        except EOFError:
-            return
-        pickle.dump(getattr(engine, method)(*arguments), replies)
-        replies.flush()
+_child_engine = cache(Engine)
+
+
+def _in_child(method: str, *arguments: object) -> Any:
+    return getattr(_child_engine(), method)(*arguments)
 
 
 class _Idle(threading.local):

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from egfuse.extract.outline import Outline
+from egfuse.processes import Failure, Pool, Process
 from egfuse.runtime.launchers.threads import thread_count
 from egfuse.tune import building, records, trials
 from egfuse.tune.building import Built, Option
 from egfuse.tune.explorer import Explorer
-from egfuse.tune.processes import Failure, Pool, Process
 from egfuse.tune.records import Row
 from egfuse.tune.subject import Subject
 from egfuse.tune.trials import Round, Timing

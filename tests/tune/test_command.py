@@ -13,11 +13,11 @@ from pathlib import Path
 import pytest
 
 import egfuse as eg
-from egfuse import dumps, tuning
+from egfuse import dumps, processes, tuning
 from egfuse.cli import main
 from egfuse.graph.variants import Layout
 from egfuse.runtime.executable import decode, encode
-from egfuse.tune import fitting, processes, records, session, trials
+from egfuse.tune import fitting, records, session, trials
 from tests.tune.subjects import centre, entry_for, saved, subject_of
 
 
@@ -31,6 +31,9 @@ def here(tmp_path, monkeypatch):
 
 class Here(processes.Process):
     """Saves the start of a process."""
+
+    def start(self):
+        pass
 
     def call(self, seconds, function, *arguments):
         return function(*arguments)

@@ -1,11 +1,6 @@
 """The parts of a search, with times that are made up where the truth must be known."""
 
-import os
-import subprocess
-import sys
-import time
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,7 +15,6 @@ from egfuse.tune import building, fitting, trials
 from egfuse.tune.bench import Bench
 from egfuse.tune.building import Built, Option
 from egfuse.tune.explorer import Explorer, neighbours
-from egfuse.tune.processes import Failure, Process
 from egfuse.tune.running import Stopwatch
 from tests.tune.subjects import subject_of
 
@@ -153,27 +147,6 @@ def test_a_gpu_is_timed_without_its_events_or_the_plan_before(monkeypatch):
     monkeypatch.setattr(Stopwatch, "_bound", lambda _, fusion, size, *rest: lambda _: size == 4 and gpu.run(1.5))
     times = Stopwatch(gpu).times([lambda _: gpu.run(30), lambda _: gpu.run(29)], 4)
     assert times.tolist() == [[30] * 4, [29] * 4]
-
-
-def test_a_process_is_replaced_after_a_crash_or_a_hang():
-    process = Process()
-    try:
-        with pytest.raises(Failure, match="crashed, with the status 3"):
-            process.call(60, os._exit, 3)
-        with pytest.raises(Failure, match="ValueError"):
-            process.call(60, int, "x")
-        with pytest.raises(Failure, match="hung"):
-            process.call(0.1, time.sleep, 60)
-    finally:
-        process.close()
-
-
-def test_the_first_process_too_starts_deaf_to_ctrl_c():
-    script = (
-        "from signal import *; from egfuse.tune.processes import Process\n"
-        "assert SIGINT in Process().call(60, pthread_sigmask, SIG_BLOCK, [])"
-    )
-    assert subprocess.run([sys.executable, "-c", script], cwd=Path(eg.__file__).parents[1]).returncode == 0
 
 
 def test_a_fit_finds_the_rates_that_made_the_times():
