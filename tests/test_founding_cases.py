@@ -8,7 +8,7 @@ import pytest
 
 import egfuse as eg
 from egfuse.extract.body import Apply, Read
-from egfuse.runtime.simulator.regions import GlobalMemory
+from egfuse.simulator.regions import GlobalMemory
 from tests.founding import compiled, example
 
 TARGETS = pytest.mark.parametrize("target", ["cpu", "sim"])

@@ -13,7 +13,7 @@ from egfuse.codegen.verify import verify
 from egfuse.graph.dtypes import float32, int32
 from egfuse.graph.ops import OPS, entry
 from egfuse.runtime.compilers.llvm import Processor, host
-from egfuse.runtime.simulator import Region, simulate
+from egfuse.simulator import Region, simulate
 from tests.codegen.kernels import gpu_examples
 from tests.codegen.tables import COMPUTED, cast_table, op_table, variants
 

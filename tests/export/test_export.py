@@ -17,7 +17,7 @@ from egfuse.codegen.shared import shared_bytes
 from egfuse.export import export
 from egfuse.export.package import package
 from egfuse.runtime.arrays.library import Description
-from egfuse.runtime.simulator import Region, simulate
+from egfuse.simulator import Region, simulate
 from tests.export.callers import Call, FromHeader, FromJson, RefusedError, build, write
 from tests.export.cases import cases
 from tests.founding import EXAMPLES

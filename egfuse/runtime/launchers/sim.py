@@ -12,7 +12,7 @@ from egfuse.runtime.executable import Executable, Kernel
 from egfuse.runtime.forks import holding_off_forks
 from egfuse.runtime.launchers import Body, Call, Launch, Launcher
 from egfuse.runtime.launchers.cpu import checked
-from egfuse.runtime.simulator import Region, simulate
+from egfuse.simulator import Region, simulate
 
 
 class SimLauncher(Launcher):

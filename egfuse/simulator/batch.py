@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from egfuse.codegen import ir
-from egfuse.runtime.simulator.faults import Kind, SimulationError
+from egfuse.simulator.faults import Kind, SimulationError
 
 Array: TypeAlias = NDArray[Any]
 

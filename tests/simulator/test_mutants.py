@@ -13,7 +13,7 @@ from egfuse.codegen import ir
 from egfuse.extract.dice import Dice
 from egfuse.pipeline import compile_with_dice
 from egfuse.runtime.launchers import sim as launcher
-from egfuse.runtime.simulator import SimulationError, simulate
+from egfuse.simulator import SimulationError, simulate
 
 SHAPES = (5, 1500), (37, 260), (3, 2044)  # no tile divides them, so their masks matter
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from egfuse.codegen import ir
-from egfuse.runtime.simulator.batch import Access, Array, Batch
-from egfuse.runtime.simulator.races import FIRST_EPOCH, RaceDetector
+from egfuse.simulator.batch import Access, Array, Batch
+from egfuse.simulator.races import FIRST_EPOCH, RaceDetector
 
 
 class _Storage:

@@ -12,10 +12,10 @@ import numpy as np
 from egfuse.codegen import ir
 from egfuse.graph.dtypes import DType, Number, bool_, convert
 from egfuse.graph.ops import OPS
-from egfuse.runtime.simulator.batch import Access, Array, Batch
-from egfuse.runtime.simulator.faults import SimulationError
-from egfuse.runtime.simulator.regions import GlobalMemory, Region
-from egfuse.runtime.simulator.shared import SharedMemory
+from egfuse.simulator.batch import Access, Array, Batch
+from egfuse.simulator.faults import SimulationError
+from egfuse.simulator.regions import GlobalMemory, Region
+from egfuse.simulator.shared import SharedMemory
 
 # Enough threads to hide the cost of a NumPy call; few enough that all values and shadows of a batch stay small.
 _BATCH_THREADS = 1 << 13

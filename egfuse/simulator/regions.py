@@ -7,9 +7,9 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from egfuse.graph.dtypes import DType
-from egfuse.runtime.simulator.batch import Access, Array
-from egfuse.runtime.simulator.faults import SimulationError
-from egfuse.runtime.simulator.races import FIRST_EPOCH, RaceDetector
+from egfuse.simulator.batch import Access, Array
+from egfuse.simulator.faults import SimulationError
+from egfuse.simulator.races import FIRST_EPOCH, RaceDetector
 
 
 class Region:

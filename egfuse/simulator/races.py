@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from egfuse.runtime.simulator.batch import Access, Array
+from egfuse.simulator.batch import Access, Array
 
 # A stamp says who accessed an element, and when: its low bits are the thread's number in the launch, and those above
 # count the barriers that its block had passed, from 1. So 0 is no access, and a barrier need not clear anything.

@@ -8,7 +8,7 @@ from egfuse.codegen.builder import Builder, constant
 from egfuse.codegen.verify import verify
 from egfuse.graph.dtypes import DTYPES, bfloat16, bool_, float32, int32, int64
 from egfuse.graph.errors import Error
-from egfuse.runtime.simulator import Region, SimulationError, simulate
+from egfuse.simulator import Region, SimulationError, simulate
 
 
 def region(array, initialized=True):
