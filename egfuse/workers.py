@@ -11,6 +11,7 @@ import sys
 from collections.abc import Mapping
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from egfuse.graph.files import from_json
@@ -73,7 +74,9 @@ class Workers:
 
 
 def _compile(nvrtc: str | None, fusion: str, *rest: Any) -> None:
-    ctypes.CDLL(nvrtc)  # so that this process takes the same NVRTC as its parent
+    if nvrtc:  # this process must use its parent's, which looks for its built-in functions by name alone
+        for path in (*Path(nvrtc).parent.glob("libnvrtc-builtins.so.*"), nvrtc):
+            ctypes.CDLL(str(path))
     pipeline, request = Job(from_json(fusion), *rest).stages()
     pipeline.executable(request)
 

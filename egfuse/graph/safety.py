@@ -2,8 +2,8 @@
 file or a rule may.
 
 They come from interval arithmetic, which may refuse a safe term, but can prove all that the functions build. A view
-`x[i0 + 1]` of shape `(n - 1,)` reads from 1 to `n - 1`, so it needs `1 >= 0` and `n - 1 <= x.shape[0] - 1`. A call tests
-such conditions at its sizes, and an exported launcher gets them as expressions.
+`x[i0 + 1]` of shape `(n - 1,)` reads from 1 to `n - 1`, so it needs `1 >= 0` and `n - 1 <= x.shape[0] - 1`. A call
+tests such conditions at its sizes, and an exported launcher gets them as expressions.
 """
 
 from collections.abc import Callable, Mapping, Sequence
