@@ -54,10 +54,9 @@ class Pipeline:
         return with_guarded_updates(graph)
 
     def egraph(self, request: Request) -> EGraph:
-        from egfuse.rules.first_use import guarded
         from egfuse.rules.saturate import saturate
 
-        return saturate(self.graph(request), [guarded(rule, _StoredVerdicts()) for rule in self.options.rules])
+        return saturate(self.graph(request), self.options.rules, _StoredVerdicts())
 
     def forms(self, egraph: EGraph, target: Target) -> Forms:
         from egfuse.extract.planner import Forms

@@ -22,7 +22,11 @@ CONSTRUCTORS = (  # a head, and how many operands it has
 
 
 class Row(NamedTuple):
-    """Adds a node to a class. With the constructor "Same", it merges the class with `first`; "Sealed" only makes it."""
+    """Adds a node to a class, unless the constructor is one of three commands.
+
+    "Union" merges the class with `first`. "Hidden" makes the class, with no node for a pattern to find. "Oversized"
+    stops patterns from looking inside it.
+    """
 
     constructor: str
     tag: str
@@ -54,9 +58,12 @@ def _prelude() -> list[str]:
     commands = [
         "(sort Tensor) (constructor Class (i64) Tensor) (ruleset load) (ruleset forget) (ruleset merges)",
         "(function number (Tensor) i64 :merge (min old new)) (function type (Tensor) i64 :no-merge)",
+        "(function searchable (Tensor) i64 :merge (min old new))",
         "(relation Row (String String i64 i64 i64 i64 i64 i64 i64)) (relation Merged (i64 i64))",
         "(rule ((Row k g h i t a b c d)) ((set (number (Class i)) i) (set (type (Class i)) t)) :ruleset load)",
-        '(rule ((Row "Same" g h i t a b c d)) ((union (Class i) (Class a))) :ruleset load)',
+        "(rule ((Row k g h i t a b c d)) ((set (searchable (Class i)) 1)) :ruleset load)",
+        '(rule ((Row "Oversized" g h i t a b c d)) ((set (searchable (Class i)) 0)) :ruleset load)',
+        '(rule ((Row "Union" g h i t a b c d)) ((union (Class i) (Class a))) :ruleset load)',
         "(rule ((= j (number (Class i))) (!= i j)) ((Merged i j)) :ruleset merges)",
         "(rule ((Merged i j)) ((delete (Merged i j))) :ruleset forget)",
     ]

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from egfuse.graph.errors import Error
+from egfuse.graph.lazy import cached_property
 from egfuse.graph.terms import Cast, Full, Gather, Head, Pointwise, Reduce, Select, Term, View
 from egfuse.rules.attributes import (
     EQUALITY,
@@ -73,7 +74,7 @@ class Slot:
     def constructor(self) -> str:
         return _spelling(self.pattern)[0]
 
-    @property
+    @cached_property
     def is_open(self) -> bool:
         """Whether any tensor may stand here, so that its head is of no interest."""
         return isinstance(self.pattern, AnyTensor)
@@ -155,6 +156,7 @@ class Equation:
                 constructor, tag = _spelling(slot.pattern)
                 fields = [f"tag{i}" if tag is None else f'"{tag}"', f"head{i}", *(f"t{j}" for j in slot.operands)]
                 atoms.append(f"(= t{i} ({constructor} {' '.join(fields)}))")
+                atoms[-1] += f" (= 1 (searchable t{i}))" if slot.operands else ""
                 columns.append(f"head{i}")
         classes = [f"class{i}" for i in range(len(self.slots))]
         numbers = " ".join(f"(= {name} (number t{i}))" for i, name in enumerate(classes))

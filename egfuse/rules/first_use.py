@@ -5,16 +5,15 @@ bounds, and the two sides are compared at the shapes, dtypes and constants of th
 which holds on every generated shape, is refused where `x` has 4,096 elements.
 """
 
-import copy
 import itertools
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
 from egfuse.graph.errors import Error
-from egfuse.graph.terms import Head, Input, Reduce, Term, walk
+from egfuse.graph.terms import Input, Reduce, Term, walk
 from egfuse.rules.bounds import Unproved, edge_sizes, require_in_bounds, symbols_in
 from egfuse.rules.check import UnsoundRule, check_sample, styles_of, try_generated, unsound
 from egfuse.rules.conditions import Within
@@ -123,26 +122,3 @@ def _monoid_states(terms: Sequence[Term]) -> Iterator[tuple[Term, Range]]:
     for term in terms:
         if isinstance(term.head, Reduce) and term.head.monoid in STATES:
             yield from zip(term.operands, (kinds for _, kinds in STATES[term.head.monoid]), strict=True)
-
-
-def guarded(rule: Rule, verdicts: Verdicts) -> Rule:
-    """`rule`, with each of its rewrites put to `admits`."""
-
-    def guard(equation: Equation) -> Equation:
-        def rewrite(heads: Sequence[Head], facts: Sequence[bool]) -> tuple[list[Term], Term] | None:
-            if (rewritten := equation.rewrite(heads, facts)) is None:
-                return None
-            matched, right = rewritten
-            rule.require_fit(left := matched[equation.roots[0]], right)
-            is_new = right.type == left.type and right is not left
-            return rewritten if is_new and admits(rule, equation, matched, right, facts, verdicts) else None
-
-        made: Any = copy.copy(equation)
-        made.rewrite = rewrite
-        return made  # type: ignore[no-any-return]
-
-    if rule.built_in:
-        return rule
-    made = copy.copy(rule)
-    made.equations = tuple(map(guard, rule.equations))
-    return made

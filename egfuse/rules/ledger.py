@@ -1,4 +1,8 @@
-"""What has been put into the e-graph, in order. That order, and not egglog's, is the order of the result."""
+"""The log of every node that has been put into the e-graph. Its order, and not egglog's, is the order of the result.
+
+Heads, types and classes are numbered here, and egglog sees only the numbers. For `exp(x) * 1` the log holds `x`,
+`exp(#0)`, `1` and `multiply(#1, #2)` as the classes #0 to #3. When a rule has merged #3 into #1, `classes` gives three.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 from egfuse.graph.terms import Component, Full, Head, Reduce, Type
-from egfuse.rules.crowding import Crowding
+from egfuse.rules.crowding import ClassSizes
 from egfuse.rules.egraph import EClass, ENode
 from egfuse.rules.engine import Row
 from egfuse.rules.equation import spelling
@@ -27,8 +31,8 @@ class Numbering(Generic[T]):
             self.values.append(value)
         return number
 
-    def apart(self, number: int) -> int:
-        """A new number for the same value, which nothing else will be given."""
+    def fresh(self, number: int) -> int:
+        """A new number for the same value, so that a node with it is shared with no other."""
         self.values.append(self.values[number])
         return len(self.values) - 1
 
@@ -52,55 +56,56 @@ class Ledger:
         self.pending: list[Row] = []  # what egglog has not been told yet
         self.canonical: list[int] = []  # the least class that egglog has found each to be equal to
         self.type_of: list[int] = []
-        self.crowding = Crowding()
-        self._exact_heads: dict[int, int] = {}
+        self._sizes = ClassSizes()
+        self.exact_heads: set[int] = set()
+        self._exact_of: dict[int, int] = {}
         self._constants: set[int] = set()
-        self._makers: list[Entry] = []
+        self._creators: list[Entry] = []
         self._ranges: list[Range] = []
         self._partial: set[int] = set()
         self._spellings: dict[tuple[int, int], tuple[str, str]] = {}
 
     def exact_head(self, head: Head) -> int:
-        """The number of `head` where it stands before a jump.
+        """The number of `head` where its result must be exact.
 
-        It is not the usual one, so such a node never shares a class with a twin that rules may approximate.
+        It is not the usual number, so such a node never shares a class with a duplicate that rules may approximate.
         """
-        if (usual := self.heads(head)) not in self._exact_heads:
-            self._exact_heads[usual] = self.heads.apart(usual)
-        return self._exact_heads[usual]
-
-    def is_exact_head(self, head: int) -> bool:
-        return head in self._exact_heads.values()
+        if (usual := self.heads(head)) not in self._exact_of:
+            self._exact_of[usual] = self.heads.fresh(usual)
+            self.exact_heads.add(self._exact_of[usual])
+        return self._exact_of[usual]
 
     def add(self, head: int, operands: tuple[int, ...], type: int, rule: str | None, into: int | None = None) -> Entry:
         """The entry of a node, which is put `into` a class if one is given."""
         is_constant = not operands and isinstance(self.heads.values[head], Full)
         if is_constant and into is not None:
-            # Two forms of a term may round to different constants. Were those shared with the literals that the user
-            # wrote, 1 would come to equal 0.99999994 everywhere, and soon true would equal false.
-            head = self.heads.apart(head)
+            # Two equal terms may fold to constants that differ by a rounding, such as 1 and 0.99999994. If those were
+            # the nodes of the user's own literals, the two numbers would become equal all over the graph.
+            head = self.heads.fresh(head)
         if (entry := self.entries.get((head, operands))) is not None:
             if into is not None:
                 self.merge(entry.eclass, into)
             return entry
-        entry = self.entries[head, operands] = Entry(head, operands, len(self._makers) if into is None else into, rule)
+        entry = self.entries[head, operands] = Entry(
+            head, operands, len(self._creators) if into is None else into, rule
+        )
         if into is None:
-            self._makers.append(entry)
+            self._creators.append(entry)
             self.canonical.append(entry.eclass)
             self.type_of.append(type)
-        self.crowding.add(entry.eclass, (head, *(self._makers[operand].head for operand in operands)))
+        self._sizes.add(entry.eclass, (head, *(self._creators[operand].head for operand in operands)))
         if is_constant:
             self._constants.add(entry.eclass)
         if (head, len(operands)) not in self._spellings:
             self._spellings[head, len(operands)] = spelling(self.heads.values[head], len(operands))
         constructor, tag = self._spellings[head, len(operands)]
         self.pending.append(
-            Row("Sealed" if self._seal(entry) else constructor, tag, head, entry.eclass, type, *operands)
+            Row("Hidden" if self._hide(entry) else constructor, tag, head, entry.eclass, type, *operands)
         )
         return entry
 
-    def _seal(self, entry: Entry) -> bool:
-        """Partial results mean nothing until the schedule shares out the work, so no rule may see them, or a use."""
+    def _hide(self, entry: Entry) -> bool:
+        """Partial results mean nothing until the schedule shares out the work, so rules see neither them nor a user."""
         head, uses_partial = self.heads.values[entry.head], not self._partial.isdisjoint(entry.operands)
         if (isinstance(head, Reduce) and head.parts is not None) or (uses_partial and isinstance(head, Component)):
             self._partial.add(entry.eclass)
@@ -109,26 +114,31 @@ class Ledger:
 
     def merge(self, a: int, b: int) -> None:
         if self.canonical[a] != self.canonical[b]:
-            self.pending.append(Row("Same", "other", 0, a, self.type_of[a], b))
-            self.crowding.merge(a, b)
+            self.pending.append(Row("Union", "other", 0, a, self.type_of[a], b))
+            self._limit_size(a, b)
             if self.is_constant(a) or self.is_constant(b):
                 self._constants.update((a, b))
 
-    def learn(self, merged: Iterable[tuple[int, ...]]) -> None:
+    def record_merges(self, merged: Iterable[tuple[int, ...]]) -> None:
+        """Takes in what egglog has found: pairs of a class and the least class that it equals."""
         for eclass, least in merged:
             self.canonical[eclass] = least
-            self.crowding.merge(eclass, least)
+            self._limit_size(eclass, least)
             if eclass in self._constants:
                 self._constants.add(least)
+
+    def _limit_size(self, a: int, b: int) -> None:
+        if self._sizes.merge(a, b):
+            self.pending.append(Row("Oversized", "other", 0, a, self.type_of[a]))
 
     def is_constant(self, eclass: int) -> bool:
         return eclass in self._constants
 
     def prefer(self, eclass: int) -> None:
-        self._makers[eclass].preferred = True
+        self._creators[eclass].preferred = True
 
     def range(self, eclass: int) -> Range:
-        for entry in self._makers[len(self._ranges) : eclass + 1]:
+        for entry in self._creators[len(self._ranges) : eclass + 1]:
             result, *types = (self.types.values[self.type_of[i]] for i in (entry.eclass, *entry.operands))
             operands = [(self._ranges[i], type) for i, type in zip(entry.operands, types, strict=True)]
             self._ranges.append(range_of(self.heads.values[entry.head], result, operands))
@@ -147,17 +157,17 @@ class Ledger:
             known = nodes[position].setdefault((node.head, operands), node)
             if node.preferred:
                 nodes[position][node.head, operands] = replace(known, preferred=True)
-        grounded = _ground([list(found.values()) for found in nodes])
+        acyclic = _without_preferred_cycles([list(found.values()) for found in nodes])
         types = (self.types.values[self.type_of[eclass]] for eclass in order)
-        return tuple(EClass(type, tuple(found)) for type, found in zip(types, grounded, strict=True)), positions
+        return tuple(EClass(type, tuple(found)) for type, found in zip(types, acyclic, strict=True)), positions
 
 
-def _ground(classes: list[list[ENode]]) -> list[list[ENode]]:
+def _without_preferred_cycles(classes: list[list[ENode]]) -> list[list[ENode]]:
     """Leaves each class at most one preferred node, such that all of them can be chosen together with no cycle."""
     wanted = [[node for node in nodes if node.preferred] for nodes in classes]
     if not any(wanted):
         return classes
-    wanted = [[node for node in nodes if node.rule is None] or nodes for nodes in wanted]  # a hand schedule leads
+    wanted = [[node for node in nodes if node.rule is None] or nodes for nodes in wanted]  # a hand schedule wins
     candidates = [(position, node) for position, nodes in enumerate(classes) for node in wanted[position] or nodes]
     waiting = [len(set(node.operands)) for _, node in candidates]
     users: list[list[int]] = [[] for _ in classes]
@@ -179,7 +189,8 @@ def _ground(classes: list[list[ENode]]) -> list[list[ENode]]:
         while ready:
             choose(*ready.pop())
         if oldest < len(classes):
-            choose(oldest, None)  # if it is still waiting, then for a cycle; its first node needs only older classes
+            # A class that is still waiting is on a cycle. It takes its first node, which needs only older classes.
+            choose(oldest, None)
     return [
         [replace(node, preferred=False) if node.preferred and node is not chosen[position] else node for node in nodes]
         for position, nodes in enumerate(classes)

@@ -1,7 +1,20 @@
-"""Applies rules to a graph, round by round, until nothing new comes or a budget is spent.
+"""Applies rules to a graph, round by round, until nothing new comes.
 
-egglog finds the matches. A right side may need index arithmetic, so it is worked out here, once for each different
-tuple of heads and types, and its nodes go back to egglog to be merged.
+egglog finds the matches. A right side may need index arithmetic, so it is built here, once for each different tuple of
+heads and types, and its nodes go back to egglog to be merged.
+
+>>> import egfuse as eg
+>>> from egfuse.graph.variants import bind, declared_layouts, specialize
+>>> from egfuse.rules.catalog import select_rules
+>>> fusion = eg.Fusion()
+>>> _ = fusion.output(fusion.input((4, 6), eg.float32) / 8)
+>>> egraph = saturate(specialize(fusion, bind(fusion, declared_layouts(fusion))[0]), select_rules("default"))
+>>> [(node.head.op, node.rule) for node in egraph.classes[egraph.roots[0]].nodes]
+[('divide', None), ('multiply', 'divide_by_power_of_two')]
+
+Every limit is local, so a part of a graph is rewritten alike whatever else the graph holds. The *origin* of a class is
+the term of the graph that rules derived it from, and each term is its own. Limits count nodes and never seconds, so
+every machine gets the same e-graph.
 """
 
 from __future__ import annotations
@@ -10,12 +23,12 @@ import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from egfuse.graph.discontinuities import exact_quotients
 from egfuse.graph.signature import Graph
 from egfuse.graph.terms import Head, Input, Reduce, Term, walk
-from egfuse.rules import pool
+from egfuse.rules import first_use, pool
 from egfuse.rules.conditions import Fact, MustBeExact, Within
 from egfuse.rules.definition import Rule
 from egfuse.rules.egraph import EGraph
@@ -23,12 +36,9 @@ from egfuse.rules.engine import Query
 from egfuse.rules.equation import Equation
 from egfuse.rules.ledger import Ledger
 
-# Budgets count rows and rounds, never seconds, so that every machine gets the same e-graph.
-ROUNDS = 24
-ROWS_OF_A_RULE = 400  # and as many again as `ROWS_FOR_A_TERM` for each term of the graph
-ROWS_FOR_A_TERM = 3
-RULES_AT_FULL_BUDGET = 3
-NODES_IN_A_CLASS = 12  # from one rule
+DERIVATION_DEPTH = 24  # rewrites from the graph's terms to any node; a round does one more of them everywhere
+NODES_FROM_AN_ORIGIN = 128  # by one rule
+REWRITES_OF_A_CLASS = 8  # by one rule
 
 
 class Match(NamedTuple):
@@ -40,15 +50,15 @@ class Match(NamedTuple):
 
 @dataclass(frozen=True)
 class Template:
-    """A right side. A place is a slot of the left side, or else, counting on, one of `nodes`."""
+    """A right side. Places number the slots of the left side first, and then `nodes`."""
 
     nodes: tuple[tuple[int, tuple[int, ...], int], ...]  # head, places of the operands, type
     result: int
 
 
 class Saturation:
-    def __init__(self, graph: Graph, rules: Sequence[Rule]) -> None:
-        self.graph, self.ledger = graph, Ledger()
+    def __init__(self, graph: Graph, rules: Sequence[Rule], verdicts: first_use.Verdicts) -> None:
+        self.graph, self.verdicts, self.ledger = graph, verdicts, Ledger()
         self.equations: dict[Query, list[tuple[Rule, Equation]]] = {}
         for rule in rules:
             for equation in rule.equations:
@@ -57,12 +67,12 @@ class Saturation:
         self.uses: Counter[int] = Counter()
         self.templates: dict[tuple[Equation, Match, tuple[bool, ...]], Template | None] = {}
         self.fired: Counter[str] = Counter()
-        self.rows: Counter[Rule] = Counter()
-        self.added_to: Counter[tuple[Rule, int]] = Counter()
+        self.derived: Counter[tuple[Rule, int]] = Counter()  # nodes, by origin
+        self.rewrites: Counter[tuple[Rule, int]] = Counter()  # by class
         self.stopped: dict[Rule, None] = {}
+        self._texts: dict[int, str] = {}
         self._load()
-        self.budget = ROWS_OF_A_RULE + ROWS_FOR_A_TERM * len(self.class_of)
-        self.most_rows = len(self.class_of) + RULES_AT_FULL_BUDGET * self.budget
+        self.origins = list(range(len(self.ledger.canonical)))  # of each class
 
     def _load(self) -> None:
         """Adds the terms that the user wrote, and prefers those that hand schedules ask for."""
@@ -81,7 +91,7 @@ class Saturation:
             under = set(walk([pin.term]))
             for term in walk([pin.scheduled], stop=under.__contains__):
                 entries[term].preferred |= term not in under
-        # A stage with bindings must be computed as it stands, and no rule may find its readers a way round it.
+        # A stage with bound loops is computed as written. Its readers are preferred too, so that no rule bypasses it.
         reading = {term for pin in graph.pins if pin.bound for term in (pin.term, *dict(pin.bound))}
         for term in walk(graph.roots) if reading else ():
             if not reading.isdisjoint(term.operands) and not isinstance(term.head, Reduce):
@@ -94,34 +104,44 @@ class Saturation:
         ledger, egglog = self.ledger, pool.acquire()
         egglog.start(list(self.equations))
         by_position = list(self.equations.values())
-        growing: Counter[Rule] = Counter()
-        for round_number in range(ROUNDS + 1):
+        growing: dict[Rule, None] = {}
+        for depth in range(DERIVATION_DEPTH + 1):
             rows, ledger.pending = ledger.pending, []
-            is_last = round_number == ROUNDS or ledger.crowding.is_crowded
-            step = egglog.step(rows, search=not is_last)
-            ledger.learn(step.merged)
-            if is_last:
-                self.stopped.update(dict.fromkeys(growing))
+            step = egglog.step(rows, search=depth < DERIVATION_DEPTH)
+            ledger.record_merges(step.merged)
+            if depth == DERIVATION_DEPTH:
+                self.stopped |= growing
                 break
-            before = self.rows.copy()
-            for position, *columns in step.matches:
+            growing = {}
+            for position, *columns in sorted(step.matches, key=lambda m: self._order(by_position[m[0]][0][1], m)):
                 for rule, equation in by_position[position]:
-                    self._apply(rule, equation, columns[: len(equation.slots)], columns[len(equation.slots) :])
-            growing = self.rows - before
+                    if self._apply(rule, equation, columns[: len(equation.slots)], columns[len(equation.slots) :]):
+                        growing[rule] = None
             if not ledger.pending:
                 break
         pool.release(egglog)
 
-    def _apply(self, rule: Rule, equation: Equation, classes: list[int], heads: list[int]) -> None:
+    def _order(self, equation: Equation, match: tuple[int, ...]) -> tuple[Any, ...]:
+        """Matches in one class go by their heads' text. The heads' numbers would depend on the rest of the graph."""
+        position, *columns = match
+        texts = [self._text(head) for head in columns[len(equation.slots) :]]
+        return position, columns[equation.roots[0]], texts, columns
+
+    def _text(self, number: int) -> str:
+        if number not in self._texts:
+            self._texts[number] = "" if isinstance(head := self.ledger.heads.values[number], Input) else repr(head)
+        return self._texts[number]
+
+    def _apply(self, rule: Rule, equation: Equation, classes: list[int], heads: list[int]) -> bool:
+        """Whether the match changes the e-graph."""
         ledger, root = self.ledger, classes[equation.roots[0]]
         if ledger.is_constant(root):  # nothing is cheaper, and a second value could only contradict the first
-            return
-        if len(ledger.entries) >= self.most_rows:
-            self.stopped.update(dict.fromkeys(greediest for greediest, _ in self.rows.most_common(1)))
-            return
-        if self.rows[rule] >= self.budget or self.added_to[rule, root] >= NODES_IN_A_CLASS:
+            return False
+        if self.derived[rule, self.origins[root]] >= NODES_FROM_AN_ORIGIN or (
+            self.rewrites[rule, root] >= REWRITES_OF_A_CLASS
+        ):
             self.stopped[rule] = None
-            return
+            return False
         given = iter(heads)
         match = Match(
             tuple([None if slot.is_open else next(given) for slot in equation.slots]),
@@ -130,19 +150,18 @@ class Saturation:
         facts = tuple([self._holds(fact, classes[slot], match.heads[slot]) for fact, slot in equation.facts.items()])
         if (key := (equation, match, facts)) not in self.templates:
             self.templates[key] = self._template(rule, equation, match, facts)
-        if (template := self.templates[key]) is not None:
-            self._add(rule, template, root, classes)
+        return (template := self.templates[key]) is not None and self._add(rule, template, root, classes)
 
     def _holds(self, fact: Fact, eclass: int, head: int | None) -> bool:
         match fact:
             case Within():
                 return fact.holds_of(self.ledger.range(eclass))
             case MustBeExact():
-                return head is not None and self.ledger.is_exact_head(head)
+                return head in self.ledger.exact_heads
         return self.uses[eclass] == 1
 
-    def _add(self, rule: Rule, template: Template, root: int, classes: list[int]) -> None:
-        ledger, told = self.ledger, len(self.ledger.pending)
+    def _add(self, rule: Rule, template: Template, root: int, classes: list[int]) -> bool:
+        ledger, before = self.ledger, len(self.ledger.pending)
         for head, places, type in template.nodes:
             is_result = len(classes) == template.result
             entry = ledger.add(head, tuple([classes[i] for i in places]), type, rule.name, root if is_result else None)
@@ -152,10 +171,12 @@ class Saturation:
             ledger.merge(root, classes[template.result])
             if rule.preferred:
                 ledger.prefer(classes[template.result])
-        if len(ledger.pending) > told:
+        self.origins += [self.origins[root]] * (len(ledger.canonical) - len(self.origins))
+        if added := len(ledger.pending) - before:
             self.fired[rule.name] += 1
-            self.rows[rule] += len(ledger.pending) - told
-            self.added_to[rule, root] += 1
+            self.derived[rule, self.origins[root]] += added
+            self.rewrites[rule, root] += 1
+        return added > 0
 
     def _template(self, rule: Rule, equation: Equation, match: Match, facts: Sequence[bool]) -> Template | None:
         ledger = self.ledger
@@ -164,7 +185,7 @@ class Saturation:
             if head is not None:
                 given.append(ledger.heads.values[head])
             elif len(type.dtypes) == 1:
-                given.append(Input(-1 - len(given), type.shape, type.dtypes[0]))  # it stands in for any tensor
+                given.append(Input(-1 - len(given), type.shape, type.dtypes[0]))  # a placeholder for any tensor
             else:
                 return None
         if (rewritten := equation.rewrite(given, facts)) is None:
@@ -174,8 +195,10 @@ class Saturation:
         rule.require_fit(left, right)
         if right.type != left.type or right is left:
             return None
+        if not rule.built_in and not first_use.admits(rule, equation, found, right, facts, self.verdicts):
+            return None
         # A quotient that had to be exact still must be when a view or a gather has moved through it.
-        exact = {ledger.heads.values[head] for head in match.heads if head is not None and ledger.is_exact_head(head)}
+        exact = {ledger.heads.values[head] for head in match.heads if head is not None and head in ledger.exact_heads}
         places, nodes = {term: place for place, term in enumerate(found)}, []
         for term in walk([right], stop=places.__contains__):
             if term not in places:
@@ -191,15 +214,18 @@ class Saturation:
         return EGraph(self.graph, classes, roots, stages, tuple(sorted(self.fired.items())))
 
 
-def saturate(graph: Graph, rules: Sequence[Rule]) -> EGraph:
-    """The forms of `graph` that `rules` reach. The first node of a class has only earlier classes as operands."""
-    saturation = Saturation(graph, rules)
+def saturate(graph: Graph, rules: Sequence[Rule], verdicts: first_use.Verdicts | None = None) -> EGraph:
+    """All that `rules` prove equal to the terms of `graph`. A class's first node has only earlier classes as operands.
+
+    A user's rule is checked at its first match, unless `verdicts` holds its pass.
+    """
+    saturation = Saturation(graph, rules, set() if verdicts is None else verdicts)
     saturation.run()
     for rule in saturation.stopped:
         if not rule.built_in:
             warnings.warn(
-                f"rule {rule.name} at {rule.line} was still growing the e-graph after {saturation.rows[rule]} rows, "
-                "and was stopped. The result is right, but a cheaper form may have been missed",
+                f"rule {rule.name} at {rule.line} was still growing the e-graph, and was stopped there. "
+                "The result is right, but a cheaper term may have been missed",
                 RuntimeWarning,
                 stacklevel=2,
             )

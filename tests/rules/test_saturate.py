@@ -9,7 +9,7 @@ import pytest
 
 import egfuse as eg
 from egfuse.graph.signature import Pin
-from egfuse.graph.terms import Reduce, View, walk
+from egfuse.graph.terms import Pointwise, Reduce, View, walk
 from egfuse.graph.variants import bind, declared_layouts, specialize
 from egfuse.rules.catalog import select_rules
 from egfuse.rules.saturate import Saturation, saturate
@@ -67,6 +67,62 @@ def test_steps_that_cancel_and_all_differ_are_matched_in_linear_time(steps, monk
     monkeypatch.setattr(Saturation, "_apply", lambda *match: matches.append(apply(*match)))
     assert_sound(saturated(chain, (4,)), [np.arange(4, dtype=np.float32)], {})
     assert len(matches) < 80 * steps
+
+
+def described(egraph, eclass, depth=3):
+    """The nodes of a class, in order, and what is under them, with no number that depends on the rest of the graph."""
+    if not depth or (found := egraph.classes[eclass]).nodes[0].head == Pointwise("erf"):
+        return None
+    return [(n.rule, n.head, [described(egraph, i, depth - 1) for i in n.operands]) for n in found.nodes]
+
+
+def normalised(x):
+    y = (x - eg.mean(x, axis=1, keepdims=True)) / eg.sqrt(eg.var(x, axis=1, keepdims=True) + 1e-5)
+    return eg.sum(eg.exp(y - eg.max(y, axis=0)), axis=0) / 3 + x
+
+
+def rolled(x):
+    """It reaches the limit of rewrites in most of its classes."""
+    for _ in range(12):
+        x = eg.concat([x[1:], x[:1]])
+    return x
+
+
+@pytest.mark.parametrize(("layer", "count"), [(normalised, 100), (rolled, 30)])
+def test_each_of_many_layers_is_rewritten_like_a_single_one(layer, count):
+    def stack(x, count):
+        return tuple(x := layer(eg.erf(x)) for _ in range(count))
+
+    one, many = (saturated(lambda x, n=n: stack(x, n), (4, 6)) for n in (1, count))
+    assert all(described(many, root) == described(one, one.roots[0]) for root in many.roots)
+    assert dict(many.fired).keys() == dict(one.fired).keys()
+    assert rows(many) > 0.8 * count * (rows(one) - 8)
+
+
+@eg.rule(check=False)
+def endless(x):
+    return eg.sinh(x), eg.sinh(x + x) + eg.sinh(x * x)
+
+
+def cancelling(x):
+    for width in range(1, 200):
+        x = eg.pad(x, ((0, width), (0, 0)))[:4]
+    return x
+
+
+@pytest.mark.filterwarnings("ignore:rule endless")
+@pytest.mark.parametrize("elsewhere", [cancelling, eg.sinh])
+def test_a_limit_stops_rules_only_where_it_is_reached(elsewhere):
+    def folded(x):  # it takes a round for each step
+        constant = eg.full(x.shape, 1.0)
+        for _ in range(12):
+            constant = eg.sin(constant)
+        return normalised(eg.erf(x)) / constant * x
+
+    alone = saturated(folded, (4, 6), rules=[endless])
+    beside = saturated(lambda x, y: (elsewhere(y), folded(x)), (4, 6), (4, 6), rules=[endless])
+    assert described(beside, beside.roots[1], 6) == described(alone, alone.roots[0], 6)
+    assert rows(beside) < 2000
 
 
 def pinned(function, rules):
