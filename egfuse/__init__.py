@@ -27,7 +27,7 @@ from egfuse.graph.tensor import Tensor
 from egfuse.jit.jitted import jit
 from egfuse.pipeline import compile
 from egfuse.program import Program, synchronize
-from egfuse.rules.check import UnsoundRule, check_rule
+from egfuse.rules.check.checker import UnsoundRule, check_rule
 from egfuse.rules.definition import rule
 from egfuse.validation import Mismatch, validate
 

@@ -9,7 +9,7 @@ from typing import Any, get_args
 from egfuse.graph.errors import Error
 from egfuse.graph.signature import Numerics
 from egfuse.rules.catalog import select_rules
-from egfuse.rules.definition import Rule
+from egfuse.rules.language.rule import Rule
 from egfuse.runtime.forks import holding_off_forks
 from egfuse.runtime.targets import Emit
 from egfuse.tuning import NONE, Tuning, load

@@ -54,7 +54,7 @@ class Pipeline:
         return with_guarded_updates(graph)
 
     def egraph(self, request: Request) -> EGraph:
-        from egfuse.rules.saturate import saturate
+        from egfuse.rules.egraph.saturate import saturate
 
         return saturate(self.graph(request), self.options.rules, _StoredVerdicts())
 

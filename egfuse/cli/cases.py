@@ -21,7 +21,7 @@ from egfuse.jit.jitted import Jitted
 from egfuse.pipeline import compile
 from egfuse.program import Program, symbols_of
 from egfuse.rules.catalog import load_rules
-from egfuse.rules.definition import Rule
+from egfuse.rules.language.rule import Rule
 from egfuse.runtime import driver
 from egfuse.runtime.targets import Emit
 

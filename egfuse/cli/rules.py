@@ -7,8 +7,8 @@ from typing import Any
 from egfuse.cli.cases import rules_in
 from egfuse.graph.errors import Error
 from egfuse.rules.catalog import all_rules
-from egfuse.rules.check import check_rule
-from egfuse.rules.definition import Rule
+from egfuse.rules.check.checker import check_rule
+from egfuse.rules.language.rule import Rule
 
 
 def add_to(commands: Any) -> None:

@@ -10,7 +10,7 @@ from egfuse.extract.plan import Plan, PlannedKernel
 from egfuse.graph.errors import visible
 from egfuse.graph.terms import Term
 from egfuse.graph.variants import SizeClass, Variant
-from egfuse.rules.definition import Rule
+from egfuse.rules.language.rule import Rule
 from egfuse.tuning import Entry
 
 

@@ -1,9 +1,17 @@
-"""A `Fusion` to a saturated e-graph, as plain data; and the language that its rules are written in."""
+"""Rewrite rules, and the e-graph that they saturate. The names here are those that a rule's author imports.
 
-from egfuse.rules.attributes import Axes, Axis, ElementType, Expression, Extent, Map, Shape, computed
-from egfuse.rules.conditions import finite, nonnegative, positive, present, used_once
-from egfuse.rules.primitives import component, gather, iota, reduce, select, view
-from egfuse.rules.variables import Argument, Binary, Constant, Reduction, Unary
+| to | go to |
+| --- | --- |
+| add a built-in rule | `families/` |
+| add a kind of variable, pattern or condition | `language/` |
+| change how rules are tested | `check/` |
+| change how rules are applied, or their limits | `egraph/` |
+"""
+
+from egfuse.rules.language.attributes import Axes, Axis, ElementType, Expression, Extent, Map, Shape, computed
+from egfuse.rules.language.conditions import finite, nonnegative, positive, present, used_once
+from egfuse.rules.language.primitives import component, gather, iota, reduce, select, view
+from egfuse.rules.language.variables import Argument, Binary, Constant, Reduction, Unary
 
 __all__ = [
     "Argument",

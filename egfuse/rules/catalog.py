@@ -10,8 +10,8 @@ from typing import Any
 
 from egfuse.graph.errors import Error
 from egfuse.graph.signature import Numerics
-from egfuse.rules.definition import MODES, Rule
 from egfuse.rules.families import arith, domain, gather, index, peel, reduce, rfactor, view
+from egfuse.rules.language.rule import MODES, Rule
 
 FAMILIES = (peel, view, gather, domain, rfactor, reduce, arith, index)
 

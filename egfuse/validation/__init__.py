@@ -13,7 +13,7 @@ from egfuse.graph.signature import Output
 from egfuse.graph.sizes import measure, require_count
 from egfuse.graph.terms import Scatter, walk
 from egfuse.program import Program, synchronize
-from egfuse.rules.ranges import limits
+from egfuse.rules.language.ranges import limits
 from egfuse.runtime import destinations
 from egfuse.runtime.transfer import to_numpy
 from egfuse.validation.bounds import bounded

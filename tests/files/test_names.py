@@ -11,7 +11,7 @@ import pytest
 
 import egfuse as eg
 from egfuse.cli import main
-from egfuse.rules import engine
+from egfuse.rules.egraph import engine
 from tests.files.test_samples import centred, tuning_for_this_machine
 
 BAIT = "\"'); */ ??/\r\n#error bait\n%1 = {0} \\\0\x1b[2J\u202e\u2028\ud800</pre></title><script>[/bold]../é\\"

@@ -7,7 +7,7 @@ from egfuse.graph.reference import evaluate_term
 from egfuse.graph.terms import Input, Term, infer, walk
 from egfuse.graph.variants import bind, declared_layouts, specialize
 from egfuse.rules.catalog import select_rules
-from egfuse.rules.saturate import saturate
+from egfuse.rules.egraph.saturate import saturate
 
 
 def graph_of(function, *inputs, **sizes):

@@ -32,7 +32,7 @@ def test_an_entry_gives_its_plan(entry, tmp_path, monkeypatch):
     assert "tuned" in str(program.explain()) and "the default plan took 9.0 us" in program.explain().html()
     np.testing.assert_allclose(program(x), x - x.mean(0), atol=1e-5)
     monkeypatch.setenv("EGFUSE_TUNING", str(path))
-    monkeypatch.setattr("egfuse.rules.saturate.saturate", None)  # it must come from the disk cache now
+    monkeypatch.setattr("egfuse.rules.egraph.saturate.saturate", None)  # it must come from the disk cache now
     assert schedules(eg.compile(centre(), target="cpu")) == wanted
 
 

@@ -16,7 +16,7 @@ from egfuse.graph.reference import evaluate
 from egfuse.graph.tensor import Tensor
 from egfuse.nvfuser.building import Builder, Operand, Quantity, as_tensor
 from egfuse.nvfuser.ops.table import op
-from egfuse.rules.ranges import limits
+from egfuse.rules.language.ranges import limits
 
 Typing = Callable[[Sequence[Operand]], DType]  # the dtype that an op computes in
 Formula = Callable[..., Tensor]

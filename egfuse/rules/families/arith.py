@@ -8,11 +8,11 @@ from egfuse.graph.dtypes import DType, Number, bool_, float32
 from egfuse.graph.reference import evaluate
 from egfuse.graph.tensor import Tensor
 from egfuse.graph.terms import Term, map_indices, walk
-from egfuse.rules.attributes import ElementType, computed
-from egfuse.rules.conditions import must_be_exact
 from egfuse.rules.definition import Rewrite, Rewrites, rule
-from egfuse.rules.ranges import limits
-from egfuse.rules.variables import Argument, Binary, Constant, Unary
+from egfuse.rules.language.attributes import ElementType, computed
+from egfuse.rules.language.conditions import must_be_exact
+from egfuse.rules.language.ranges import limits
+from egfuse.rules.language.variables import Argument, Binary, Constant, Unary
 
 
 @computed

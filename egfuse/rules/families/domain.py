@@ -1,10 +1,10 @@
 """Splits and merges of axes cancel and reassociate, so that both sides of a reshape can share their loops."""
 
 from egfuse.graph.tensor import Tensor
-from egfuse.rules.attributes import Map
 from egfuse.rules.definition import Rewrite, rule
-from egfuse.rules.maps import is_reshape, reshaping
-from egfuse.rules.primitives import view
+from egfuse.rules.language.attributes import Map
+from egfuse.rules.language.maps import is_reshape, reshaping
+from egfuse.rules.language.primitives import view
 
 
 @rule

@@ -2,11 +2,18 @@
 
 from egfuse.graph import functions as eg
 from egfuse.graph.tensor import Tensor
-from egfuse.rules.attributes import Extent, Map
 from egfuse.rules.definition import Rewrite, Rewrites, rule
-from egfuse.rules.maps import compose_picked, compose_picking, ignores_pick, is_broadcast, is_smaller, is_squeeze
-from egfuse.rules.primitives import gather, view
-from egfuse.rules.variables import Binary, Constant, Unary
+from egfuse.rules.language.attributes import Extent, Map
+from egfuse.rules.language.maps import (
+    compose_picked,
+    compose_picking,
+    ignores_pick,
+    is_broadcast,
+    is_smaller,
+    is_squeeze,
+)
+from egfuse.rules.language.primitives import gather, view
+from egfuse.rules.language.variables import Binary, Constant, Unary
 
 
 @rule

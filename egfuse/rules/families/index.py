@@ -1,10 +1,10 @@
 """Divisions and remainders in index expressions, under the bounds of the shape that they range over."""
 
 from egfuse.graph.tensor import Tensor
-from egfuse.rules.attributes import Expression, Extent, Map, Shape
 from egfuse.rules.definition import Rewrite, rule
-from egfuse.rules.maps import bounded, is_constant, simplified
-from egfuse.rules.primitives import gather, iota, select, view
+from egfuse.rules.language.attributes import Expression, Extent, Map, Shape
+from egfuse.rules.language.maps import bounded, is_constant, simplified
+from egfuse.rules.language.primitives import gather, iota, select, view
 
 
 @rule

@@ -2,12 +2,12 @@
 
 from egfuse.graph import functions as eg
 from egfuse.graph.tensor import Tensor
-from egfuse.rules.attributes import ElementType, Expression, Map, Shape
-from egfuse.rules.conditions import used_once
 from egfuse.rules.definition import Rewrite, Rewrites, rule
-from egfuse.rules.maps import compose, is_broadcast, is_identity, is_squeeze, is_uniform
-from egfuse.rules.primitives import iota, view
-from egfuse.rules.variables import Argument, Binary, Constant, Unary
+from egfuse.rules.language.attributes import ElementType, Expression, Map, Shape
+from egfuse.rules.language.conditions import used_once
+from egfuse.rules.language.maps import compose, is_broadcast, is_identity, is_squeeze, is_uniform
+from egfuse.rules.language.primitives import iota, view
+from egfuse.rules.language.variables import Argument, Binary, Constant, Unary
 
 
 @rule

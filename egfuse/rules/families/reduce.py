@@ -4,12 +4,12 @@ import math
 
 from egfuse.graph import functions as eg
 from egfuse.graph.tensor import Tensor
-from egfuse.rules.attributes import Axes, Map
-from egfuse.rules.conditions import finite, must_be_exact, present
 from egfuse.rules.definition import Rewrites, rule
-from egfuse.rules.maps import count, ignores, keeping, without_axes
-from egfuse.rules.primitives import component, iota, reduce, view
-from egfuse.rules.variables import Constant
+from egfuse.rules.language.attributes import Axes, Map
+from egfuse.rules.language.conditions import finite, must_be_exact, present
+from egfuse.rules.language.maps import count, ignores, keeping, without_axes
+from egfuse.rules.language.primitives import component, iota, reduce, view
+from egfuse.rules.language.variables import Constant
 
 
 @rule(numerics="default")

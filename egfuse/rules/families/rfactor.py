@@ -6,12 +6,12 @@ from typing import Any
 from egfuse.graph.index import Symbol
 from egfuse.graph.tensor import Tensor
 from egfuse.graph.terms import Reduce, Shape
-from egfuse.rules.attributes import NoMatch, computed
 from egfuse.rules.definition import Rewrites, rule
-from egfuse.rules.maps import count
-from egfuse.rules.patterns import Form, Node
-from egfuse.rules.primitives import component, reduce
-from egfuse.rules.variables import Reduction
+from egfuse.rules.language.attributes import NoMatch, computed
+from egfuse.rules.language.maps import count
+from egfuse.rules.language.patterns import HeadPattern, Node
+from egfuse.rules.language.primitives import component, reduce
+from egfuse.rules.language.variables import Reduction
 
 PARTS = Symbol("parts", 1, None).expr
 
@@ -39,7 +39,7 @@ def _outer_and_inner(shape: Shape, axes: tuple[int, ...]) -> tuple[tuple[int, ..
 def reduce_in_parts(fold: Reduction, a: Tensor, b: Tensor, c: Tensor, d: Tensor) -> Rewrites:
     """Many teams can then share one reduction. How many parts there are is the schedule's choice."""
     for state in [a], [a, b], [a, b, c, d]:
-        partial = Node(Form(Reduce, fold.monoid, fold.axes, PARTS), *state)
+        partial = Node(HeadPattern(Reduce, fold.monoid, fold.axes, PARTS), *state)
         yield fold(*state), reduce(fold.monoid, (0,), *_values(partial, state)), ~_is_trivial(a.shape, fold.axes)
 
 

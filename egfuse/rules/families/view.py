@@ -1,11 +1,11 @@
 """Permutations, slices, flips, broadcasts, pads and concatenations compose and cancel."""
 
 from egfuse.graph.tensor import Tensor
-from egfuse.rules.attributes import Expression, Map, Shape
 from egfuse.rules.definition import Rewrite, Rewrites, rule
-from egfuse.rules.maps import always, compose, is_affine, is_identity, pulled_back
-from egfuse.rules.primitives import iota, select, view
-from egfuse.rules.variables import Constant
+from egfuse.rules.language.attributes import Expression, Map, Shape
+from egfuse.rules.language.maps import always, compose, is_affine, is_identity, pulled_back
+from egfuse.rules.language.primitives import iota, select, view
+from egfuse.rules.language.variables import Constant
 
 
 @rule

@@ -6,8 +6,8 @@ from typing import Any
 
 from egfuse.graph.dtypes import DType
 from egfuse.graph.terms import Full, Pointwise, Reduce, Shape, Term
-from egfuse.rules.attributes import Bindings, Computed, Variable
-from egfuse.rules.patterns import Operation, TensorPattern
+from egfuse.rules.language.attributes import Bindings, Computed, Variable
+from egfuse.rules.language.patterns import Operation, TensorPattern
 
 
 class AnyTensor(Variable, TensorPattern):

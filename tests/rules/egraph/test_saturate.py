@@ -12,7 +12,7 @@ from egfuse.graph.signature import Pin
 from egfuse.graph.terms import Pointwise, Reduce, View, walk
 from egfuse.graph.variants import bind, declared_layouts, specialize
 from egfuse.rules.catalog import select_rules
-from egfuse.rules.saturate import Saturation, saturate
+from egfuse.rules.egraph.saturate import Saturation, saturate
 from tests.fuzz.generate import generate
 from tests.rules.graphs import assert_sound, first_terms, graph_of, saturated
 
@@ -167,7 +167,7 @@ def test_threads_agree():
 def test_other_processes_agree_and_a_forked_one_does_not_hang():
     program = """if True:
         import os, signal, sys, threading
-        from tests.rules.test_saturate import example
+        from tests.rules.egraph.test_saturate import example
         assert "egglog" not in sys.modules
         (first := threading.Thread(target=example)).start()  # egglog treats the first thread to use it differently
         first.join()

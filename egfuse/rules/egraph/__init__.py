@@ -1,4 +1,4 @@
-"""A saturated e-graph, as plain data."""
+"""A saturated e-graph, as plain data. `saturate.py` makes one."""
 
 from dataclasses import dataclass
 

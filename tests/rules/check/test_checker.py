@@ -97,7 +97,9 @@ def only_at_a_large_size(x):
     ],
 )
 def test_default_refuses(function):
-    with pytest.raises(eg.UnsoundRule, match=rf"(?s){function.__name__} at test_check.py:\d+.*left side is") as caught:
+    with pytest.raises(
+        eg.UnsoundRule, match=rf"(?s){function.__name__} at test_checker.py:\d+.*left side is"
+    ) as caught:
         eg.check_rule(eg.rule(numerics="default")(function))
     assert len(str(caught.value)) < 1200
 

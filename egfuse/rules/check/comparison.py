@@ -12,7 +12,7 @@ from egfuse.graph.ops import OPS
 from egfuse.graph.reference import evaluate_term
 from egfuse.graph.signature import Numerics
 from egfuse.graph.terms import Cast, Full, Input, Pointwise, Reduce, Term, full, walk
-from egfuse.rules.ranges import limits
+from egfuse.rules.language.ranges import limits
 
 Array = NDArray[Any]
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from egfuse.graph.dtypes import DType, convert
-from egfuse.rules.ranges import Range, kind_of, limits, widest
+from egfuse.rules.language.ranges import Range, kind_of, limits, widest
 
 STYLES = ("special", "whole", "sparse", "ordinary", "offset", "huge", "tiny", "spread", "constants")
 REAL_STYLES = ("whole", "sparse", "ordinary", "constants")  # where the algebra of real numbers nearly holds
@@ -32,7 +32,7 @@ def special_values(dtype: DType) -> NDArray[Any]:
 
 
 def draw(
-    chance: np.random.Generator,
+    rng: np.random.Generator,
     shape: tuple[int, ...],
     dtype: DType,
     kinds: Range,
@@ -41,29 +41,29 @@ def draw(
 ) -> NDArray[Any]:
     """An array of values of `kinds`, or of small counts if there are none. `constants` are those in the rule."""
     if math.prod(shape) > _PERIOD:
-        return np.resize(draw(chance, (_PERIOD,), dtype, kinds, style, constants), shape)
-    whole = chance.integers(-4, 5, shape).astype(np.float64)
+        return np.resize(draw(rng, (_PERIOD,), dtype, kinds, style, constants), shape)
+    whole = rng.integers(-4, 5, shape).astype(np.float64)
     if not kinds:
         return convert(abs(whole) + 1, dtype)
     info = limits(dtype) if dtype.is_float else None
     with np.errstate(all="ignore"):
         if style == "special" or (info is None and style in ("huge", "sparse")):
-            values = chance.choice(special_values(dtype), shape)
+            values = rng.choice(special_values(dtype), shape)
         elif style == "constants":  # at, beside and beyond each, since a comparison or a limit may change there
-            values = chance.choice([0, *constants], shape) * chance.choice([1, 1, -1, 2, -2], shape) + whole // 3
+            values = rng.choice([0, *constants], shape) * rng.choice([1, 1, -1, 2, -2], shape) + whole // 3
         elif info is None and style == "spread":
-            values = chance.integers(-(2**63), 2**63, shape) >> chance.integers(0, 64, shape)
+            values = rng.integers(-(2**63), 2**63, shape) >> rng.integers(0, 64, shape)
         elif info is None or style == "whole":
             values = whole
         elif style == "sparse":  # one kind of edge at a time, so that a NaN does not hide the others
-            values = np.where(chance.random(shape) < chance.choice([0.2, 0.8]), chance.choice(_EDGES), whole)
+            values = np.where(rng.random(shape) < rng.choice([0.2, 0.8]), rng.choice(_EDGES), whole)
         elif style == "offset":
             values = whole * 0.75 + 0.1 * float(info.eps) ** -0.7
         elif style in ("huge", "tiny"):
             values = whole * (2.0 ** (info.maxexp - 3) if style == "huge" else float(info.smallest_subnormal))
         else:
             low, high = (-2, 3) if style == "ordinary" else (info.minexp - 4, info.maxexp)
-            values = chance.standard_normal(shape) * 2.0 ** chance.integers(low, high, shape)
+            values = rng.standard_normal(shape) * 2.0 ** rng.integers(low, high, shape)
     array = convert(values, dtype)
     if kinds >= widest(dtype):
         return array

@@ -1,6 +1,11 @@
 """The parts of a rule that are not tensors: axes, extents, maps, conditions, and whatever is computed from them.
 
 A rule's function runs once, on variables, so it can only record what to compute. `evaluate` does that at each match.
+
+>>> n = Extent("n")
+>>> condition = n % 4 == 0
+>>> condition, evaluate(condition, {n: 768})
+(((n % 4) == 0), True)
 """
 
 from __future__ import annotations
@@ -132,18 +137,18 @@ class Opaque(Computed):
 
 
 def computed(function: Callable[..., Any], /) -> Callable[..., Any]:
-    """Lets a rule call a plain function: given patterns, it is put off until they have values."""
+    """Lets a rule call a plain function: given patterns, the call is deferred until they have values."""
 
     name = getattr(function, "__name__", "computed")
     kind = Computed if (getattr(function, "__module__", None) or "").startswith("egfuse.") else Opaque
 
     @functools.wraps(function)
-    def put_off(*arguments: Any) -> Any:
+    def deferred(*arguments: Any) -> Any:
         if next(patterns_in(arguments), None) is None:
             return function(*arguments)
         return kind(f"{name}({', '.join(['{}'] * len(arguments))})", function, *arguments)
 
-    return put_off
+    return deferred
 
 
 def evaluate(value: Any, bindings: Bindings) -> Any:

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from egfuse.graph.errors import Error
-from egfuse.rules.attributes import Attribute
-from egfuse.rules.patterns import TensorPattern
-from egfuse.rules.ranges import FINITE, NONNEGATIVE, POSITIVE, Range
+from egfuse.rules.language.attributes import Attribute
+from egfuse.rules.language.patterns import TensorPattern
+from egfuse.rules.language.ranges import FINITE, NONNEGATIVE, POSITIVE, Range
 
 
 class Fact(Attribute):

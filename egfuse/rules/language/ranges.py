@@ -1,4 +1,10 @@
-"""Which kinds of value a tensor may hold. It is what the conditions `positive`, `nonnegative` and `finite` ask."""
+"""A sign analysis, for the conditions `positive`, `nonnegative` and `finite`: the kinds of value a tensor may hold.
+
+>>> from egfuse.graph.dtypes import float32
+>>> scalar = Type((), (float32,))
+>>> sorted(range_of(Pointwise("exp"), scalar, [(FINITE, scalar)]))
+['0', 'inf', 'positive']
+"""
 
 import itertools
 import math

@@ -1,4 +1,10 @@
-"""The algebra of index maps, for rules. Every map that comes out is simplified under the bounds of its shape."""
+"""The algebra of index maps, for rules. Every map that comes out is simplified under the bounds of its shape.
+
+>>> (flattening := reshaping((4, 6), (24,))).index
+((i0 // 6), (i0 % 6))
+>>> is_identity(compose(flattening, reshaping((24,), (4, 6))), (4, 6))
+True
+"""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -6,7 +12,7 @@ from functools import lru_cache
 from egfuse.graph import index
 from egfuse.graph.index import Coordinate, Expr, Index, Loop, Variable
 from egfuse.graph.terms import IndexMap, Shape, at
-from egfuse.rules.attributes import NoMatch, computed
+from egfuse.rules.language.attributes import NoMatch, computed
 
 # Reshapes between transposes can double an expression's length at each step. Past this, two views are cheaper.
 _LONGEST_EXPRESSION = 600

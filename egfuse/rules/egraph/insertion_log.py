@@ -11,11 +11,11 @@ from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 from egfuse.graph.terms import Component, Full, Head, Reduce, Type
-from egfuse.rules.crowding import ClassSizes
 from egfuse.rules.egraph import EClass, ENode
-from egfuse.rules.engine import Row
-from egfuse.rules.equation import spelling
-from egfuse.rules.ranges import Range, range_of
+from egfuse.rules.egraph.class_sizes import ClassSizes
+from egfuse.rules.egraph.engine import Row
+from egfuse.rules.language.equation import constructor_and_tag
+from egfuse.rules.language.ranges import Range, range_of
 
 T = TypeVar("T", bound=Hashable)
 
@@ -46,7 +46,7 @@ class Entry:
     preferred: bool = False
 
 
-class Ledger:
+class InsertionLog:
     """Every class is made by one node, whose operands are older classes: so the first nodes never form a cycle."""
 
     def __init__(self) -> None:
@@ -63,7 +63,7 @@ class Ledger:
         self._creators: list[Entry] = []
         self._ranges: list[Range] = []
         self._partial: set[int] = set()
-        self._spellings: dict[tuple[int, int], tuple[str, str]] = {}
+        self._constructors: dict[tuple[int, int], tuple[str, str]] = {}
 
     def exact_head(self, head: Head) -> int:
         """The number of `head` where its result must be exact.
@@ -96,9 +96,9 @@ class Ledger:
         self._sizes.add(entry.eclass, (head, *(self._creators[operand].head for operand in operands)))
         if is_constant:
             self._constants.add(entry.eclass)
-        if (head, len(operands)) not in self._spellings:
-            self._spellings[head, len(operands)] = spelling(self.heads.values[head], len(operands))
-        constructor, tag = self._spellings[head, len(operands)]
+        if (head, len(operands)) not in self._constructors:
+            self._constructors[head, len(operands)] = constructor_and_tag(self.heads.values[head], len(operands))
+        constructor, tag = self._constructors[head, len(operands)]
         self.pending.append(
             Row("Hidden" if self._hide(entry) else constructor, tag, head, entry.eclass, type, *operands)
         )

@@ -3,6 +3,12 @@
 An axis that both sides only carry along can have any extent: `max(x + c, axis=1)` over [100000, 768] says the same
 over [2, 768]. So can one that they only reduce, if the count that a mean divides by follows. An axis that is sliced,
 reshaped or indexed keeps its extent.
+
+>>> from egfuse.graph.dtypes import float32
+>>> x = Term(Input(0, (100_000, 768), float32))
+>>> left, right = shrunk([Term(Reduce("max", (1,)), x), Term(Reduce("min", (1,)), x)], reduced_too=False)
+>>> left.operands[0].shape
+(2, 768)
 """
 
 import math

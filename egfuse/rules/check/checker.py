@@ -1,4 +1,14 @@
-"""Tries a rule on generated terms and values, and holds it to its numerics mode."""
+"""Tries a rule on generated terms and values, and holds it to its numerics mode.
+
+>>> import egfuse as eg
+>>> try:
+...     check_rule(eg.rule(lambda x: (x + 0, x, x.dtype == eg.float32)))
+... except UnsoundRule as error:
+...     print(str(error).partition("\\n")[2])
+does not hold under strict numerics. With
+  x = float32 -0.0
+the left side is 0.0 and the right side is -0.0
+"""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,12 +22,12 @@ from egfuse.graph.errors import Error
 from egfuse.graph.extents import values_of
 from egfuse.graph.index import Expr
 from egfuse.graph.terms import Full, Term, walk
-from egfuse.rules.definition import Rule
-from egfuse.rules.equation import Equation
-from egfuse.rules.samples import SMALL_SHAPES, SYMBOLS, Sample, Sampler
-from egfuse.rules.shrinking import is_pointwise
-from egfuse.rules.tolerance import Comparison
-from egfuse.rules.values import REAL_STYLES, STYLES, draw
+from egfuse.rules.check.comparison import Comparison
+from egfuse.rules.check.samples import SMALL_SHAPES, SYMBOLS, Sample, Sampler
+from egfuse.rules.check.shrinking import is_pointwise
+from egfuse.rules.check.values import REAL_STYLES, STYLES, draw
+from egfuse.rules.language.equation import Equation
+from egfuse.rules.language.rule import Rule
 
 _ORDERED_ATTEMPTS = 1100  # enough for every set of axes of every small shape, or every map of those of two axes
 _SAMPLES = 48
@@ -58,8 +68,8 @@ def check_rule(rule: Rule, /) -> Checked:
 
 def try_generated(rule: Rule, equation: Equation, is_thorough: bool = False) -> list[int]:
     """How many elements were compared in each generated case. Only a thorough check hunts for a rare match."""
-    chance = np.random.default_rng(0)
-    return [check_sample(rule, equation, *trial, chance) for trial in _trials(rule, equation, is_thorough)]
+    rng = np.random.default_rng(0)
+    return [check_sample(rule, equation, *trial, rng) for trial in _trials(rule, equation, is_thorough)]
 
 
 def styles_of(rule: Rule) -> Sequence[str]:
@@ -99,7 +109,7 @@ def _trials(rule: Rule, equation: Equation, is_thorough: bool) -> Iterator[tuple
 
 
 def check_sample(
-    rule: Rule, equation: Equation, sample: Sample, styles: Sequence[str], chance: np.random.Generator
+    rule: Rule, equation: Equation, sample: Sample, styles: Sequence[str], rng: np.random.Generator
 ) -> int:
     """How many elements were compared."""
     comparison = Comparison(sample.left, sample.right, rule.numerics)
@@ -107,12 +117,12 @@ def check_sample(
     constants = [c for c in constants if abs(c) < (_LARGE if rule.numerics == "fast" else np.inf)]
     invented = [v.head.value for _, v in sample.attributes if isinstance(v, Term) and isinstance(v.head, Full)]
     for style in styles:
-        sizes = {symbol.name: int(chance.integers(symbol.low, (symbol.high or 0) + 1)) for symbol in SYMBOLS}
-        sizes["parts"] = int(chance.integers(1, 5))
+        sizes = {symbol.name: int(rng.integers(symbol.low, (symbol.high or 0) + 1)) for symbol in SYMBOLS}
+        sizes["parts"] = int(rng.integers(1, 5))
         inputs = {}
         for _, term, kinds in sample.inputs:
-            own = style if len(sample.inputs) == 1 or chance.random() < 0.8 else styles[0]
-            inputs[term] = draw(chance, values_of(term.shape, sizes), term.dtype, kinds, own, constants)
+            own = style if len(sample.inputs) == 1 or rng.random() < 0.8 else styles[0]
+            inputs[term] = draw(rng, values_of(term.shape, sizes), term.dtype, kinds, own, constants)
         is_ordinary = rule.numerics == "fast" and all(map(_is_ordinary, [*inputs.values(), *invented]))
         try:
             mismatch = comparison.mismatch(inputs, sizes, is_ordinary)

@@ -28,13 +28,12 @@ from typing import Any, NamedTuple
 from egfuse.graph.discontinuities import exact_quotients
 from egfuse.graph.signature import Graph
 from egfuse.graph.terms import Head, Input, Reduce, Term, walk
-from egfuse.rules import first_use, pool
-from egfuse.rules.conditions import Fact, MustBeExact, Within
-from egfuse.rules.definition import Rule
-from egfuse.rules.egraph import EGraph
-from egfuse.rules.engine import Query
-from egfuse.rules.equation import Equation
-from egfuse.rules.ledger import Ledger
+from egfuse.rules.check import first_use
+from egfuse.rules.egraph import EGraph, pool
+from egfuse.rules.egraph.insertion_log import InsertionLog
+from egfuse.rules.language.conditions import Fact, MustBeExact, Within
+from egfuse.rules.language.equation import Equation, Query
+from egfuse.rules.language.rule import Rule
 
 DERIVATION_DEPTH = 24  # rewrites from the graph's terms to any node; a round does one more of them everywhere
 NODES_FROM_AN_ORIGIN = 128  # by one rule
@@ -42,7 +41,7 @@ REWRITES_OF_A_CLASS = 8  # by one rule
 
 
 class Match(NamedTuple):
-    """What is at each slot of a left side, by the ledger's numbers. An open slot has no head."""
+    """What is at each slot of a left side, by the insertion log's numbers. An open slot has no head."""
 
     heads: tuple[int | None, ...]
     types: tuple[int, ...]
@@ -58,7 +57,7 @@ class Template:
 
 class Saturation:
     def __init__(self, graph: Graph, rules: Sequence[Rule], verdicts: first_use.Verdicts) -> None:
-        self.graph, self.verdicts, self.ledger = graph, verdicts, Ledger()
+        self.graph, self.verdicts, self.log = graph, verdicts, InsertionLog()
         self.equations: dict[Query, list[tuple[Rule, Equation]]] = {}
         for rule in rules:
             for equation in rule.equations:
@@ -72,22 +71,22 @@ class Saturation:
         self.stopped: dict[Rule, None] = {}
         self._texts: dict[int, str] = {}
         self._load()
-        self.origins = list(range(len(self.ledger.canonical)))  # of each class
+        self.origins = list(range(len(self.log.canonical)))  # of each class
 
     def _load(self) -> None:
         """Adds the terms that the user wrote, and prefers those that hand schedules ask for."""
-        ledger, graph, entries = self.ledger, self.graph, {}
+        log, graph, entries = self.log, self.graph, {}
         terms = walk([*graph.roots, *(term for pin in graph.pins for term in (pin.term, pin.scheduled))])
         exact = exact_quotients(terms, graph.roots)
         for term in terms:
-            head = ledger.exact_head(term.head) if term in exact else ledger.heads(term.head)
+            head = log.exact_head(term.head) if term in exact else log.heads(term.head)
             operands = tuple([self.class_of[operand] for operand in term.operands])
-            entries[term] = ledger.add(head, operands, ledger.types(term.type), None)
+            entries[term] = log.add(head, operands, log.types(term.type), None)
             self.class_of[term] = entries[term].eclass
             self.uses.update(set(operands))
         self.uses.update(self.class_of[root] for root in graph.roots)
         for pin in graph.pins:
-            ledger.merge(self.class_of[pin.term], self.class_of[pin.scheduled])
+            log.merge(self.class_of[pin.term], self.class_of[pin.scheduled])
             under = set(walk([pin.term]))
             for term in walk([pin.scheduled], stop=under.__contains__):
                 entries[term].preferred |= term not in under
@@ -101,14 +100,14 @@ class Saturation:
             entries[term].preferred = True
 
     def run(self) -> None:
-        ledger, egglog = self.ledger, pool.acquire()
+        log, egglog = self.log, pool.acquire()
         egglog.start(list(self.equations))
         by_position = list(self.equations.values())
         growing: dict[Rule, None] = {}
         for depth in range(DERIVATION_DEPTH + 1):
-            rows, ledger.pending = ledger.pending, []
+            rows, log.pending = log.pending, []
             step = egglog.step(rows, search=depth < DERIVATION_DEPTH)
-            ledger.record_merges(step.merged)
+            log.record_merges(step.merged)
             if depth == DERIVATION_DEPTH:
                 self.stopped |= growing
                 break
@@ -117,7 +116,7 @@ class Saturation:
                 for rule, equation in by_position[position]:
                     if self._apply(rule, equation, columns[: len(equation.slots)], columns[len(equation.slots) :]):
                         growing[rule] = None
-            if not ledger.pending:
+            if not log.pending:
                 break
         pool.release(egglog)
 
@@ -129,13 +128,13 @@ class Saturation:
 
     def _text(self, number: int) -> str:
         if number not in self._texts:
-            self._texts[number] = "" if isinstance(head := self.ledger.heads.values[number], Input) else repr(head)
+            self._texts[number] = "" if isinstance(head := self.log.heads.values[number], Input) else repr(head)
         return self._texts[number]
 
     def _apply(self, rule: Rule, equation: Equation, classes: list[int], heads: list[int]) -> bool:
         """Whether the match changes the e-graph."""
-        ledger, root = self.ledger, classes[equation.roots[0]]
-        if ledger.is_constant(root):  # nothing is cheaper, and a second value could only contradict the first
+        log, root = self.log, classes[equation.roots[0]]
+        if log.is_constant(root):  # nothing is cheaper, and a rule might fold it to another constant
             return False
         if self.derived[rule, self.origins[root]] >= NODES_FROM_AN_ORIGIN or (
             self.rewrites[rule, root] >= REWRITES_OF_A_CLASS
@@ -145,7 +144,7 @@ class Saturation:
         given = iter(heads)
         match = Match(
             tuple([None if slot.is_open else next(given) for slot in equation.slots]),
-            tuple([ledger.type_of[eclass] for eclass in classes]),
+            tuple([log.type_of[eclass] for eclass in classes]),
         )
         facts = tuple([self._holds(fact, classes[slot], match.heads[slot]) for fact, slot in equation.facts.items()])
         if (key := (equation, match, facts)) not in self.templates:
@@ -155,35 +154,35 @@ class Saturation:
     def _holds(self, fact: Fact, eclass: int, head: int | None) -> bool:
         match fact:
             case Within():
-                return fact.holds_of(self.ledger.range(eclass))
+                return fact.holds_of(self.log.range(eclass))
             case MustBeExact():
-                return head in self.ledger.exact_heads
+                return head in self.log.exact_heads
         return self.uses[eclass] == 1
 
     def _add(self, rule: Rule, template: Template, root: int, classes: list[int]) -> bool:
-        ledger, before = self.ledger, len(self.ledger.pending)
+        log, before = self.log, len(self.log.pending)
         for head, places, type in template.nodes:
             is_result = len(classes) == template.result
-            entry = ledger.add(head, tuple([classes[i] for i in places]), type, rule.name, root if is_result else None)
+            entry = log.add(head, tuple([classes[i] for i in places]), type, rule.name, root if is_result else None)
             entry.preferred |= is_result and rule.preferred
-            classes.append(ledger.canonical[entry.eclass])
+            classes.append(log.canonical[entry.eclass])
         if not template.nodes:
-            ledger.merge(root, classes[template.result])
+            log.merge(root, classes[template.result])
             if rule.preferred:
-                ledger.prefer(classes[template.result])
-        self.origins += [self.origins[root]] * (len(ledger.canonical) - len(self.origins))
-        if added := len(ledger.pending) - before:
+                log.prefer(classes[template.result])
+        self.origins += [self.origins[root]] * (len(log.canonical) - len(self.origins))
+        if added := len(log.pending) - before:
             self.fired[rule.name] += 1
             self.derived[rule, self.origins[root]] += added
             self.rewrites[rule, root] += 1
         return added > 0
 
     def _template(self, rule: Rule, equation: Equation, match: Match, facts: Sequence[bool]) -> Template | None:
-        ledger = self.ledger
+        log = self.log
         given: list[Head] = []
-        for head, type in zip(match.heads, (ledger.types.values[number] for number in match.types), strict=True):
+        for head, type in zip(match.heads, (log.types.values[number] for number in match.types), strict=True):
             if head is not None:
-                given.append(ledger.heads.values[head])
+                given.append(log.heads.values[head])
             elif len(type.dtypes) == 1:
                 given.append(Input(-1 - len(given), type.shape, type.dtypes[0]))  # a placeholder for any tensor
             else:
@@ -198,17 +197,17 @@ class Saturation:
         if not rule.built_in and not first_use.admits(rule, equation, found, right, facts, self.verdicts):
             return None
         # A quotient that had to be exact still must be when a view or a gather has moved through it.
-        exact = {ledger.heads.values[head] for head in match.heads if head is not None and head in ledger.exact_heads}
+        exact = {log.heads.values[head] for head in match.heads if head is not None and head in log.exact_heads}
         places, nodes = {term: place for place, term in enumerate(found)}, []
         for term in walk([right], stop=places.__contains__):
             if term not in places:
-                head = ledger.exact_head(term.head) if term.head in exact else ledger.heads(term.head)
-                nodes.append((head, tuple(places[i] for i in term.operands), ledger.types(term.type)))
+                head = log.exact_head(term.head) if term.head in exact else log.heads(term.head)
+                nodes.append((head, tuple(places[i] for i in term.operands), log.types(term.type)))
                 places[term] = len(found) + len(nodes) - 1
         return Template(tuple(nodes), places[right])
 
     def result(self) -> EGraph:
-        classes, positions = self.ledger.classes()
+        classes, positions = self.log.classes()
         roots = tuple(positions[self.class_of[root]] for root in self.graph.roots)
         stages = tuple((positions[self.class_of[term]], loops) for pin in self.graph.pins for term, loops in pin.stages)
         return EGraph(self.graph, classes, roots, stages, tuple(sorted(self.fired.items())))

@@ -1,18 +1,31 @@
-"""One equation of a rule: the egglog query that finds its left side, and the term that a match is equal to."""
+"""One equation of a rule: the egglog query that finds its left side, and the term that a match is equal to.
+
+The left side is flattened into slots, operands first. A match gives a head for each slot.
+
+>>> from egfuse.graph.dtypes import float32
+>>> from egfuse.graph.terms import Input
+>>> x = AnyTensor("x")
+>>> equation = Equation(abs(-x), abs(x))
+>>> [slot.pattern for slot in equation.slots]
+[x, negative(x), abs(negative(x))]
+>>> _, right = equation.rewrite([Input(0, (8,), float32), Pointwise("negative"), Pointwise("abs")], facts=[])
+>>> right.head.op, right.operands[0].head.position
+('abs', 0)
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from egfuse.graph.errors import Error
 from egfuse.graph.lazy import cached_property
 from egfuse.graph.terms import Cast, Full, Gather, Head, Pointwise, Reduce, Select, Term, View
-from egfuse.rules.attributes import (
+from egfuse.rules.language.attributes import (
     EQUALITY,
     Attribute,
     Bindings,
@@ -24,11 +37,21 @@ from egfuse.rules.attributes import (
     evaluate,
     patterns_in,
 )
-from egfuse.rules.calls import Count
-from egfuse.rules.conditions import Fact, Present
-from egfuse.rules.engine import Query
-from egfuse.rules.patterns import Call, Form, Node, Number, TensorPattern, as_tensor, bind
-from egfuse.rules.variables import AnyTensor, Argument
+from egfuse.rules.language.conditions import Fact, Present
+from egfuse.rules.language.patterns import Call, Count, HeadPattern, Node, Number, TensorPattern, as_tensor, bind
+from egfuse.rules.language.variables import AnyTensor, Argument
+
+
+class Query(NamedTuple):
+    """An egglog query, and the variables that each match reports."""
+
+    atoms: tuple[str, ...]
+    columns: tuple[str, ...]
+
+    def text(self, number: int) -> str:
+        match = f"(Match{len(self.columns)} {number} {' '.join(self.columns)})"
+        atoms = "\n       ".join(self.atoms)
+        return f"(rule ({atoms})\n      ({match})\n      :ruleset query{number})"
 
 
 def _number_tag(value: Any) -> str | None:
@@ -36,7 +59,7 @@ def _number_tag(value: Any) -> str | None:
     return str(int(value)) if value in (-1, 0, 1, 2) else None
 
 
-def spelling(head: Head, arity: int) -> tuple[str, str]:
+def constructor_and_tag(head: Head, arity: int) -> tuple[str, str]:
     """The constructor and the tag of a node in egglog."""
     match head:
         case Cast():
@@ -48,10 +71,10 @@ def spelling(head: Head, arity: int) -> tuple[str, str]:
     return f"{type(head).__name__}{arity}", "other"
 
 
-def _spelling(pattern: TensorPattern) -> tuple[str, str | None]:
-    """The same for a pattern, whose tag may be open."""
+def _pattern_constructor_and_tag(pattern: TensorPattern) -> tuple[str, str | None]:
+    """The same for a pattern. The tag is None if any will do."""
     match pattern:
-        case Node(head=Form(kind=kind)) if kind is Cast:
+        case Node(head=HeadPattern(kind=kind)) if kind is Cast:
             return "Pointwise1", "astype"
         case Node(head=head, operands=operands):
             named = head.kind in (Pointwise, Reduce) and head.parts and isinstance(head.parts[0], str)
@@ -72,11 +95,11 @@ class Slot:
 
     @property
     def constructor(self) -> str:
-        return _spelling(self.pattern)[0]
+        return _pattern_constructor_and_tag(self.pattern)[0]
 
     @cached_property
     def is_open(self) -> bool:
-        """Whether any tensor may stand here, so that its head is of no interest."""
+        """Whether it matches any tensor, whatever its head."""
         return isinstance(self.pattern, AnyTensor)
 
 
@@ -153,7 +176,7 @@ class Equation:
         atoms, columns = [], []
         for i, slot in enumerate(self.slots):
             if not slot.is_open:
-                constructor, tag = _spelling(slot.pattern)
+                constructor, tag = _pattern_constructor_and_tag(slot.pattern)
                 fields = [f"tag{i}" if tag is None else f'"{tag}"', f"head{i}", *(f"t{j}" for j in slot.operands)]
                 atoms.append(f"(= t{i} ({constructor} {' '.join(fields)}))")
                 atoms[-1] += f" (= 1 (searchable t{i}))" if slot.operands else ""
@@ -165,8 +188,8 @@ class Equation:
     def rewrite(self, heads: Sequence[Head], facts: Sequence[bool]) -> tuple[list[Term], Term] | None:
         """The term at each slot, and the right side, for a match with these heads; None if it is no match.
 
-        The head at an open slot is an `Input` that stands in for the tensor there.
-        The right side's type may differ from the left's: what to make of that is the caller's business.
+        The head at an open slot is an `Input`, a placeholder for the tensor there. The caller must compare the types of
+        the two sides.
         """
         bindings: Bindings = dict(zip(self.facts, facts, strict=True))
         try:
@@ -207,6 +230,6 @@ def _bare(pattern: Any) -> Iterator[Variable]:
     """The variables that `bind` gives a value."""
     if isinstance(pattern, Variable):
         yield pattern
-    elif isinstance(pattern, Form | tuple):
+    elif isinstance(pattern, HeadPattern | tuple):
         for part in pattern if isinstance(pattern, tuple) else pattern.parts:
             yield from _bare(part)

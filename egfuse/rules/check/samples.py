@@ -1,4 +1,7 @@
-"""Small terms that the left side of an equation matches, for the checker."""
+"""Generates small terms that the left side of an equation matches.
+
+For `max(x + c, axis=axis)` one sample might take a float32[2, 3] for `x`, 0.5 for `c` and 1 for `axis`.
+"""
 
 from __future__ import annotations
 
@@ -31,22 +34,21 @@ from egfuse.graph.terms import (
     coordinates,
     full,
 )
-from egfuse.rules import maps
-from egfuse.rules.attributes import Axes, Axis, Bindings, NoMatch, Variable, parts_of, patterns_in
-from egfuse.rules.calls import Kept
-from egfuse.rules.conditions import Within
-from egfuse.rules.equation import Equation, spelling
-from egfuse.rules.patterns import Form, Node, Operation, TensorPattern, bind
-from egfuse.rules.ranges import ANYTHING, FINITE, NONNEGATIVE, POSITIVE, Range, range_of, widest
-from egfuse.rules.values import special_values
-from egfuse.rules.variables import Constant
+from egfuse.rules.check.values import special_values
+from egfuse.rules.language import maps
+from egfuse.rules.language.attributes import Axes, Axis, Bindings, NoMatch, Variable, parts_of, patterns_in
+from egfuse.rules.language.conditions import Within
+from egfuse.rules.language.equation import Equation, constructor_and_tag
+from egfuse.rules.language.patterns import HeadPattern, KeptAxes, Node, Operation, TensorPattern, bind
+from egfuse.rules.language.ranges import ANYTHING, FINITE, NONNEGATIVE, POSITIVE, Range, range_of, widest
+from egfuse.rules.language.variables import Constant
 
 T = TypeVar("T")
 
-# A rule over several maps has too many cases to get far down this list, so the most telling shapes lead.
-_TELLING = [(2, 3), (4,), (1, 2)]
+# A rule with several maps has so many cases that only the first shapes are reached, so the most useful come first.
+_FIRST_SHAPES = [(2, 3), (4,), (1, 2)]
 SMALL_SHAPES = [
-    *dict.fromkeys([*_TELLING, *(s for rank in range(4) for s in itertools.product(range(5), repeat=rank))])
+    *dict.fromkeys([*_FIRST_SHAPES, *(s for rank in range(4) for s in itertools.product(range(5), repeat=rank))])
 ]
 SYMBOLS = (Symbol("m", 1, 4), Symbol("n", 2, 7))
 _MOST_ELEMENTS = 1 << 18
@@ -105,18 +107,18 @@ def _replaced(values: Sequence[Index], axis: int, new: Index) -> tuple[Index, ..
     return (*values[:axis], new, *values[axis + 1 :])
 
 
-def _is_rigid(pattern: TensorPattern) -> bool:
-    """Whether it comes out in a shape of its own, which its neighbours had better follow."""
+def _decides_shape(pattern: TensorPattern) -> bool:
+    """Whether it decides its own shape, as a view does. It is then generated before the operands beside it."""
     return any(isinstance(p, Node) and p.head.kind not in (Pointwise, Cast, Iota) for p in patterns_in(pattern))
 
 
-class _Inventor:
-    """Gives every variable a value. `pick` decides structure, so that it can be enumerated; chance does the rest."""
+class _Generator:
+    """Gives every variable a value. `pick` chooses axes and maps, which can so be enumerated; the rest is random."""
 
     def __init__(
         self, sampler: Sampler, pick: Callable[[Sequence[Any]], Any], shape: Callable[[], Shape], dtype: DType
     ) -> None:
-        self.sampler, self.chance, self.pick, self.shape, self.dtype = sampler, sampler.chance, pick, shape, dtype
+        self.sampler, self.rng, self.pick, self.shape, self.dtype = sampler, sampler.rng, pick, shape, dtype
         self.bindings: Bindings = {}
         self.inputs: list[tuple[str, Term, Range]] = []
         self.sources: dict[Any, Shape] = {}
@@ -131,7 +133,7 @@ class _Inventor:
             if isinstance(pattern, Constant):
                 self.bindings[pattern] = full(shape, self.sampler.constant(dtype), dtype)
             else:
-                values &= self.chance.choice(RANGES) if self.sampler.asks_ranges else ANYTHING
+                values &= self.rng.choice(RANGES) if self.sampler.asks_ranges else ANYTHING
                 self.bindings[pattern] = Term(Input(len(self.inputs), shape, dtype))
                 self.inputs.append((repr(pattern), self.bindings[pattern], values & widest(dtype)))
         return pattern.build(self.bindings, shape, dtype)
@@ -165,25 +167,27 @@ class _Inventor:
 
     def _pointwise(self, node: Node, shape: Shape | None, dtype: DType) -> None:
         if self._is_open(node):
-            arity, casts = len(node.operands), [Cast(self.chance.choice([dtype, self.sampler.dtype()]))]
+            arity, casts = len(node.operands), [Cast(self.rng.choice([dtype, self.sampler.dtype()]))]
             ops = [Pointwise(op.name) for op in PUBLIC_OPS if op.arity == arity and dtype.number_kind in op.kinds]
-            is_cast = node.head.kind is Cast or (arity == 1 and self.chance.random() < 0.2)
-            bind(node.head, self.chance.choice(casts if is_cast else ops), self.bindings)
+            is_cast = node.head.kind is Cast or (arity == 1 and self.rng.random() < 0.2)
+            bind(node.head, self.rng.choice(casts if is_cast else ops), self.bindings)
         head = node.head.evaluate(self.bindings) if node.head.kind is Pointwise else None
         if not isinstance(head, Pointwise) or OPS[head.op].predicate:
-            dtype = self.chance.choice([self.dtype, self.sampler.dtype()])
-        for position, operand in sorted(enumerate(node.operands), key=lambda o: (o[1].scalar, not _is_rigid(o[1]))):
+            dtype = self.rng.choice([self.dtype, self.sampler.dtype()])
+        for position, operand in sorted(
+            enumerate(node.operands), key=lambda o: (o[1].scalar, not _decides_shape(o[1]))
+        ):
             is_condition = position == 0 and head == Pointwise("where")
             term = self.term(operand, shape, bool_ if is_condition else dtype)
-            if (not operand.scalar or shape is None) and not isinstance(operand, Kept):
+            if (not operand.scalar or shape is None) and not isinstance(operand, KeptAxes):
                 shape = term.shape
             dtype = dtype if is_condition or operand.scalar else term.dtype
 
     def _reduce(self, node: Node, dtype: DType) -> None:
         monoids = [monoid.name for monoid in MONOIDS.values() if len(monoid.stages) == len(node.operands)]
-        if isinstance(node.head, Form) and isinstance(node.head.parts[0], str):
+        if isinstance(node.head, HeadPattern) and isinstance(node.head.parts[0], str):
             monoids = [node.head.parts[0]]
-        monoid, shape = self.chance.choice(monoids), None
+        monoid, shape = self.rng.choice(monoids), None
         dtype = float32 if monoid in ("moments", "exp_sum") and not dtype.is_float else dtype.computed
         for operand, (fixed, values) in zip(node.operands, STATES.get(monoid, [(None, ANYTHING)]), strict=True):
             shape = self.term(operand, shape, fixed or dtype, values).shape
@@ -197,7 +201,7 @@ class _Inventor:
     def _gather(self, node: Node, source: Shape) -> None:
         axis = self.pick(range(len(source)))
         shape = _replaced(source, axis, self.pick([1, 3]))
-        self.term(node.operands[1], shape, self.chance.choice([int32, int64]))
+        self.term(node.operands[1], shape, self.rng.choice([int32, int64]))
         pick = Coordinate(len(shape)).expr
         index = _replaced(coordinates(len(shape)), axis, self.pick([pick, 0, (pick + 1) % source[axis]]))
         bind(node.head, Gather(IndexMap(shape, index), source[axis]), self.bindings)
@@ -216,7 +220,7 @@ class _Inventor:
 
 class Sampler:
     def __init__(self, equation: Equation) -> None:
-        self.equation, self.chance = equation, random.Random(0)
+        self.equation, self.rng = equation, random.Random(0)
         self.asks_ranges = any(isinstance(fact, Within) for fact in equation.facts)
         # A rule about the extent 128, or the constant 0.044715, matches only where those turn up.
         written = (part for part in parts_of(equation.conditions) if type(part) in (int, float))
@@ -224,33 +228,33 @@ class Sampler:
         self.extents = [e for n in self.numbers if isinstance(n, int) and n > 1 for e in (n, n, n + 1, 2 * n, n - 1)]
 
     def dtype(self) -> DType:
-        return self.chance.choice([*DTYPES.values(), *[float32] * 4])
+        return self.rng.choice([*DTYPES.values(), *[float32] * 4])
 
     def constant(self, dtype: DType) -> Any:
         pools = [special_values(dtype).tolist(), [2, 3, 4, 0.5, 0.1, -7, 1.1], *[self.numbers] * bool(self.numbers)]
-        return self.chance.choice(self.chance.choice(pools))
+        return self.rng.choice(self.rng.choice(pools))
 
     def _random_shape(self) -> Shape:
         extents: list[Index] = [0, 1, 1, 1, *[2, 3, 4, 5, 6, 7] * 2, *(symbol.expr for symbol in SYMBOLS)]
-        rank = self.chance.choice([0, 1, 1, 2, 2, 2, 2, 3, 3, 4, *(n for n in self.numbers if n in range(7))])
+        rank = self.rng.choice([0, 1, 1, 2, 2, 2, 2, 3, 3, 4, *(n for n in self.numbers if n in range(7))])
         while True:
-            pools = [self.chance.choice([extents, self.extents or extents]) for _ in range(int(rank))]
-            shape = tuple(self.chance.choice(pool) for pool in pools)
+            pools = [self.rng.choice([extents, self.extents or extents]) for _ in range(int(rank))]
+            shape = tuple(self.rng.choice(pool) for pool in pools)
             if typical(maps.size(shape)) <= _MOST_ELEMENTS:
                 return shape
 
     def _pick(self, options: Sequence[T]) -> T:
         if not options:
             raise NoMatch
-        return self.chance.choice(options)
+        return self.rng.choice(options)
 
     def at_random(self, shape: Shape | None = None) -> Sample | None:
         usual = self._random_shape() if shape is None else shape
 
         def some_shape() -> Shape:
-            return usual if shape is not None or self.chance.random() < 0.9 else self._random_shape()
+            return usual if shape is not None or self.rng.random() < 0.9 else self._random_shape()
 
-        return self._attempt(_Inventor(self, self._pick, some_shape, self.dtype()))
+        return self._attempt(_Generator(self, self._pick, some_shape, self.dtype()))
 
     def in_order(self, shape: Shape) -> Iterator[Sample | None]:
         """One attempt for each choice of axes and maps over tensors of `shape`."""
@@ -265,35 +269,35 @@ class Sampler:
 
         while True:
             depth = itertools.count()
-            yield self._attempt(_Inventor(self, pick, lambda: shape, float32))
+            yield self._attempt(_Generator(self, pick, lambda: shape, float32))
             while path and path[-1][0] + 1 >= path[-1][1]:
                 path.pop()
             if not path:
                 return
             path[-1][0] += 1
 
-    def _attempt(self, inventor: _Inventor) -> Sample | None:
+    def _attempt(self, generator: _Generator) -> Sample | None:
         equation, slots = self.equation, self.equation.slots
         try:
-            placed = {root: inventor.term(slots[root].pattern, None, None) for root in reversed(equation.roots)}
+            placed = {root: generator.term(slots[root].pattern, None, None) for root in reversed(equation.roots)}
         except (NoMatch, Error, IndexError, KeyError, ZeroDivisionError):
             return None
         for position in reversed(range(len(slots))):
             slot, term = slots[position], placed[position]
-            if not slot.is_open and spelling(term.head, len(term.operands))[0] != slot.constructor:
+            if not slot.is_open and constructor_and_tag(term.head, len(term.operands))[0] != slot.constructor:
                 return None
             for operand, found in zip(slot.operands, term.operands, strict=False):
                 if placed.setdefault(operand, found) is not found:
                     return None
         terms = [placed[position] for position in range(len(slots))]
-        ranges = ranges_of(terms if self.asks_ranges else (), {t: kinds or _WEIGHT for _, t, kinds in inventor.inputs})
+        ranges = ranges_of(terms if self.asks_ranges else (), {t: kinds or _WEIGHT for _, t, kinds in generator.inputs})
         facts = [
-            fact.holds_of(ranges[terms[slot]]) if isinstance(fact, Within) else self.chance.random() < 0.5
+            fact.holds_of(ranges[terms[slot]]) if isinstance(fact, Within) else self.rng.random() < 0.5
             for fact, slot in equation.facts.items()
         ]
         rewritten = equation.rewrite([term.head for term in terms], facts)
         if rewritten is None:
             return None
-        named = [(repr(k), v) for k, v in inventor.bindings.items() if isinstance(k, Variable)]
-        attributes = tuple((name, value) for name, value in named if all(name != i[0] for i in inventor.inputs))
-        return Sample(terms[equation.roots[0]], rewritten[1], tuple(inventor.inputs), attributes)
+        named = [(repr(k), v) for k, v in generator.bindings.items() if isinstance(k, Variable)]
+        attributes = tuple((name, value) for name, value in named if all(name != i[0] for i in generator.inputs))
+        return Sample(terms[equation.roots[0]], rewritten[1], tuple(generator.inputs), attributes)

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import egfuse as eg
-from egfuse.rules import Axis, Constant, Expression, Extent, Map, computed, first_use, gather, positive, select, view
+from egfuse.rules import Axis, Constant, Expression, Extent, Map, computed, gather, positive, select, view
+from egfuse.rules.check import first_use
 from egfuse.runtime.targets import target_named
 from egfuse.workers import Job
 

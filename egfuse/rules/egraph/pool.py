@@ -8,7 +8,8 @@ from functools import cache
 from typing import Any
 
 from egfuse.processes import Process
-from egfuse.rules.engine import Engine, Query, Row, Step
+from egfuse.rules.egraph.engine import Engine, Row, Step
+from egfuse.rules.language.equation import Query
 
 
 class RemoteEngine:

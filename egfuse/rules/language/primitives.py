@@ -5,35 +5,35 @@ from __future__ import annotations
 from typing import Any
 
 from egfuse.graph.terms import Component, Gather, Iota, Reduce, Select, View
-from egfuse.rules.patterns import Form, Node
+from egfuse.rules.language.patterns import HeadPattern, Node
 
 
 def view(x: Any, mapping: Any, /) -> Any:
     """`x[mapping(i)]`. Every permutation, reshape, slice, flip and broadcast is one."""
-    return Node(Form(View, mapping), x)
+    return Node(HeadPattern(View, mapping), x)
 
 
 def gather(source: Any, picks: Any, mapping: Any, extent: Any, /) -> Any:
     """`source[mapping(*i, picks[i])]`, with each pick brought into `[0, extent)`."""
-    return Node(Form(Gather, mapping, extent), source, picks)
+    return Node(HeadPattern(Gather, mapping, extent), source, picks)
 
 
 def select(condition: Any, a: Any, then: Any, b: Any, otherwise: Any, /) -> Any:
     """`a[then(i)] if condition(i) >= 0 else b[otherwise(i)]`. Every pad and concat is made of these."""
-    return Node(Form(Select, condition, then, otherwise), a, b)
+    return Node(HeadPattern(Select, condition, then, otherwise), a, b)
 
 
 def iota(shape: Any, value: Any, /) -> Any:
-    return Node(Form(Iota, shape, value))
+    return Node(HeadPattern(Iota, shape, value))
 
 
 def reduce(monoid: Any, axes: Any, /, *state: Any) -> Any:
     """The residual of "moments" is 0 if it is left out."""
     if isinstance(monoid, str) and monoid == "moments" and len(state) == 3:
         state = (*state, -0.0)
-    return Node(Form(Reduce, monoid, axes), *state)
+    return Node(HeadPattern(Reduce, monoid, axes), *state)
 
 
 def component(reduction: Any, position: int, /) -> Any:
     """One value of a reduction whose monoid has several."""
-    return Node(Form(Component, position), reduction)
+    return Node(HeadPattern(Component, position), reduction)

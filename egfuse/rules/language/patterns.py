@@ -1,12 +1,21 @@
-"""The tensors of a rule.
+"""The tensors of a rule, and the patterns that operators and array functions make of them.
 
 A pattern means the term that `build` makes of it, on either side of a rule. So the left side matches a term exactly
 when building it, from the variables found there, gives that term back.
+
+>>> from egfuse.graph.dtypes import float32
+>>> from egfuse.rules.language.variables import AnyTensor
+>>> x = AnyTensor("x")
+>>> (pattern := functions.sum(x * 2, axis=1))
+sum(multiply(x, 2), axis=1)
+>>> pattern.build({x: Term(terms.Input(0, (4, 6), float32))})
+<Reduce(monoid='sum', axes=(1,), parts=None) -> float32[4]>
 """
 
 from __future__ import annotations
 
 import dataclasses
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,11 +25,14 @@ from egfuse.graph import functions, terms
 from egfuse.graph.dtypes import DType, bool_, int64
 from egfuse.graph.errors import Error
 from egfuse.graph.index import Expr
+from egfuse.graph.ops import OPS
 from egfuse.graph.tensor import Tensor
 from egfuse.graph.terms import Cast, Iota, Pointwise, Reduce, Shape, Term, View
-from egfuse.rules import maps
-from egfuse.rules.attributes import (
+from egfuse.rules.language import maps
+from egfuse.rules.language.attributes import (
     Attribute,
+    Axes,
+    Axis,
     Bindings,
     Computed,
     NoMatch,
@@ -39,7 +51,7 @@ class TensorPattern(Pattern):
     scalar = False  # it has one value, and takes the shape of whatever stands beside it
 
     def build(self, bindings: Bindings, shape: Shape | None = None, dtype: DType | None = None) -> Term:
-        """`shape` and `dtype` are those of the neighbours, for a pattern that has none of its own."""
+        """The term for these bindings. A scalar pattern takes `shape` and `dtype` from the operands beside it."""
         term: Term = bindings[self]
         return term
 
@@ -63,8 +75,6 @@ class TensorPattern(Pattern):
         return maps.size(self.shape)
 
     def __egfuse_function__(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> TensorPattern:
-        from egfuse.rules.calls import pattern_of  # it is built on this module
-
         return pattern_of(name, args, kwargs)
 
     def __getitem__(self, key: Any) -> TensorPattern:
@@ -115,7 +125,7 @@ class Number(TensorPattern):
         return repr(self.parts[0])
 
 
-class Form(Pattern):
+class HeadPattern(Pattern):
     """A head, whose fields may be patterns."""
 
     def __init__(self, kind: type, *fields: Any) -> None:
@@ -144,7 +154,7 @@ def as_tensor(value: Any) -> TensorPattern:
 class Node(TensorPattern):
     """A head and its operands. `call` is the graph function that it was written with, if it was."""
 
-    def __init__(self, head: Form | Operation, *operands: Any, call: Call | None = None) -> None:
+    def __init__(self, head: HeadPattern | Operation, *operands: Any, call: Call | None = None) -> None:
         self.head, self.operands, self.call = head, tuple(map(as_tensor, operands)), call
         self.parts = (head, *self.operands)
         self.scalar = head.kind in (Pointwise, Cast) and all(operand.scalar for operand in self.operands)
@@ -159,7 +169,7 @@ class Node(TensorPattern):
         except Error:
             if self.call is None:
                 raise
-            term = self.call.build(bindings)  # it promotes
+            term = self.call.build(bindings)  # the array function promotes unlike dtypes
         if not self.scalar:
             bindings[self] = term
         return term
@@ -243,11 +253,97 @@ def bind(pattern: Any, value: Any, bindings: Bindings) -> None:
     match pattern:
         case Variable():
             bindings.setdefault(pattern, value)
-        case Form(kind=kind) if isinstance(value, kind) and dataclasses.is_dataclass(value):
+        case HeadPattern(kind=kind) if isinstance(value, kind) and dataclasses.is_dataclass(value):
             for part, field in zip(pattern.parts, dataclasses.fields(value), strict=False):
                 bind(part, getattr(value, field.name), bindings)
         case tuple() if isinstance(value, tuple) and len(value) == len(pattern):
             for part, item in zip(pattern, value, strict=True):
                 bind(part, item, bindings)
-        case Form() | tuple():
+        case HeadPattern() | tuple():
             raise NoMatch
+
+
+# What a call of an array function means in a rule: the pattern of the terms that it leaves in a graph.
+
+
+class Count(Number):
+    """What a mean divides by. A graph holds it as a constant, or as the term `symbolic` if an extent is symbolic."""
+
+    def __init__(self, value: Any, total: TensorPattern) -> None:
+        super().__init__(value)
+        self.symbolic = Node(HeadPattern(Cast, total.dtype), Node(HeadPattern(Iota, total.shape, value)))
+
+
+class KeptAxes(Node):
+    """The view that puts reduced axes back. It stays outside pointwise work, where the `peel` family moves it."""
+
+
+class Broadcast(Node):
+    """The broadcast of a reduction to the tensor that it came from, as in `x - mean(x)`. A match must find it."""
+
+    def __repr__(self) -> str:
+        return repr(self.operands[0])
+
+
+def _pointwise_leaves(pattern: Any) -> list[TensorPattern]:
+    """The tensors that `pattern` is pointwise work on. It has their shape."""
+    if not isinstance(pattern, TensorPattern) or pattern.scalar:
+        return []
+    if isinstance(pattern, Node) and pattern.head.kind in (Pointwise, Cast):
+        return [leaf for operand in pattern.operands for leaf in _pointwise_leaves(operand)]
+    return [pattern]
+
+
+def _beside_source(operand: Any, siblings: Sequence[Any]) -> Any:
+    """`operand`, broadcast if it is made of reductions alone, and one of `siblings` is a tensor that they reduce."""
+    leaves = _pointwise_leaves(operand)
+    folds = [leaf for leaf in leaves if isinstance(leaf, Node) and leaf.head.kind is Reduce]
+    sources = {source for fold in folds for source in _pointwise_leaves(fold.operands[0])}
+    if len(folds) < len(leaves):
+        return operand
+    for sibling in siblings:
+        if not sources.isdisjoint(_pointwise_leaves(sibling)):
+            return Broadcast(HeadPattern(View, maps.broadcasting(operand.shape, sibling.shape)), operand)
+    return operand
+
+
+def _ascending(axis: int | Sequence[int] | None, rank: int) -> tuple[int, ...]:
+    axes = range(rank) if axis is None else axis if isinstance(axis, Sequence) else [axis]
+    if not all(-rank <= each < rank for each in axes):
+        raise NoMatch
+    return tuple(sorted(each % rank for each in axes))
+
+
+def _reduction(call: Call, x: TensorPattern, axis: Any, keepdims: bool) -> TensorPattern:
+    axes: Any = axis if isinstance(axis, Axes) else (axis,)
+    if not isinstance(axis, Axis | Axes):
+        axes = Computed("axes({}, {})", _ascending, axis, x.ndim)
+    folded = Call("sum" if call.name == "mean" else call.name, [x], {"axis": axis})
+    result: TensorPattern = Node(HeadPattern(Reduce, folded.name, axes), x, call=folded)
+    if call.name == "mean":
+        count = Count(maps.count(x.shape, axes), result)
+        result = Node(HeadPattern(Pointwise, "divide"), result, count, call=Call("mean", [x], {"axis": axis}))
+    return KeptAxes(HeadPattern(View, maps.keeping(x.shape, axes)), result, call=call) if keepdims else result
+
+
+def pattern_of(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> TensorPattern:
+    call = Call(name, args, kwargs)
+    bound = inspect.signature(getattr(functions, name)).bind(*args, **kwargs)
+    match name, *bound.args:
+        case op, *operands if op in OPS and len(operands) == OPS[op].arity:
+            return _applied(HeadPattern(Pointwise, op), operands, call)
+        case "astype", x, dtype:
+            return _applied(HeadPattern(Cast, dtype), [x], call)
+        case "sum" | "prod" | "max" | "min" | "mean", x, *_ if bound.arguments.get("dtype") is None:
+            return _reduction(call, as_tensor(x), bound.arguments.get("axis"), bound.arguments.get("keepdims", False))
+    return call
+
+
+def _applied(head: HeadPattern, operands: Sequence[Any], call: Call) -> TensorPattern:
+    tensors = {operand: None for operand in operands if isinstance(operand, TensorPattern) and not operand.scalar}
+    match list(tensors):
+        case [KeptAxes() as kept]:
+            inner = [kept.operands[0] if operand is kept else operand for operand in operands]
+            work = Node(head, *inner, call=Call(call.name, [*inner, *call.parts[0][len(inner) :]], {}))
+            return KeptAxes(kept.head, work, call=call)
+    return Node(head, *(_beside_source(operand, operands) for operand in operands), call=call)

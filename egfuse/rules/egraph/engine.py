@@ -1,7 +1,7 @@
 """The e-graph itself: egglog holds the nodes, closes them under congruence, and finds the matches.
 
-Only numbers and egfuse's own names cross this line. A class goes by the least number that was given to any part of
-it, which does not depend on the order of egglog's work. Importing egglog is slow, so it waits for the first `Engine`.
+egglog is given only numbers and egfuse's own names. A class is known by the least number of all that were merged into
+it, which does not depend on the order of egglog's work. Importing egglog is slow, so the first `Engine` does it.
 """
 
 from __future__ import annotations
@@ -14,6 +14,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from threading import Thread, get_native_id
 from typing import NamedTuple
+
+from egfuse.rules.language.equation import Query
 
 CONSTRUCTORS = (  # a head, and how many operands it has
     *("Input0", "Full0", "Iota0", "View1", "Component1", "Gather2", "Scatter3", "Select2"),
@@ -37,16 +39,6 @@ class Row(NamedTuple):
     second: int = 0
     third: int = 0
     fourth: int = 0
-
-
-class Query(NamedTuple):
-    atoms: tuple[str, ...]
-    columns: tuple[str, ...]
-
-    def text(self, number: int) -> str:
-        match = f"(Match{len(self.columns)} {number} {' '.join(self.columns)})"
-        atoms = "\n       ".join(self.atoms)
-        return f"(rule ({atoms})\n      ({match})\n      :ruleset query{number})"
 
 
 class Step(NamedTuple):
@@ -76,7 +68,7 @@ def _prelude() -> list[str]:
 
 
 def _import_egglog() -> None:
-    with suppress(Exception):  # it comes again where it can be raised
+    with suppress(Exception):  # `Engine` imports it again, and raises the error in the caller's thread
         import egglog  # noqa: F401
 
 
@@ -85,8 +77,9 @@ class Engine:
 
     def __init__(self) -> None:
         if "egglog" not in sys.modules:
-            # egglog keeps the frames that import it, and with them every array that the caller has in a variable.
-            with suppress(RuntimeError):  # there is no thread to be had
+            # egglog keeps the stack frames that import it, which would keep the caller's arrays alive. A new thread
+            # has no such frames.
+            with suppress(RuntimeError):  # no thread can be started
                 (importer := Thread(target=_import_egglog)).start()
                 importer.join()
         from egglog import bindings
@@ -100,7 +93,7 @@ class Engine:
         self._run(*_prelude())
 
     def __del__(self) -> None:
-        """egglog complains when another thread frees an e-graph, and in a forked child freeing one waits for ever."""
+        """Leaks the e-graph of another thread: egglog complains if it is freed, and hangs in a forked child."""
         if hasattr(self, "_thread") and self._thread != get_native_id():
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._egraph))
 
@@ -124,7 +117,7 @@ class Engine:
         self._run("(push)", f"(unstable-combined-ruleset search merges {rulesets})")
 
     def _insert(self, rows: Sequence[Row]) -> None:
-        """A command costs 100 microseconds, and a line of a file one."""
+        """Through a file, where a row costs 1 microsecond. As a command it costs 100."""
         try:
             with tempfile.NamedTemporaryFile("w", prefix="egfuse-", suffix=".tsv") as file:
                 file.writelines("\t".join(map(str, row)) + "\n" for row in rows)

@@ -11,8 +11,8 @@ from egfuse.graph.reference import evaluate_term
 from egfuse.graph.terms import Input, Pointwise, Term, Type
 from egfuse.rules import Axis, Binary, Constant, Extent, positive, used_once
 from egfuse.rules.catalog import select_rules
-from egfuse.rules.ranges import kind_of, range_of
-from egfuse.rules.values import special_values
+from egfuse.rules.check.values import special_values
+from egfuse.rules.language.ranges import kind_of, range_of
 from tests.rules.graphs import assert_sound, heads, proves, saturated
 
 

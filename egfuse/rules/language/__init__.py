@@ -1,0 +1,1 @@
+"""The language that rules are written in: patterns, conditions and equations. Start at `rule.py`."""
