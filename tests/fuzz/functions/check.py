@@ -72,10 +72,9 @@ def _compare(case, what, found, expected):
         if name == "last":
             info = ml_dtypes.finfo(ours.dtype)
             rtol, atol = 4 * float(info.eps), float(info.smallest_subnormal)
-        if not (
-            "mean" in case.lines[-1] and name == "last" and ours.dtype.name == "bfloat16"
-        ):  # NumPy adds in bfloat16
-            np.testing.assert_allclose(ours.astype(float), theirs.astype(float), rtol, atol, err_msg=message)
+            if "mean" in case.lines[-1] and ours.dtype.name == "bfloat16" and case.library.xp is np:
+                continue  # NumPy rounds each partial sum to bfloat16
+        np.testing.assert_allclose(ours.astype(float), theirs.astype(float), rtol, atol, err_msg=message)
 
 
 def _compare_sharing(case, what, found, expected):

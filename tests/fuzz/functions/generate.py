@@ -97,7 +97,7 @@ class _Writer:
 
     def _is_exact(self, value):
         array = self.case.library.numpy(value)
-        if array.dtype.name not in DTYPES or array.size > 200 or (not hasattr(value, "shape") and abs(value) > 9):
+        if array.dtype.name not in DTYPES or array.size > 216 or (not hasattr(value, "shape") and abs(value) > 9):
             return False
         quarters = array.astype(float) * 4
         return bool((abs(quarters) <= 240).all() and (quarters == np.round(quarters)).all())
