@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
@@ -32,6 +33,8 @@ if TYPE_CHECKING:
     from egfuse.extract.plan import Plan
 
 __all__ = ["Program", "Request", "symbols_of", "synchronize"]
+
+_MOST_CONTEXTS = 16  # for which one kind of call stays prepared
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,7 @@ class Program:
             if isinstance(head := argument.term.head, Input)
         ]
         self._executables: Memo[Request, Executable] = Memo(256)
-        self._calls: Memo[Hashable, dict[Request, Call]] = Memo(1024)  # one for each share of the GPU
+        self._calls: Memo[Hashable, deque[tuple[Request, Call]]] = Memo(1024)  # one for each CUDA context
         self._warm: Call = miss  # the last call's function, which checks for itself that the arguments are alike
         self._warm_into: Call = miss  # the same for a call with `out=`, whose arrays it takes after the arguments
         self._shown: Request | None = None
@@ -166,7 +169,7 @@ class Program:
     def _run(self, operands: Sequence[Operand], outputs: Sequence[Operand] = ()) -> tuple[Call, Any]:
         everything = (*operands, *outputs)
         key, values = tuple([each.key for each in everything]), tuple([each.value for each in everything])
-        for request, call in list(self._calls.get(key, {}).items()):
+        for request, call in tuple(self._calls.get(key, ())):
             self._shown = request
             if (results := call(values)) is not MISS:
                 return call, results
@@ -175,7 +178,8 @@ class Program:
         written = [*self.fusion.updates, *range(len(operands), len(everything))]
         with holding_off_forks():
             call = prepare(self._executable(request), sizes, operands, home, outputs, written)
-        self._calls.keep(key, {})[request], self._shown = call, request
+        self._calls.keep(key, deque(maxlen=_MOST_CONTEXTS)).append((request, call))
+        self._shown = request
         if (results := call(values)) is MISS:
             raise Error("the shape or the memory of an argument changed during the call")
         return call, results

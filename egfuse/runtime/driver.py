@@ -7,9 +7,10 @@ A context may have only a share of its GPU: a green context does, and so does an
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import Any
 
 from egfuse.extract.machine import Machine, gpu
 from egfuse.graph.errors import Error
@@ -22,14 +23,21 @@ _is_inherited = False
 _EMPTY_KERNEL = b".version 7.8\n.target sm_90\n.address_size 64\n.visible .entry empty() { ret; }\n"
 
 
-class Share(NamedTuple):
-    """How much of its GPU a context has."""
+@dataclass(frozen=True, eq=False)
+class Context:
+    """A context, and how much of its GPU it has."""
 
+    gpu: int
+    handle: Any
     multiprocessors: int
     largest_cluster: int  # in blocks that each fill a multiprocessor
 
+    @property
+    def is_primary(self) -> bool:
+        return bool(self.handle == primary_context(self.gpu))
 
-_SHARES: dict[int, Share] = {}  # by the context's id, which unlike its handle is never used again
+
+_CONTEXTS: dict[int, Context] = {}  # by the driver's id, which unlike a handle is never used again
 
 
 def api() -> Any:
@@ -114,48 +122,41 @@ def default_stream() -> int:
 def machine(ordinal: int, stream: Callable[[], int] = default_stream) -> Machine:
     """The part of a GPU that runs the kernels of `stream`."""
     shared_bytes = attribute(ordinal, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-    return gpu(capability(ordinal), *share(ordinal, stream), shared_bytes)
+    context = context_of(ordinal, stream)
+    return gpu(capability(ordinal), context.multiprocessors, context.largest_cluster, shared_bytes)
 
 
-def share(ordinal: int, stream: Callable[[], int]) -> Share:
+def context_of(ordinal: int, stream: Callable[[], int]) -> Context:
     with on_gpu(ordinal):
-        context = call("cuStreamGetCtx", stream())
-    if (number := call("cuCtxGetId", context)) not in _SHARES:
-        status, resource = api().cuCtxGetDevResource(context, api().CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM)
+        handle = call("cuStreamGetCtx", stream())
+    if (number := call("cuCtxGetId", handle)) not in _CONTEXTS:
+        status, resource = api().cuCtxGetDevResource(handle, api().CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM)
         count = attribute(ordinal, "MULTIPROCESSOR_COUNT") if status else resource.sm.smCount  # it is not everywhere
-        with setting_up(ordinal), in_context(context):
-            _SHARES[number] = Share(count, _largest_cluster(ordinal))
-    return _SHARES[number]
+        with setting_up(handle):
+            _CONTEXTS.setdefault(number, Context(ordinal, handle, count, _largest_cluster(ordinal)))
+    return _CONTEXTS[number]
 
 
 def _largest_cluster(ordinal: int) -> int:
     """In the current context. The driver answers for a kernel, so it is asked about one with the largest blocks."""
     if not attribute(ordinal, "CLUSTER_LAUNCH"):
         return 1
-    kernel, config = _empty_kernel(ordinal), api().CUlaunchConfig()
+    config = api().CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = 16, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = 1024, 1, 1
     config.sharedMemBytes = attribute(ordinal, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+    attributes = {"MAX_DYNAMIC_SHARED_SIZE_BYTES": config.sharedMemBytes, "NON_PORTABLE_CLUSTER_SIZE_ALLOWED": 1}
+    _, kernel = load_kernel(_EMPTY_KERNEL, "empty", attributes)
     return max(1, int(call("cuOccupancyMaxPotentialClusterSize", kernel, config)))
 
 
-@cache
-def _empty_kernel(ordinal: int) -> Any:
-    shared_bytes = attribute(ordinal, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-    attributes = {"MAX_DYNAMIC_SHARED_SIZE_BYTES": shared_bytes, "NON_PORTABLE_CLUSTER_SIZE_ALLOWED": 1}
-    return load_kernel(ordinal, _EMPTY_KERNEL, "empty", attributes)[1]
-
-
-def load_kernel(ordinal: int, image: bytes, name: str, attributes: dict[str, int]) -> tuple[Any, Any]:
-    """The library of a cubin or of PTX, and its kernel, which any context of the GPU can launch."""
-    with setting_up(ordinal):
-        library = call("cuLibraryLoadData", image, [], [], 0, [], [], 0)  # `bytes` end in the NUL that PTX needs
-        kernel = call("cuLibraryGetKernel", library, name.encode())
-        call("cuKernelGetFunction", kernel)  # loads it now, so that no error waits until some kernels have run
-        for key, value in attributes.items():
-            which = getattr(api().CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{key}")
-            call("cuKernelSetAttribute", which, value, kernel, call("cuDeviceGet", ordinal))
-    return library, api().CUfunction(int(kernel))
+def load_kernel(image: bytes, name: str, attributes: dict[str, int]) -> tuple[Any, Any]:
+    """The module of a cubin or of PTX, in the current context, and its function."""
+    module = call("cuModuleLoadData", image)  # `bytes` end in the NUL that PTX needs
+    function = call("cuModuleGetFunction", module, name.encode())
+    for key, value in attributes.items():
+        call("cuFuncSetAttribute", function, getattr(api().CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{key}"), value)
+    return module, function
 
 
 @cache
@@ -199,12 +200,9 @@ def on_device(gpu: int | None) -> AbstractContextManager[None]:
 
 
 @contextmanager
-def setting_up(ordinal: int) -> Iterator[None]:
-    """For work that belongs to no stream, and must not break a CUDA graph that is being captured.
-
-    It is done in the primary context, since the caller may destroy any other, with all that was made in it.
-    """
-    with in_context(primary_context(ordinal)):
+def setting_up(context: Any) -> Iterator[None]:
+    """For work that belongs to no stream, and must not break a CUDA graph that is being captured."""
+    with in_context(context):
         mode = call("cuThreadExchangeStreamCaptureMode", api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
         try:
             yield

@@ -106,9 +106,9 @@ def gpu(monkeypatch):
     monkeypatch.setattr(driver, "api", lambda: fake)
     monkeypatch.setattr(cuda, "MODULES", modules.Modules())
     monkeypatch.setattr(cuda, "FAULTS", faults.Faults())
-    monkeypatch.setattr(driver, "_SHARES", {})
+    monkeypatch.setattr(driver, "_CONTEXTS", {})
     monkeypatch.setitem(sys.modules, "cupy", None)
-    caches = driver.attribute, driver._empty_kernel, driver.primary_context, gpu_device
+    caches = driver.attribute, driver.primary_context, gpu_device
     for cached in caches:
         cached.cache_clear()
     yield fake

@@ -167,7 +167,7 @@ def test_what_changes_a_program_changes_its_key():
 
 def test_what_a_rule_closes_over_is_in_the_key():
     def function_with(factor):
-        @eg.rule(numerics="fast", preferred=True)
+        @eg.rule(numerics="fast", preferred=True, check=False)
         def unsound(a):
             return eg.sin(a), a * factor
 

@@ -54,7 +54,6 @@ class Driver:
     def __init__(self):
         self.thread, self.launches, self.loads, self.attributes, self.waits = Thread(), [], [], {}, 0
         self.launch_status, self.live, self.unloads, self.room = OK, weakref.WeakSet(), [], 1 << 30
-        self.names = []
 
     def __getattr__(self, name):
         assert not name.startswith("cu"), f"{name} is not expected"
@@ -105,22 +104,18 @@ class Driver:
         old, self.thread.mode = self.thread.mode, mode
         return OK, old
 
-    def cuLibraryLoadData(self, image, *options):
-        assert self.thread.mode.name.endswith("RELAXED") and self.context() != GREEN
+    def cuModuleLoadData(self, image):
+        assert self.thread.mode.name.endswith("RELAXED")
         if image != driver._EMPTY_KERNEL:
             self.loads.append(image)
         return OK, (self.context(), image)
 
-    def cuLibraryGetKernel(self, library, name):
-        self.names.append(name.decode())
-        return OK, len(self.names) - 1
+    def cuModuleGetFunction(self, module, name):
+        return OK, (module[0], name.decode())
 
-    def cuKernelGetFunction(self, kernel):
-        return OK, None
-
-    def cuLibraryUnload(self, library):
-        assert library[0] == self.context() and self.waits > len(self.unloads)
-        self.unloads.append(library[1].decode())
+    def cuModuleUnload(self, module):
+        assert module[0] == self.context() and self.waits > len(self.unloads)
+        self.unloads.append(module[1].decode())
         return (OK,)
 
     def cuStreamIsCapturing(self, stream):
@@ -129,8 +124,8 @@ class Driver:
     def cuStreamSynchronize(self, stream):
         return self.cuCtxSynchronize()
 
-    def cuKernelSetAttribute(self, which, value, kernel, device):
-        if self.names[kernel] != "empty":
+    def cuFuncSetAttribute(self, function, which, value):
+        if function[1] != "empty":
             self.attributes[which.name.removeprefix("CU_FUNC_ATTRIBUTE_")] = value
         return (OK,)
 
@@ -143,11 +138,11 @@ class Driver:
         return OK, host
 
     def cuLaunchKernel(self, function, blocks, y, z, threads, ty, tz, shared, stream, table, extra):
-        assert (y, z, ty, tz, extra) == (1, 1, 1, 1, 0) and self.context()
+        assert (y, z, ty, tz, extra) == (1, 1, 1, 1, 0) and function[0] == self.cuStreamGetCtx(stream)[1]
         slots = [ctypes.string_at(pointer, 8) for pointer in (ctypes.c_size_t * 6).from_address(table)]
         words = [int.from_bytes(slot, "little") for slot in slots]
         seen = {
-            "name": self.names[int(function)],
+            "name": function[1],
             "context": self.context(),
             "slots": slots,
             "words": words,
@@ -189,9 +184,9 @@ def gpu(monkeypatch):
     monkeypatch.setattr(cuda, "FAULTS", faults.Faults())
 
     def forget():
-        driver._SHARES.clear()
+        driver._CONTEXTS.clear()
         sys.modules.pop("egfuse.runtime.arrays.cupy", None)
-        for cached in (arrays.cupy_library, driver.attribute, driver._empty_kernel, driver.primary_context):
+        for cached in (arrays.cupy_library, driver.attribute, driver.primary_context):
             cached.cache_clear()
 
     forget()

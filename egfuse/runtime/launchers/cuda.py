@@ -31,12 +31,12 @@ _PARAMETERS = _Parameters()
 
 
 class CudaLauncher(Launcher):
-    """The state of a call is its stream. Calls run wherever the GPU's share is what it was when this was made."""
+    """The state of a call is its stream. It serves the streams of one context: that of `stream` when this is made."""
 
     def __init__(self, executable: Executable, gpu: int, stream: Callable[[], int]) -> None:
         self.gpu, self.stream, self.checks = gpu, stream, executable.checks
-        self.share = driver.share(gpu, stream)
-        self.modules = MODULES.load([kernel.binary for kernel in executable.kernels], gpu, stream)
+        self.context = driver.context_of(gpu, stream)
+        self.modules = MODULES.load([kernel.binary for kernel in executable.kernels], self.context, stream)
 
     def launch(self, kernel: Kernel, blocks: int) -> Launch:
         module, pack = self.modules[kernel.binary], struct.Struct(slots_format(kernel)).pack_into
@@ -55,7 +55,7 @@ class CudaLauncher(Launcher):
     def wrap(self, body: Body) -> Call:
         gpu, stream, words = self.gpu, self.stream, Words(FAULTS, self.checks, self.gpu) if self.checks else None
         context_id = driver.api().cuCtxGetId
-        known: Memo[int, Memo[int, bool]] = Memo(64)  # the streams that have the right share, by the context's id
+        known: Memo[int, Memo[int, bool]] = Memo(64)  # the streams that it serves, by the current context's id
 
         def call(arguments: tuple[Any, ...]) -> Any:
             if not is_clear(FAULTS.watched):
@@ -66,9 +66,9 @@ class CudaLauncher(Launcher):
             with driver.on_gpu(gpu):  # which also raises whatever made `context_id` fail
                 streams = known.keep(driver.call("cuCtxGetId", None), Memo(256))
                 if (current := stream()) not in streams:
-                    if driver.share(gpu, lambda: current) != self.share:
+                    if driver.context_of(gpu, lambda: current) is not self.context:
                         return MISS
-                    if current > driver.STREAM or driver.current_context() != driver.primary_context(gpu):
+                    if current > driver.STREAM:
                         MODULES.keep(self.modules.values())
                     streams.keep(current, True)
                 return body(current, faults, arguments)

@@ -44,7 +44,8 @@ class Faults:
         if len(checks) > _WORDS:
             raise Error(f"a fusion may check at most {_WORDS} gathers, and this one has {len(checks)}")
         thread = threading.get_ident()
-        with driver.setting_up(gpu), self._lock:
+        # In the primary context, since the caller may destroy any other, and with it this memory.
+        with driver.setting_up(driver.primary_context(gpu)), self._lock:
             if not self._host:
                 flags = driver.api().CU_MEMHOSTALLOC_PORTABLE | driver.api().CU_MEMHOSTALLOC_DEVICEMAP
                 host = int(driver.call("cuMemHostAlloc", len(_CLEAR), flags))
