@@ -13,6 +13,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from egfuse.graph.dtypes import DType, as_dtype
 from egfuse.graph.functions.calls import flattened
 from egfuse.graph.tensor import Tensor
 from egfuse.graph.terms import postorder
@@ -51,6 +52,10 @@ class Constant(Tensor):
     def _operands(self) -> list[Constant]:
         given = () if self._array is not None else flattened((*self._recipe.args, *self._recipe.kwargs.values()))
         return [x for x in given if type(x) is Constant]
+
+    @property
+    def dtype(self) -> DType:
+        return self.term.dtype if self._array is None else as_dtype(self._array.dtype)
 
     def _operator(self, name: str, function: Callable[..., Any] | None, operands: Sequence[Any]) -> Any:
         return _eager().call(Recipe(name, operands, {}, function))

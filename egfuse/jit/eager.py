@@ -136,5 +136,6 @@ def _settled(target: Constant, like: Any) -> Any:
     while pending:
         if (constant := pending.pop(0))._array is None:
             constant._array = as_arrays(constant, like)
+            constant.fusion = Fusion()  # its term is out of date, so no other fusion may take it
             pending += constant._users.values()
     return target._array

@@ -67,6 +67,12 @@ def test_a_hand_built_fusion_keeps_its_own_rules():
     assert i is not before and [x.dtype for x in (i / 60, i * np.float64(2), i + eg.zeros(3))] == [eg.float32] * 3
 
 
+def test_a_hand_built_fusion_refuses_a_tensor_that_was_written_to():
+    (y := eg.zeros(3))[0] = 1
+    with pytest.raises(eg.Error, match="different fusions"):
+        eg.Fusion().input((3,), eg.float32) + y
+
+
 def test_a_dtype_is_the_librarys_own():
     assert eg.jit(lambda x: (x.dtype is torch.float32, (x > 0).dtype))(torch.zeros(1)) == (True, torch.bool)
     assert eg.jit(lambda x: (x.dtype in {np.dtype("f4")}, (x * 1).dtype.kind))(grid(1)) == (True, "f")
@@ -237,3 +243,16 @@ def test_a_tensor_made_from_numbers_joins_the_library_of_what_is_written_to_it(m
         return x * 0 + out + before
 
     as_unjitted(fill, make(grid(3)))
+
+
+@pytest.mark.parametrize("library", ["cupy", "jax.numpy"])
+def test_libraries_that_may_be_installed(library):
+    def step(x, i):
+        y = same = eg.exp(x).T * 2
+        y += 1
+        return same, i / 60, i * 0.5 + x, eg.sum(i), eg.reshape(i, (-1,)) + eg.zeros(6)
+
+    xp = pytest.importorskip(library)
+    arguments = xp.asarray(grid(2, 3)), xp.asarray(grid(2, 3, dtype="i4"))
+    for found, expected in zip(eg.jit(step)(*arguments), step(*arguments), strict=True):
+        assert type(found) is type(expected) and found.dtype == expected.dtype and xp.allclose(found, expected)
