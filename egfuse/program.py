@@ -64,7 +64,7 @@ def symbols_of(fusion: Fusion) -> list[str]:
 class Program:
     """Call it with an array or a number for each input. One output comes back bare, several as a tuple.
 
-    `kernels`, `estimate_us` and `explain` tell of the last call, or before any, of the inputs as they were declared.
+    `kernels`, `estimate_us` and `explain` describe the last call, or the declared inputs before the first call.
     """
 
     def __init__(self, stages: Stages) -> None:
@@ -76,10 +76,10 @@ class Program:
         ]
         self._executables: Memo[Request, Executable] = Memo(256)
         self._calls: Memo[Hashable, deque[tuple[Request, Call]]] = Memo(1024)  # one for each CUDA context
-        self._warm: Call = miss  # the last call's function, which checks for itself that the arguments are alike
+        self._warm: Call = miss  # the last call's function, which returns MISS for another kind of arguments
         self._warm_into: Call = miss  # the same for a call with `out=`, whose arrays it takes after the arguments
         self._shown: Request | None = None
-        self._on_call: Callable[[Sequence[Layout]], object] | None = None  # is told of each new kind of call
+        self._on_call: Callable[[Sequence[Layout]], object] | None = None  # called for each new kind of call
 
     def __call__(self, *arguments: Any, out: Any = None) -> Any:
         if out is not None:
@@ -105,12 +105,12 @@ class Program:
         return self._stages.explanation(request, self._executable(request))
 
     def specialize(self, /, **sizes: int) -> Program:
-        """This program, telling of the kernels that it runs at these sizes."""
+        """A copy of this program whose `kernels` and `explain` describe these sizes."""
         variant, _ = bind(self.fusion, declared_layouts(self.fusion, **sizes))
         return self._showing(Request(variant, self._shown.target if self._shown else self._default_target()))
 
     def _for_arguments(self, arguments: Sequence[Any]) -> Program:
-        """This program, compiled for a call that is not made."""
+        """This program, compiled for these arguments without calling it."""
         operands = self._operands(arguments)
         home = home_of(operands, wants_gpu=False)
         request, _ = self._request(operands, home)
@@ -161,7 +161,7 @@ class Program:
         return home
 
     def _call_anew(self, arguments: Sequence[Any]) -> tuple[Call, Any]:
-        """The function for arguments just like these, and the results."""
+        """Makes a call. Returns a function that repeats it for arguments of the same kind, and the results."""
         operands = destinations.separated(self._operands(arguments), arguments, self.fusion.updates)
         self._warm_into = miss
         return self._run(operands)

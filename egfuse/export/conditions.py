@@ -1,7 +1,7 @@
 """The sizes for which a variant holds, as conditions that a launcher can test.
 
-At each call the runtime picks a variant, and `measure` judges the sizes. An exported launcher has neither, so all that
-they would find out is worked out here, over the sizes that the caller passes.
+At each call the runtime picks a variant, and `measure` judges the sizes. An exported launcher can do neither, so it
+gets the same tests as expressions over the sizes that its caller passes.
 """
 
 from collections.abc import Iterator, Mapping, Sequence

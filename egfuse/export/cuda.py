@@ -141,9 +141,9 @@ class _Printer:
         yield "#pragma nv_diag_suppress 68, 177, 550  // integers that wrap, and values that are not used\n"
         yield from (f"namespace egfuse_{name} {{", "")
         for launch in (launch for variant in self.package.variants for launch in variant.launches):
-            yield f"namespace {self._home(launch)} {{\n"
+            yield f"namespace {self._namespace(launch)} {{\n"
             yield print_cuda(launch.kernel, capability, may_contract=True)
-            yield f"}}  // namespace {self._home(launch)}\n"
+            yield f"}}  // namespace {self._namespace(launch)}\n"
         yield files("egfuse.export").joinpath("launching.cuh").read_text("utf-8")
         for number, variant in enumerate(self.package.variants, 1):
             yield from self._variant(variant, number)
@@ -159,8 +159,8 @@ class _Printer:
             yield from (test, _call(f"    return egfuse_{name}::run{number}", names, ";"))
         yield from (f'  return "there are no kernels for these sizes: see {name}.h";', "}")
 
-    def _home(self, launch: Launch) -> str:
-        """Each kernel comes with its own helpers."""
+    def _namespace(self, launch: Launch) -> str:
+        """Each kernel gets a namespace, since it comes with its own helper functions."""
         return launch.kernel.name.rpartition("_")[2]
 
     def _variant(self, variant: Exported, number: int) -> Iterator[str]:
@@ -187,7 +187,7 @@ class _Printer:
         yield "  return nullptr;\n}\n"
 
     def _launch(self, launch: Launch) -> Iterator[str]:
-        kernel = f"{self._home(launch)}::{launch.kernel.name}"
+        kernel = f"{self._namespace(launch)}::{launch.kernel.name}"
         for attribute, value in launch.attributes.items():
             yield f"  if (cudaError_t error = cudaFuncSetAttribute({kernel}, {_ATTRIBUTES[attribute]}, {value}))"
             yield "    return cudaGetErrorString(error);"

@@ -1,4 +1,4 @@
-"""All that is exported, before it is text: the parameters, and for each class of sizes its launches."""
+"""What an export holds, as data for the printers: the parameters, and for each class of sizes its launches."""
 
 import math
 import re
@@ -39,7 +39,7 @@ class Parameter:
     role: Literal["input", "updated", "scalar", "output", "view", "faults"]
     dtype: DType
     shape: tuple[Index, ...]
-    strides: tuple[Index, ...]  # a view's belong to each variant
+    strides: tuple[Index, ...]  # empty for a view, whose strides each variant gives
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ class Operand:
             self.address, self.signature = self.library.address(self.value), self.library.signature(self.value)
         elif not scalar:
             raise Error(f"{name} must be an array, and is of type {type(given).__name__}")
-        # Operands with equal keys are treated alike.
+        # Operands with equal keys can use the same prepared call.
         self.key: tuple[object, ...] = (type(self.value), self.signature, self.address % ALIGNMENT, not self.address)
 
     def describe(self) -> Description:

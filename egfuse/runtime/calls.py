@@ -15,7 +15,7 @@ For one tensor, one kernel and one result the function is:
         c8(state, p0, q1)
         return b1
 
-Its text holds nothing of the user's, and no size: those are among the constants, so the text is compiled once.
+The user's names and the sizes are among the constants, not in the text, so calls of one structure share their code.
 """
 
 from __future__ import annotations
@@ -74,7 +74,7 @@ class _Writer:
         self.lines: list[str] = []
         self.constants: list[object] = []
         self.arrays: dict[Buffer, str] = {}  # the variable that holds each buffer's array
-        self.values: dict[Buffer, str] = {}  # and the one that holds what a kernel is passed for it
+        self.values: dict[Buffer, str] = {}  # the variable that holds each buffer's kernel parameter
 
     def call(self, updated: Collection[int]) -> Call:
         self.check_outputs()
@@ -95,7 +95,7 @@ class _Writer:
             values = [self.value(argument) for argument in kernel.arguments]
             launch = self.constant(launcher.launch(kernel, self.size(kernel.blocks)))
             self.lines.append(f"{launch}({', '.join(['state', *values])})")
-            # Only an allocator that knows our stream can be given memory back while kernels still use it.
+            # Scratch can be freed while its kernels are queued only if the allocator is ordered by our stream.
             for argument in dict.fromkeys(kernel.arguments) if not self.borrows else ():
                 if isinstance(argument, Buffer) and argument.role == "scratch" and last_use[argument] == step:
                     self.lines.append(f"del {self.arrays[argument]}")

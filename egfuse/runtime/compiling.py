@@ -22,7 +22,7 @@ def compiling() -> Iterator[None]:
 
 @contextmanager
 def keeping_interrupts() -> Iterator[None]:
-    """Python drops an exception that is raised in a finalizer, and one runs for each term that dies."""
+    """Raises a Ctrl-C again if it landed in a finalizer, where Python drops it. Each freed term runs a finalizer."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -30,7 +30,7 @@ def keeping_interrupts() -> Iterator[None]:
 
     def hook(dropped: Any) -> None:
         if dropped.exc_type is KeyboardInterrupt:
-            threading.Timer(0.01, _thread.interrupt_main).start()  # at once, it would be dropped here
+            threading.Timer(0.01, _thread.interrupt_main).start()  # delayed, or this hook would drop it too
         else:
             usual(dropped)
 
@@ -43,9 +43,9 @@ def keeping_interrupts() -> Iterator[None]:
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """A compilation's many small objects set off full collections, each of which, beside PyTorch, outlasts it.
+    """A compilation's many small objects trigger full collections, which are very slow once PyTorch is imported.
 
-    Only a thread that finds the collector on touches it: another might turn it off just after it was turned on again.
+    Only the thread that turned the collector off turns it on again, so that overlapping threads cannot leave it off.
     """
     if not gc.isenabled():
         yield

@@ -1,8 +1,8 @@
 """The arrays that a call writes into: those given as `out=`, and the arguments that the fusion updates.
 
-Kernels write straight into those that are laid out like new arrays and touch no argument. For any others they
-write drafts, which are then copied, so that no overlap with an argument can change the answer. For the same
-reason, an argument that overlaps an updated one is copied first.
+Kernels write directly into an `out=` array that is row-major, aligned, and overlaps no argument. For any other they
+write a temporary array, which is then copied. An argument that overlaps an updated one is copied before the call.
+So overlap never changes the answer. It is judged by addresses, since two libraries' arrays can share memory.
 """
 
 from collections.abc import Collection, Sequence
@@ -25,7 +25,7 @@ _OVERLAP_WORK: Any = 10_000  # candidate solutions; the problem is NP-complete
 
 
 def given(out: Any, count: int) -> list[Operand]:
-    """The arrays of `out`, which are known to be writable, and to share no element."""
+    """The arrays of `out`. Raises unless they are writable and share no element."""
     arrays = list(out) if isinstance(out, tuple | list) else [out]
     if len(arrays) != count:
         raise Error(f"out must have an array for each of the {count} outputs, and has {len(arrays)}")
@@ -67,7 +67,7 @@ class Overlaps:
             reaching = [(end, j) for end, j in reaching if end > start]
             for _, j in reaching:
                 matters = self._updated[j] or self._updated[k]
-                if matters and _share(addresses[j], self._layouts[j], addresses[k], self._layouts[k]):
+                if matters and _may_share(addresses[j], self._layouts[j], addresses[k], self._layouts[k]):
                     pairs.append((self.positions[j], self.positions[k]))
             reaching.append((addresses[k] + self._ranges[k][1], k))
         self._apart = self._apart if pairs else addresses
@@ -108,6 +108,7 @@ def are_direct(outputs: Sequence[Operand], operands: Sequence[Operand]) -> bool:
 
 
 def drafts(outputs: Sequence[Operand]) -> list[Operand]:
+    """A temporary row-major array like each of `outputs`."""
     made = []
     for output in outputs:
         assert output.library is not None
@@ -132,22 +133,22 @@ def copy(sources: Sequence[Operand], outputs: Sequence[Operand]) -> None:
 
 
 def _overlap(first: Operand, second: Operand) -> bool:
-    return _share(first.address, first.describe(), second.address, second.describe())
+    return _may_share(first.address, first.describe(), second.address, second.describe())
 
 
-def _share(first: int, one: Description, second: int, other: Description) -> bool:
+def _may_share(first: int, one: Description, second: int, other: Description) -> bool:
     """Whether two arrays may share a byte. NumPy works that out from their layouts, and reads no element."""
     if one.gpu != other.gpu or not one.span or not other.span:
         return False
     if abs(first - second) >= one.bytes + other.bytes:
         return False
     try:
-        return bool(np.shares_memory(_outline(first, one), _outline(second, other), _OVERLAP_WORK))
+        return bool(np.shares_memory(_numpy_view(first, one), _numpy_view(second, other), _OVERLAP_WORK))
     except np.exceptions.TooHardError:
         return True
 
 
-def _outline(address: int, found: Description) -> Any:
+def _numpy_view(address: int, found: Description) -> Any:
     interface = {
         "version": 3,
         "data": (address, True),

@@ -1,7 +1,7 @@
-"""Keeps a fork apart from the work that a child could not take up where another thread left it.
+"""Makes a fork wait while other threads compile.
 
-Such a thread may hold a lock of the importer, of LLVM or of NVRTC, and the child has no thread to release it. So a fork
-waits for that work. Nothing waits for ever: if the work outlasts its patience, the child is refused more of it.
+A compiling thread may hold a lock of the importer, of LLVM or of NVRTC, which nothing would release in the child. The
+fork waits for at most `PATIENCE_S` seconds. If that is not enough, compiling in the child raises an error.
 """
 
 import os
@@ -18,13 +18,16 @@ _POLL_S = 0.002
 
 _busy: set[int] = set()  # threads
 _forking: dict[int, float] = {}  # for each thread that is about to fork, when it will wait no longer
-_is_torn = False
+_was_forked_mid_compilation = False
 
 
 @contextmanager
 def holding_off_forks(*, is_helper: bool = False) -> Iterator[None]:
-    """New work lets a waiting fork go first. A helper's does not, since the fork may be waiting for whom it helps."""
-    if _is_torn:
+    """Forks wait until this ends. It first lets a waiting fork happen, except on a helper thread.
+
+    That fork may be waiting for the thread that started the helper, so the helper must go on.
+    """
+    if _was_forked_mid_compilation:
         raise Error(
             "this process was forked while another thread was compiling, so it can only repeat calls made before "
             "the fork: fork earlier, or start processes with 'spawn'"
@@ -48,8 +51,8 @@ def _wait_for_other_threads() -> None:
 
 
 def _in_child() -> None:
-    global _is_torn
-    _is_torn = _is_torn or bool(_busy - {get_ident()})
+    global _was_forked_mid_compilation
+    _was_forked_mid_compilation = _was_forked_mid_compilation or bool(_busy - {get_ident()})
     _busy.intersection_update({get_ident()})
     _forking.clear()
 

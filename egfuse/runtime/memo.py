@@ -8,13 +8,13 @@ Value = TypeVar("Value")
 
 
 class Memo(dict[Key, Value]):
-    """Forgets the oldest. It has no lock for a fork or an interrupt to leave held: two threads may make one value."""
+    """Evicts the oldest entry. It has no lock, which a fork could leave held, so two threads may compute one value."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
 
     def keep(self, key: Key, value: Value, limit: int | None = None) -> Value:
-        """The value that `key` now has: `value`, unless another thread came first. It may set a lower `limit`."""
+        """Like `setdefault`, after making room. `limit` overrides the memo's own."""
         with suppress(KeyError, RuntimeError):  # another thread is making room too
             while key not in self and len(self) >= (limit or self.limit):
                 del self[next(iter(self))]

@@ -1,7 +1,7 @@
-"""Work on helper threads: kernels side by side, and native calls that Ctrl-C need not wait for.
+"""Runs work on helper threads: to compile kernels in parallel, and to let Ctrl-C interrupt a native call.
 
-Python sees a signal only when its main thread runs Python code, and a compiler's call may take seconds. A call that
-is under way cannot be stopped, so it ends on its helper, and none follows it.
+Python sees a signal only when its main thread runs Python code, and a compiler's call may take seconds. After an
+interrupt that call finishes on its helper thread, which then starts no other.
 """
 
 import atexit
@@ -24,7 +24,7 @@ Parameters = ParamSpec("Parameters")
 
 _HELPER = "egfuse-compile"
 _POLL_S = 0.1  # a signal that another thread has received does not end a wait
-_abandoned: ContextVar[tuple[threading.Event, ...]] = ContextVar("abandoned", default=())  # of those a thread helps
+_abandoned: ContextVar[tuple[threading.Event, ...]] = ContextVar("abandoned", default=())  # set when a caller leaves
 
 
 class _Abandoned(BaseException):
@@ -103,7 +103,7 @@ def _on_helpers(tasks: Sequence[Callable[[], Made]], threads: int) -> list[Made]
 
 @atexit.register
 def _wait_for_helpers() -> None:
-    """C's `exit` would take a compiler apart under them. After an interrupt that nothing caught, it is not called."""
+    """C's `exit` would destroy a compiler that a helper is using. After an uncaught Ctrl-C, Python skips `exit`."""
     if getattr(sys, "last_type", None) is not KeyboardInterrupt or hasattr(sys, "ps1"):
         for thread in threading.enumerate():
             if thread.name == _HELPER and thread.is_alive():

@@ -17,7 +17,7 @@ from egfuse.simulator.faults import SimulationError
 from egfuse.simulator.regions import GlobalMemory, Region
 from egfuse.simulator.shared import SharedMemory
 
-# Enough threads to hide the cost of a NumPy call; few enough that all values and shadows of a batch stay small.
+# Enough threads to hide the cost of a NumPy call; few enough that the values and race records of a batch stay small.
 _BATCH_THREADS = 1 << 13
 _BATCH_SHARED_ELEMENTS = 1 << 20
 

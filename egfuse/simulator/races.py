@@ -1,4 +1,4 @@
-"""Finds accesses to one element that nothing orders, whichever of them the lockstep happens to run first."""
+"""Finds accesses to one element that nothing orders, whichever of them the simulator runs first."""
 
 import numpy as np
 
@@ -14,7 +14,7 @@ _THREAD = FIRST_EPOCH - 1
 class RaceDetector:
     """For each cell of a memory: its last writer, its last reader, and a reader other than that one.
 
-    Two readers are enough, since a writer can be at most one of them. Puts may meet each other, but nothing else.
+    Two readers are enough, since a writer can be at most one of them. Scatter writes race with all but each other.
     """
 
     def __init__(self, cells: int, advice: str) -> None:

@@ -72,7 +72,7 @@ class SharedMemory:
         self.stamps += active * FIRST_EPOCH
 
     def start_copy(self, access: Access, bits: Array) -> None:
-        """A copy may land at any time until its wait: it is a write now, a write then, and untouchable between."""
+        """A copy may land at any time until its wait: it counts as a write at both ends, with no access between."""
         cells = self.write(access, bits)
         self.storage[access.memory].in_flight[cells] = True
         self.copies.append(_Copy(access, cells, self.committed[access.threads]))

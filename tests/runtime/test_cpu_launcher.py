@@ -12,7 +12,7 @@ import pytest
 import egfuse as eg
 from egfuse.extract.machine import host_cpu
 from egfuse.runtime.arrays.library import OpenMp
-from egfuse.runtime.launchers.threads import Sharing, thread_count
+from egfuse.runtime.launchers.threads import ParallelRun, thread_count
 
 X = np.random.default_rng(0).normal(size=(1031, 2048)).astype(np.float32)
 KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int32, ctypes.c_int32)
@@ -53,7 +53,7 @@ def recorder():
 @pytest.mark.parametrize(("blocks", "threads"), [(2, 2), (7, 3), (1000, 4), (2**31 - 1, 5)])
 def test_each_block_runs_once(blocks, threads):
     calls, _kernel, address = recorder()
-    run = Sharing(address, blocks, 1e3, threads, None)
+    run = ParallelRun(address, blocks, 1e3, threads, None)
     for _ in range(20):
         calls.clear()
         run(b"")
@@ -65,7 +65,7 @@ def test_each_block_runs_once(blocks, threads):
 def test_a_sleeping_helper_is_woken():
     meeting = threading.Barrier(2, timeout=20)
     kernel = KERNEL(lambda *_: meeting.wait())
-    run = Sharing(address_of(kernel), 2, 1e3, 2, None)
+    run = ParallelRun(address_of(kernel), 2, 1e3, 2, None)
     for pause in (0, 0.05):
         time.sleep(pause)
         run(b"")
@@ -82,7 +82,7 @@ def test_an_openmp_that_stalls_is_left_alone_for_a_while():
         work(job)
         time.sleep(0.01)
 
-    run = Sharing(address, 8, 100, 2, OpenMp(address_of(fork), lambda: 3))
+    run = ParallelRun(address, 8, 100, 2, OpenMp(address_of(fork), lambda: 3))
     for _ in range(10):
         run(b"")
     assert forks == [3, 3]
@@ -99,7 +99,7 @@ def test_a_slow_call_that_all_threads_worked_on_is_no_stall():
         with ThreadPoolExecutor(team) as pool:
             list(pool.map(work, [job] * team))
 
-    run = Sharing(address_of(kernel), 2, 100, 2, OpenMp(address_of(fork), lambda: 2))
+    run = ParallelRun(address_of(kernel), 2, 100, 2, OpenMp(address_of(fork), lambda: 2))
     for _ in range(4):
         run(b"")
     assert len(forks) == 4

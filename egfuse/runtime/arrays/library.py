@@ -58,7 +58,7 @@ class Description:
 
 @dataclass(frozen=True)
 class OpenMp:
-    """A library's own threads. They spin for milliseconds after each of its ops, so ours would fight them for cores."""
+    """A library's OpenMP threads. Kernels use them, since they spin after each op and would starve other threads."""
 
     fork: int  # the address of `GOMP_parallel`
     size: Callable[[], int]
@@ -68,12 +68,12 @@ class Library(ABC):
     """`signature`, `address`, and the functions that the other methods return run at every call, and must be quick."""
 
     name: str
-    signature: Callable[[Array], Hashable]  # for arrays of one type, equal only if they are adopted and described alike
+    signature: Callable[[Array], Hashable]  # among arrays of one type, equal only if dtype, layout and device are
     address: Callable[[Array], int]  # of element (0, ..., 0)
 
     @abstractmethod
     def adopt(self, array: Array) -> Array:
-        """What the other methods take: `array` itself, unless a kernel cannot read it where it lies."""
+        """The object that the other methods take: `array` itself, or a copy or wrapper that a kernel can read."""
 
     @abstractmethod
     def describe(self, array: Array) -> Description: ...
@@ -87,7 +87,7 @@ class Library(ABC):
 
 
 class NativeLibrary(Library):
-    """A library whose views, allocator and streams are open to us."""
+    """A library whose views, allocator and streams egfuse uses directly, without DLPack."""
 
     @abstractmethod
     def viewer(self, wanted: Description, offset: int) -> Callable[[Array], Array]:
@@ -103,7 +103,7 @@ class NativeLibrary(Library):
 
 
 def allocation_failure(wanted: Description, error: Exception) -> Error:
-    """It is of the library's own class too, so that code which handles that library's lack of memory handles ours."""
+    """An `Error` that is also of the library's class, so that handlers of its out-of-memory error catch it."""
     size = wanted.bytes
     kind = next(kind for kind in type(error).__mro__ if "._" not in kind.__module__)  # NumPy's own is private
     failure = _error_that_is(kind)(

@@ -69,7 +69,7 @@ class NumPy(NativeLibrary):
 
     def viewer(self, wanted: Description, offset: int) -> Callable[[Array], Array]:
         shape, dtype, strides = wanted.shape, wanted.dtype.numpy, wanted.byte_strides
-        # Like `np.broadcast_to`, it does not let one element be written under several names.
+        # Like `np.broadcast_to`, a view that repeats elements is read-only.
         writeable = all(stride or extent <= 1 for extent, stride in zip(shape, strides, strict=True))
 
         def view(array: Array) -> Array:

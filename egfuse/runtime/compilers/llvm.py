@@ -20,11 +20,11 @@ _PTX_TRIPLE = "nvptx64-nvidia-cuda"
 # Any other GPU gets the last one before it, which its driver can assemble: LLVM aborts on a pair that it does not know.
 _PTX_VERSIONS = {80: 81, 86: 81, 87: 81, 89: 81, 90: 81, 100: 87, 103: 88, 110: 90, 120: 88, 121: 88}
 
-_LOADS_A_JIT = 128  # a JIT keeps 9 KB for all that it has ever loaded, until it dies with the last of that
+_LOADS_A_JIT = 128  # then a new JIT is made, since each keeps 9 KB a load until all its code is unloaded
 
 _lock = threading.RLock()  # target machines and the JIT are shared; llvmlite runs one call at a time in any case
 _library_numbers = itertools.count()
-# Unloading takes llvmlite's lock, so it waits for the next load: code may die on any thread, at any moment.
+# Unloading takes llvmlite's lock, so it is put off until the next load: a finalizer may run at any moment.
 _unused: list[tuple[Any, Any]] = []  # a tracker, and its JIT
 
 

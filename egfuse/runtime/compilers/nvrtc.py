@@ -55,7 +55,7 @@ def _options() -> list[str]:
 def _start() -> None:
     """NVRTC's first compilation takes over SIGINT and SIGTERM while it parses, and ends the process if one comes.
 
-    So the first is one that fails at once, and the process's own handlers are put back all through it.
+    So this first compiles a program that fails at once, and keeps restoring the process's own handlers meanwhile.
     """
     set_action = ctypes.CDLL(None).sigaction
     actions = {number: ctypes.create_string_buffer(_ACTION_BYTES) for number in (signal.SIGINT, signal.SIGTERM)}

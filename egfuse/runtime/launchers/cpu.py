@@ -12,10 +12,10 @@ from egfuse.graph.index import typical
 from egfuse.runtime.arrays.library import Library
 from egfuse.runtime.executable import Binary, Executable, Kernel
 from egfuse.runtime.launchers import Body, Call, Launch, Launcher, slots_format
-from egfuse.runtime.launchers.threads import Sharing, thread_count
+from egfuse.runtime.launchers.threads import ParallelRun, thread_count
 
 _THREAD_US = 40.0  # of estimated work for each thread: two threads were measured to pay from 70 to 90 in all
-# It releases the GIL. Bytes and ints pass as a pointer and as C ints, and declaring that would double a call's time.
+# A call releases the GIL. It has no `argtypes`, which double its time: ctypes already passes bytes and ints rightly.
 _Entry = ctypes.CFUNCTYPE(None)
 
 
@@ -25,7 +25,7 @@ def _load(binary: Binary) -> Any:
 
     code = load_cpu(binary.image, binary.name)
     entry: Any = _Entry(code.address)
-    entry.code = code  # which is unloaded when it dies
+    entry.code = code  # keeps the machine code loaded
     return entry
 
 
@@ -45,7 +45,7 @@ class CpuLauncher(Launcher):
         threads = min(thread_count(), blocks, int(work_us / _THREAD_US))
         if threads <= 1:
             return lambda _, *values: entry(pack(*values), 0, blocks)
-        run = Sharing(entry.code.address, blocks, work_us, threads, self.library.openmp())
+        run = ParallelRun(entry.code.address, blocks, work_us, threads, self.library.openmp())
         return lambda _, *values, loaded=entry: run(pack(*values))
 
     def wrap(self, body: Body) -> Call:

@@ -11,7 +11,7 @@ import numpy as np
 from egfuse.runtime import driver
 from egfuse.runtime.executable import Executable, Kernel
 from egfuse.runtime.launchers import MISS, Body, Call, Launch, Launcher, slots_format
-from egfuse.runtime.launchers.faults import FAULTS, Words, is_clear
+from egfuse.runtime.launchers.faults import FAULTS, ThreadFlags, is_clear
 from egfuse.runtime.launchers.modules import MODULES
 from egfuse.runtime.memo import Memo
 
@@ -53,7 +53,7 @@ class CudaLauncher(Launcher):
         return launch
 
     def wrap(self, body: Body) -> Call:
-        gpu, stream, words = self.gpu, self.stream, Words(FAULTS, self.checks, self.gpu) if self.checks else None
+        gpu, stream, words = self.gpu, self.stream, ThreadFlags(FAULTS, self.checks, self.gpu) if self.checks else None
         context_id = driver.api().cuCtxGetId
         known: Memo[int, Memo[int, bool]] = Memo(64)  # the streams that it serves, by the current context's id
 

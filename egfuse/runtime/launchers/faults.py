@@ -1,8 +1,7 @@
-"""The words by which GPU kernels report failed checks.
+"""The flags that GPU kernels set when a check fails, such as that of an index. Each is one 32-bit word.
 
-They lie side by side in host memory that every GPU has mapped, so that one comparison, with no call to the driver,
-tells whether any check of any program has failed. Each thread has words of its own: if another took its failure from
-it, it would go on with wrong results.
+They lie side by side in pinned host memory, so one comparison, with no call to the driver, tells whether any check of
+any program has failed. Each thread has its own flags, so that the thread whose results are wrong gets the error.
 """
 
 import atexit
@@ -36,7 +35,7 @@ class Faults:
         self._starts: dict[tuple[int, tuple[str, ...]], int] = {}
         self._checks: dict[int, list[_Check]] = {}  # by word
         self._next = 0
-        self._owed: defaultdict[int, dict[str, None]] = defaultdict(dict)  # by thread: what another's wait has raised
+        self._undelivered: defaultdict[int, dict[str, None]] = defaultdict(dict)  # by thread: failures that another saw
         self._lock = threading.Lock()
 
     def address(self, checks: tuple[str, ...], gpu: int) -> int:
@@ -68,15 +67,15 @@ class Faults:
             _raise(check.message for check in self._take(lambda check: check.thread not in others))
 
     def raise_all_failed(self) -> None:
-        """Raises for every thread's. Each of the others hears of its own too, if it comes here."""
+        """Raises for the failures of all threads. Another thread's are kept, and raised again when it calls this."""
         thread = threading.get_ident()
         living = {each.ident for each in threading.enumerate()} - {thread}
-        failed = [] if is_clear(self.watched) else self._take(lambda _: True, owed_to=living)
+        failed = [] if is_clear(self.watched) else self._take(lambda _: True, also_for=living)
         with self._lock:
-            owed = self._owed.pop(thread, {})
-        _raise([*owed, *(check.message for check in failed)])
+            undelivered = self._undelivered.pop(thread, {})
+        _raise([*undelivered, *(check.message for check in failed)])
 
-    def _take(self, is_wanted: Callable[[_Check], bool], owed_to: Container[int | None] = ()) -> list[_Check]:
+    def _take(self, is_wanted: Callable[[_Check], bool], also_for: Container[int | None] = ()) -> list[_Check]:
         driver.api()  # raises in a forked child
         taken: list[_Check] = []
         with self._lock:
@@ -85,18 +84,18 @@ class Faults:
                     self.watched[word] = 0
                     taken += self._checks[word]
             for check in taken:
-                if check.thread in owed_to:
-                    self._owed[check.thread][check.message] = None
+                if check.thread in also_for:
+                    self._undelivered[check.thread][check.message] = None
         return taken
 
     def after_fork(self) -> None:
-        """The words are not mapped in a child. Seeming set, they stop its calls before those reach the driver."""
+        """A child cannot read the flags. A flag that seems set makes its calls raise before they reach the driver."""
         self._lock = threading.Lock()
         if driver.is_inherited():
             self.watched = b"\1"
 
 
-class Words(threading.local):
+class ThreadFlags(threading.local):
     """The address of the calling thread's words for some checks."""
 
     def __init__(self, faults: Faults, checks: tuple[str, ...], gpu: int) -> None:
@@ -104,7 +103,7 @@ class Words(threading.local):
 
 
 def _is_foreign(thread: threading.Thread) -> bool:
-    """Such as the one on which PyTorch runs a backward pass. It never seems to end."""
+    """Whether Python did not start it, as for PyTorch's backward pass. Python cannot tell when such a thread ends."""
     return thread.name.startswith("Dummy-")
 
 

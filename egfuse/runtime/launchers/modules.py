@@ -65,7 +65,7 @@ class Modules:
         return module
 
     def _unload(self, context: Context, stream: Callable[[], int]) -> None:
-        """It waits for the default stream, which would break a capture that is under way."""
+        """Does nothing while a CUDA graph may be being captured, since waiting for the stream would break that."""
         with driver.setting_up(context.handle):
             if stream() > STREAM or driver.api().cuStreamIsCapturing(STREAM)[0]:
                 return
@@ -77,7 +77,7 @@ class Modules:
 
 
 def _log(binary: Binary) -> str:
-    """What the driver has to say of an image that it has refused."""
+    """The driver's error log for an image that it has refused."""
     api, log = driver.api(), bytearray(1 << 13)
     options = [api.CUjit_option.CU_JIT_ERROR_LOG_BUFFER, api.CUjit_option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
     api.cuModuleLoadDataEx(binary.image, len(options), options, [log, len(log)])

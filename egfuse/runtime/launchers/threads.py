@@ -16,9 +16,9 @@ from egfuse.runtime.arrays.library import OpenMp
 _PIECE_US = 10.0  # the least work that is worth taking at once
 _MOST_PIECES = 64  # for each thread
 _STALL_US = 2000.0  # less than a time slice
-_CALLS_APART = 64  # that keep away from OpenMP, once it has stalled twice in a row
+_POOL_CALLS = 64  # calls that use the pool in place of OpenMP, once that has stalled twice in a row
 
-_LOADED: list[object] = []  # for ever: llvmlite unloads nothing once the interpreter is ending, while helpers still run
+_LOADED: list[object] = []  # never unloaded, since helper threads may still be running it at exit
 
 
 def thread_count() -> int:
@@ -55,7 +55,7 @@ class _Pool:
         self._address, self._size, self._lock = 0, 0, Lock()
 
     def with_helpers(self, count: int) -> int:
-        """The address of the pool, for which so many have now been asked of the system."""
+        """The address of the pool, after starting helper threads until it has `count`."""
         if self._size < count:
             with self._lock:
                 self._address = self._address or _native()["new_pool"]()
@@ -71,24 +71,24 @@ _POOL = _Pool()
 os.register_at_fork(after_in_child=_POOL.after_fork)
 
 
-class Sharing:
-    """Runs the code at `kernel`, which is `work_us` of work for one core, on up to so many threads."""
+class ParallelRun:
+    """Runs the code at `kernel`, which is `work_us` of work for one core, on up to `threads` threads."""
 
     def __init__(self, kernel: int, blocks: int, work_us: float, threads: int, openmp: OpenMp | None) -> None:
         self._share, self._kernel, self._blocks, self._threads = _native()["share"], kernel, blocks, threads
         self._pieces = max(1, min(_MOST_PIECES, -(-blocks // threads), int(work_us / threads / _PIECE_US)))
-        self._openmp, self._patience_s = openmp, (_STALL_US + 2 * work_us) / 1e6
-        self._has_stalled, self._calls_apart = False, 0
+        self._openmp, self._stall_s = openmp, (_STALL_US + 2 * work_us) / 1e6
+        self._has_stalled, self._pool_calls_left = False, 0
 
     def __call__(self, slots: bytes) -> None:
-        if self._openmp is None or _POOL.is_forked or self._calls_apart > 0:
-            self._calls_apart -= 1
+        if self._openmp is None or _POOL.is_forked or self._pool_calls_left > 0:
+            self._pool_calls_left -= 1
             pool = _POOL.with_helpers(self._threads - 1)
             self._share(self._kernel, slots, self._blocks, self._threads, self._pieces, pool, None, 0)
             return
-        team, start = self._openmp.size(), perf_counter()  # asking for fewer threads would end the rest
+        team, start = self._openmp.size(), perf_counter()  # OpenMP would end the threads that a smaller team leaves out
         threads = min(team, self._threads)
         late = self._share(self._kernel, slots, self._blocks, threads, self._pieces, None, self._openmp.fork, team)
         # OpenMP waits even for a thread that has no core, which takes whole time slices. The pool does not.
-        stalled = late > 0 and perf_counter() - start > self._patience_s
-        self._has_stalled, self._calls_apart = stalled, _CALLS_APART * (stalled and self._has_stalled)
+        stalled = late > 0 and perf_counter() - start > self._stall_s
+        self._has_stalled, self._pool_calls_left = stalled, _POOL_CALLS * (stalled and self._has_stalled)
