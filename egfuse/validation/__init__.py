@@ -9,11 +9,11 @@ import numpy as np
 from egfuse.graph.dtypes import DType, convert
 from egfuse.graph.errors import Error
 from egfuse.graph.fusion import is_scalar
+from egfuse.graph.rounding import limits
 from egfuse.graph.signature import Output
 from egfuse.graph.sizes import measure, require_count
 from egfuse.graph.terms import Scatter, walk
 from egfuse.program import Program, synchronize
-from egfuse.rules.language.ranges import limits
 from egfuse.runtime import destinations
 from egfuse.runtime.transfer import to_numpy
 from egfuse.validation.bounds import bounded

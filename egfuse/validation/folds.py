@@ -10,6 +10,7 @@ import numpy as np
 from egfuse.graph.dtypes import DType, convert, float64
 from egfuse.graph.errors import Error
 from egfuse.graph.reference import evaluate_term, scatter_arrays
+from egfuse.graph.rounding import sum_ulps, ulp
 from egfuse.graph.terms import Reduce, Scan, Scatter, Term
 from egfuse.validation.rounding import EITHER_ZERO, Array, Bounded, anything, distance, either_zero, exact, rounded
 
@@ -96,8 +97,8 @@ def _sum(values: Array, errors: Array, repeating: Array, dtype: DType) -> Bounde
     size = abs(finite).sum(-1)
     partial = np.minimum(size, abs(finite.cumsum(-1)).max(-1, initial=0) + 4 * np.sqrt((finite * finite).sum(-1)))
     drift = min(count / 4, 4 * math.sqrt(count)) + repeating * count / 2
-    rounding = (2 + count.bit_length() / 2) * size + drift * partial
-    error = errors.sum(-1) + float(info.eps) * rounding + count * float(info.tiny)
+    rounding = sum_ulps(count) * ulp(size, dtype) + drift * ulp(partial, dtype)
+    error = errors.sum(-1) + rounding + count * float(info.tiny)
     # Down a column NumPy's sum is one long chain, which in float64 strays further than a kernel's.
     total = np.asarray(values.sum(-1, np.longdouble if dtype is float64 else None), values.dtype)
     return Bounded(total, rounded(total, np.where(size < float(info.max) / 2, error, np.inf), dtype, 1))
@@ -122,7 +123,7 @@ def _added(total: Array, error: Array, size: Array, count: Array | int, drift: A
     if not dtype.is_float:
         return Bounded(total, error)
     info = np.finfo(dtype.numpy)
-    error = error + drift * float(info.eps) * size + count * float(info.tiny)
+    error = error + drift * ulp(size, dtype) + count * float(info.tiny)
     return Bounded(total, rounded(total, np.where(size < float(info.max) / 2, error, np.inf), dtype, 1))
 
 

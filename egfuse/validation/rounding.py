@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from egfuse.graph.dtypes import DType, bool_, convert, float64
-from egfuse.rules.language.ranges import limits
+from egfuse.graph.rounding import limits
 
 Array = NDArray[Any]
 EITHER_ZERO = 1e-320  # less than any error: the bound of a zero whose sign is open

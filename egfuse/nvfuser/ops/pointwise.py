@@ -13,10 +13,10 @@ from egfuse.graph.dtypes import DType, bool_, category, float32, float64, int64,
 from egfuse.graph.errors import Error
 from egfuse.graph.index import Expr
 from egfuse.graph.reference import evaluate
+from egfuse.graph.rounding import limits
 from egfuse.graph.tensor import Tensor
 from egfuse.nvfuser.building import Builder, Operand, Quantity, as_tensor
 from egfuse.nvfuser.ops.table import op
-from egfuse.rules.language.ranges import limits
 
 Typing = Callable[[Sequence[Operand]], DType]  # the dtype that an op computes in
 Formula = Callable[..., Tensor]

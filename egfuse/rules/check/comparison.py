@@ -1,23 +1,29 @@
-"""How far the two sides of a rule may differ, under each numerics mode."""
+"""Compares the two sides of a rule on given values, and allows them the difference that its numerics mode does.
 
+`x / 3` and `x * (1 / 3)` differ by an ulp for some `x`, which `strict` refuses and `default` allows. A reordered sum
+may also differ by as much as the left side moves when each of its sums is off by its rounding error.
+"""
+
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from egfuse.graph.dtypes import DType, float64
+from egfuse.graph.dtypes import float64
 from egfuse.graph.monoids import MONOIDS
 from egfuse.graph.ops import OPS
 from egfuse.graph.reference import evaluate_term
+from egfuse.graph.rounding import limits, sum_ulps, ulp
 from egfuse.graph.signature import Numerics
 from egfuse.graph.terms import Cast, Full, Input, Pointwise, Reduce, Term, full, walk
-from egfuse.rules.language.ranges import limits
 
 Array = NDArray[Any]
 
 _LAST_BITS = 4  # units in the last place, for a transcendental under `strict`
 _FEW = 8  # the same, for anything under `default`
+_LONGEST_SUM = 4095  # the reference adds in float64, so a longer sum is allowed no more error than one of this length
 
 
 def _evaluate(
@@ -59,10 +65,6 @@ def _accumulates(term: Term) -> bool:
     return any(OPS[stage.op].ulps for stage in MONOIDS[term.head.monoid].stages)
 
 
-def _epsilon(dtype: DType) -> float:
-    return float(limits(dtype).eps)
-
-
 def _after_accumulation(root: Term) -> set[str]:
     """The monoids in `root`, and what is done with their results, adding and multiplying partial results aside."""
     after: set[Term] = set()
@@ -80,7 +82,7 @@ class Comparison:
     def __init__(self, left: Term, right: Term, numerics: Numerics) -> None:
         self.numerics, self.dtypes = numerics, left.type.dtypes
         terms = walk([left, right])
-        self.coarsest = max((_epsilon(term.dtype) for term in terms if term.dtype.is_float), default=0.0)
+        self.coarsest = max((float(limits(term.dtype).eps) for term in terms if term.dtype.is_float), default=0.0)
         self.left, self.right = _in_float64([left, right]) if numerics == "fast" else (left, right)
         self.reduces = any(isinstance(term.head, Reduce) for term in terms)
         self.reorders = any(map(_accumulates, terms)) and (
@@ -144,17 +146,26 @@ class Comparison:
             return ~same
         info = limits(dtype)
         ulps = min(self.ulps, 1) if dtype.is_narrow else self.ulps
-        allowed = ulps * np.maximum(abs(a) * float(info.eps), float(info.smallest_subnormal))
+        allowed = ulps * ulp(abs(a), dtype)
         # A rounding may tip the largest number into infinity.
         gap = abs(np.clip(a, -float(info.max), float(info.max)) - np.clip(b, -float(info.max), float(info.max)))
-        close = (gap <= np.minimum(allowed, ulps * float(info.eps) * float(info.max))) & (a != b) & (ulps > 0)
+        close = (gap <= np.minimum(allowed, ulps * ulp(float(info.max), dtype))) & (a != b) & (ulps > 0)
         wrong = ~(same | close | self._reciprocal_leaves_range(values, a.shape))
         if not (self.reorders and wrong.any()):
             return wrong
         if self._accumulation_overflows(values):
             return np.zeros_like(wrong)
-        allowed = allowed + _FEW * self._conditioning(position, a, inputs, sizes)
+        allowed = allowed + self._sum_ulps(values) * self._sensitivity(position, a, inputs, sizes)
         return wrong & ~(np.isfinite(a - b) & (abs(a - b) <= allowed))
+
+    def _sum_ulps(self, values: dict[Term, Any]) -> float:
+        """Of the longest sum. A product, or a monoid of several stages, rounds more often, and gets the most."""
+        sizes = (
+            values[term.operands[0]].size if term.head.monoid == "sum" else _LONGEST_SUM
+            for term in values
+            if isinstance(term.head, Reduce) and _accumulates(term)
+        )
+        return sum_ulps(min(max(sizes), _LONGEST_SUM))
 
     def _accumulation_overflows(self, values: dict[Term, Any]) -> bool:
         """Whether a sum or product, or what it is taken of, left the range though its own operands were in it."""
@@ -183,17 +194,16 @@ class Comparison:
                     excused |= outside if outside.shape == shape else outside.any()
         return excused
 
-    def _conditioning(self, position: int, exact: Array, inputs: Mapping[int, Array], sizes: Mapping[str, int]) -> Any:
-        """How far the left side moves when each of its sums is off by one rounding of its terms."""
+    def _sensitivity(self, position: int, exact: Array, inputs: Mapping[int, Array], sizes: Mapping[str, int]) -> Any:
+        """How far the left side moves when each of its sums is off by an ulp of its terms' magnitudes, up or down."""
         spread = np.zeros(exact.shape)
         for signs in ((1, 1), (-1, -1), (1, -1), (-1, 1)):
-            turn = iter(signs * 64)
+            directions = itertools.cycle(signs)
 
-            def nudge(term: Term, value: Any, operands: Sequence[Any], turn: Any = turn) -> Any:
+            def nudge(term: Term, value: Any, operands: Sequence[Any], directions: Any = directions) -> Any:
                 if not _accumulates(term) or not isinstance(term.head, Reduce):
                     return value
-                sign, step = next(turn), _epsilon(term.dtype)
-                floor = float(limits(term.dtype).smallest_subnormal) * max(1, operands[0].size)
+                sign, underflow = next(directions), float(ulp(0, term.dtype)) * (max(1, operands[0].size) - 1)
                 scales = _each(evaluate_term(term, [abs(operand) for operand in operands], sizes))
                 if term.head.monoid == "exp_sum":
                     scales = _each(value)
@@ -202,7 +212,8 @@ class Comparison:
                     squares = evaluate_term(term, [*operands[:3], np.zeros_like(operands[3])], sizes)[2]
                     total = count * mean + abs(residual)
                     scales = (count, mean, squares + total * np.sqrt(squares / count) + abs(residual) * mean, total)
-                moved = [v + sign * (step * abs(scale) + floor) for v, scale in zip(_each(value), scales, strict=True)]
+                steps = (ulp(abs(scale), term.dtype) + underflow for scale in scales)
+                moved = [v + sign * step for v, step in zip(_each(value), steps, strict=True)]
                 return tuple(moved) if len(moved) > 1 else np.asarray(moved[0])
 
             moved = _each(_evaluate([self.left], inputs, sizes, nudge)[self.left])[position]

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from egfuse.graph.dtypes import DType, convert
-from egfuse.rules.language.ranges import Range, kind_of, limits, widest
+from egfuse.graph.rounding import limits
+from egfuse.rules.language.ranges import Range, kind_of, widest
 
 STYLES = ("special", "whole", "sparse", "ordinary", "offset", "huge", "tiny", "spread", "constants")
 REAL_STYLES = ("whole", "sparse", "ordinary", "constants")  # where the algebra of real numbers nearly holds
@@ -58,7 +59,7 @@ def draw(
         elif style == "sparse":  # one kind of edge at a time, so that a NaN does not hide the others
             values = np.where(rng.random(shape) < rng.choice([0.2, 0.8]), rng.choice(_EDGES), whole)
         elif style == "offset":
-            values = whole * 0.75 + 0.1 * float(info.eps) ** -0.7
+            values = whole * rng.uniform(0.5, 1) + 0.1 * float(info.eps) ** -0.7
         elif style in ("huge", "tiny"):
             values = whole * (2.0 ** (info.maxexp - 3) if style == "huge" else float(info.smallest_subnormal))
         else:

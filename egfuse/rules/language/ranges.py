@@ -12,11 +12,11 @@ from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import Any, Literal, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from egfuse.graph.dtypes import DType, convert
 from egfuse.graph.ops import OPS
+from egfuse.graph.rounding import limits
 from egfuse.graph.terms import Cast, Full, Gather, Head, Pointwise, Reduce, Select, Type, View
 
 Kind: TypeAlias = Literal["nan", "-inf", "negative", "-0", "0", "positive", "inf"]
@@ -28,12 +28,6 @@ FINITE: Range = frozenset(["negative", "-0", "0", "positive"])
 ANYTHING: Range = FINITE | {"nan", "-inf", "inf"}
 
 _ASCENDING: tuple[Kind, ...] = ("-inf", "negative", "-0", "0", "positive", "inf")
-
-
-@cache
-def limits(dtype: DType) -> Any:
-    """NumPy's `finfo`, for the narrow floats too."""
-    return ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
 
 
 def kind_of(value: Any) -> Kind:

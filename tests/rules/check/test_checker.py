@@ -52,6 +52,12 @@ def raw_variance(x, axis: Axis):
     return left, right, finite(x)
 
 
+def variance_of_a_multiple(x):
+    """Each `x * 3` rounds by an ulp of the mean, which is far more than an ulp of the spread."""
+    left, right = (eg.mean(eg.square(y - eg.mean(y))) for y in (x, x * 3))
+    return left, right / 9, finite(x), x.dtype == eg.float32
+
+
 def reassociate(a, b, c):
     return a + b + c, a + (b + c)
 
@@ -94,6 +100,7 @@ def only_at_a_large_size(x):
         *(add_zero, times_zero, root_of_square, round_trip, floor_of_quotient, scale_leaves_max, scale_leaves_softmax),
         *(three_counted_twice, raw_variance, reassociate, exp_product, factor_leaves_sum, drops_the_remainder),
         *(any_op_commutes_with_max, any_view_keeps_the_sum, self_equal, wraps, only_at_a_large_size),
+        variance_of_a_multiple,
     ],
 )
 def test_default_refuses(function):
