@@ -99,7 +99,10 @@ class Jitted:
             return results
         out = kwargs.pop("out") if "out" in kwargs and "out" not in self._signature.parameters else None
         leaves: list[Any] = []
-        structure = nesting.flatten((args, kwargs), leaves)
+        if kwargs:
+            structure = nesting.flatten((args, kwargs), leaves)
+        else:  # the same, in half the time
+            structure = (tuple, None, (nesting.flatten(args, leaves), (dict, (), ())))
         key = (structure, *map(key_of, leaves))
         if (entry := self._entries.get(key)) is None or (entry.guard and entry.guard(bool, True) is MISS):
             if any(isinstance(leaf, Tensor) for leaf in leaves):

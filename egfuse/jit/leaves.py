@@ -2,8 +2,10 @@
 
 import enum
 import types
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,7 @@ from egfuse.graph.dtypes import DTYPES, DType, float64, int64, is_dtype
 from egfuse.graph.errors import Error
 from egfuse.jit.dialects import Kind
 from egfuse.runtime.arguments import Operand
-from egfuse.runtime.arrays import DLPACK, NUMPY, library_of
+from egfuse.runtime.arrays import DLPACK, library_of
 
 # A mutable object could change behind a compiled program's back.
 _STATIC = (int, str, bytes, type, enum.Enum, types.NoneType, types.EllipsisType, types.FunctionType, np.ufunc)
@@ -45,15 +47,27 @@ Leaf = Array | Scalar | Static
 def key_of(value: Any) -> Hashable:
     """Equal for values that are traced alike. It runs at each call that is not direct."""
     kind: type = type(value)
-    if kind is float:
-        return kind
+    return kind if kind is float else _key_function(kind)(value)
+
+
+@lru_cache(maxsize=256)
+def _key_function(kind: type) -> Callable[[Any], Hashable]:
+    """An array's strides count, since they decide whether a reshape is a view."""
     if (library := library_of(kind)) is None:
-        return kind, value if is_static(value) else None
-    if library is NUMPY:
-        return kind, value.dtype, value.shape, value.strides  # strides decide whether a reshape is a view
+        return lambda value: (kind, value if is_static(value) else None)
     if library is DLPACK:
-        return Operand("an argument", value).signature, getattr(value, "weak_type", False)
-    return kind, value.dtype, value.shape, value.stride() if hasattr(kind, "stride") else library.signature(value)
+        return lambda array: (Operand("an argument", array).signature, getattr(array, "weak_type", False))
+    if hasattr(kind, "strides"):
+        return attrgetter("__class__", "dtype", "shape", "strides")
+    return _tensor_key if hasattr(kind, "stride") else library.signature
+
+
+def _tensor_key(tensor: Any) -> Hashable:
+    kind: type = type(tensor)
+    try:
+        return kind, tensor.dtype, tensor.shape, tensor.stride()
+    except RuntimeError:  # it is sparse or nested, which `leaf_of` reports
+        return None
 
 
 def is_number(value: Any) -> bool:

@@ -14,6 +14,7 @@ from egfuse.graph.dtypes import int64
 from egfuse.graph.errors import Error
 from egfuse.graph.fusion import Fusion
 from egfuse.graph.index import Expr
+from egfuse.graph.lazy import lazy
 from egfuse.graph.tensor import Tensor
 from egfuse.graph.terms import full
 from egfuse.jit.arrays import Recorder, TracedArray
@@ -45,9 +46,15 @@ class Trace:
     written: tuple[int, ...]  # the leaves that it changes with in-place operators or item assignment
     changed: Changed  # the lists and dicts that it changes; their leaves follow those of its result in `returned`
 
+    @lazy
+    def _returns_only_outputs(self) -> bool:
+        return not self.changed and all(isinstance(leaf, Tensor) for leaf in self.returned)
+
     def rebuilt(self, results: Any, arguments: Any, leaves: Sequence[Any]) -> Any:
         """What the function returns for `arguments`, whose `leaves` gave the program's `results`."""
         outputs = iter((results,) if len(self.program.fusion.results) == 1 else results)
+        if self._returns_only_outputs:
+            return nesting.unflatten(self.structure, outputs)
         returned = (next(outputs) if isinstance(leaf, Tensor) else leaf for leaf in self.returned)
         if not self.changed:
             return nesting.unflatten(self.structure, returned)

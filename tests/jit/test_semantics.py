@@ -256,3 +256,9 @@ def test_libraries_that_may_be_installed(library):
     arguments = xp.asarray(grid(2, 3)), xp.asarray(grid(2, 3, dtype="i4"))
     for found, expected in zip(eg.jit(step)(*arguments), step(*arguments), strict=True):
         assert type(found) is type(expected) and found.dtype == expected.dtype and xp.allclose(found, expected)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_a_tensor_with_no_strides_is_refused():
+    with pytest.raises(eg.Error, match="sparse"):
+        eg.jit(abs)(torch.eye(2).to_sparse_csr())
