@@ -3,7 +3,7 @@
 import statistics
 from pathlib import Path
 
-from variants import compiled, compilers, forms_of, run_all, suite
+from variants import compiled, compilers, planner_of, run_all, suite
 
 from egfuse.rules.catalog import select_rules
 
@@ -13,7 +13,7 @@ COLUMNS = {**{family: (family,) for family in FAMILIES}, "all": FAMILIES}
 
 
 def build(name, without):
-    return compiled(forms_of(suite(SUITE)[name], without).cheapest().plan())
+    return compiled(planner_of(suite(SUITE)[name], without).cheapest().plan())
 
 
 def main():

@@ -1,6 +1,6 @@
 """Fusions whose cheapest form changes with the shape: both forms are timed on an H100, at a shape on either side."""
 
-from variants import compiled, compilers, forms_of, run_all
+from variants import compiled, compilers, planner_of, run_all
 from workloads import F32, Arg, batchnorm_relu_nhwc, column_sum, of, softmax
 
 # The rules that give the other form, and the fusion at two shapes.
@@ -20,7 +20,7 @@ CASES = [
 def build(case, side):
     """The plan without the rules, the plan with them, and whether the cost model takes the second."""
     rules, workloads = CASES[case]
-    forms, taken = forms_of(workloads[side]), ()
+    forms, taken = planner_of(workloads[side]), ()
     for rule in rules:
         taken += (next(other for other in forms[taken].choice.alternatives if other[0] == rule),)
     chosen = forms.cheapest().choice.terms

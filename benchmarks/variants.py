@@ -33,8 +33,8 @@ def subject_of(workload, target, without=()):
     return Subject(workload.name, fusion.to_json(), layouts, target_named(target), options)
 
 
-def forms_of(workload, without=(), target="sm_90"):
-    return building.forms_of(subject_of(workload, target, without))[0]
+def planner_of(workload, without=(), target="sm_90"):
+    return building.planner_of(subject_of(workload, target, without))[0]
 
 
 def compilers():

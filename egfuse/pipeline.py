@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from egfuse.explanation import Explanation
 from egfuse.extract.dice import Dice
 from egfuse.extract.machine import Machine
-from egfuse.extract.outline import Outline
+from egfuse.extract.outline import LocalDecisions
 from egfuse.graph.errors import Error
 from egfuse.graph.fusion import Fusion
 from egfuse.graph.guards import with_guarded_updates, with_outputs_as_updates
@@ -25,7 +25,8 @@ from egfuse.tuning import Entry, Key, fusion_digest, layout_digest
 
 if TYPE_CHECKING:
     from egfuse.extract.plan import Plan
-    from egfuse.extract.planner import Form, Forms
+    from egfuse.extract.planner import Planner
+    from egfuse.extract.variant import GraphVariant
     from egfuse.rules.egraph import EGraph
 
 
@@ -58,13 +59,15 @@ class Pipeline:
 
         return saturate(self.graph(request), self.options.rules, _StoredVerdicts())
 
-    def forms(self, egraph: EGraph, target: Target) -> Forms:
-        from egfuse.extract.planner import Forms
+    def planner(self, request: Request) -> Planner:
+        from egfuse.codegen.families import FAMILIES
+        from egfuse.extract.planner import Planner
 
-        return Forms(egraph, self._machine(target), self.options.numerics, self.dice)
+        machine = self._machine(request.target)
+        return Planner(self.egraph(request), machine, FAMILIES, self.options.numerics, self.dice)
 
     def plan(self, request: Request) -> Plan:
-        return self._choose(self.forms(self.egraph(request), request.target), self._entry(request))[0].plan()
+        return self._choose(self.planner(request), request)[0].plan()
 
     @compiling()
     def executable(self, request: Request) -> Executable:
@@ -83,7 +86,7 @@ class Pipeline:
 
     def cache_key(self, request: Request) -> str:
         options, entry = self.options, self._entry(request)
-        tuned = repr((entry and entry.outline, self._machine(request.target)))
+        tuned = repr((entry.plan if entry else self._local_decisions(request), self._machine(request.target)))
         rules = [rule.fingerprint for rule in options.rules]
         if any(rule.is_opaque for rule in options.rules):  # only what such a rule does here tells it from another
             egraph = self.egraph(request)
@@ -99,20 +102,18 @@ class Pipeline:
 
     @compiling()
     def explanation(self, request: Request, executable: Executable) -> Explanation:
-        """Plans again, which gives the same plan, and also costs the forms that a quick search passes over."""
+        """Plans again, which gives the same plan, and also costs the variants that a quick search passes over."""
         from egfuse.explanation.report import report
 
-        forms = self.forms(self.egraph(request), request.target)
-        chosen, entry = self._choose(forms, self._entry(request))
-        others = [form.plan() for form in forms.explore() if form.choice is not chosen.choice]
+        chosen, entry = self._choose(planner := self.planner(request), request)
+        others = [variant.plan() for variant in planner.explore() if variant.choice is not chosen.choice]
         sources = [kernel.source for kernel in executable.kernels]
         facts = report(chosen.plan(), chosen.roots, others, sources, self.options.rules, request.variant, entry)
         return Explanation(facts)
 
     def _compiled(self, request: Request) -> tuple[Executable, bool]:
-        entry = self._entry(request)
-        form, followed = self._choose(self.forms(self.egraph(request), request.target), entry)
-        return assemble(form.plan(), request.target, self.options.emit), followed is entry
+        variant, followed = self._choose(self.planner(request), request)
+        return assemble(variant.plan(), request.target, self.options.emit), followed is self._entry(request)
 
     def _machine(self, target: Target) -> Machine:
         tuning = self.options.tuning
@@ -122,27 +123,21 @@ class Pipeline:
         may_be_tuned = self.options.tuning.entries and not request.updates_out  # the tuner never sees that graph
         return self.options.tuning.find(self.tuning_key(request)) if may_be_tuned else None
 
-    def _choose(self, forms: Forms, entry: Entry | None) -> tuple[Form, Entry | None]:
-        """The form that `entry` names, or else the cost model's, and then no entry."""
+    def _local_decisions(self, request: Request) -> LocalDecisions | None:
+        tuning = self.options.tuning
+        return tuning.local_decisions(self.tuning_key(request)) if tuning.entries else None
+
+    def _choose(self, planner: Planner, request: Request) -> tuple[GraphVariant, Entry | None]:
+        """The variant that the fusion's own tuning entry names, with that entry. Or else the cost model's."""
         from egfuse.extract.body import Refusal
 
-        if entry is not None:
-            try:
-                return exactly(forms, entry.outline), entry
-            except Refusal as refusal:
-                self.options.tuning.skip(entry, str(refusal))
-        return forms.cheapest(), None
-
-
-def exactly(forms: Forms, outline: Outline) -> Form:
-    """The form with every choice of `outline`. Raises `Refusal` if one is not on offer."""
-    from egfuse.extract.body import Refusal
-
-    form = forms.following(outline)
-    found = {group.seeds: group.schedule for group in form.outline().groups}
-    if missing := [group.schedule for group in outline.groups if found.get(group.seeds) != group.schedule]:
-        raise Refusal(f"the schedule {missing[0]!r} is no longer on offer")
-    return form
+        if (entry := self._entry(request)) is None:
+            return planner.cheapest(self._local_decisions(request)), None
+        try:
+            return planner.exactly(entry.plan), entry
+        except Refusal as refusal:
+            self.options.tuning.skip(entry, str(refusal))
+            return planner.cheapest(), None
 
 
 def assemble(plan: Plan, target: Target, emit: Emit) -> Executable:
@@ -150,9 +145,11 @@ def assemble(plan: Plan, target: Target, emit: Emit) -> Executable:
     from egfuse.codegen.verify import verify
 
     launches = lower(plan)
-    for launch in launches:
-        verify(launch.kernel)
-    built = build([launch.kernel for launch in launches], target, emit)
+    distinct = list({id(launch.kernel): launch.kernel for launch in launches}.values())
+    for kernel in distinct:
+        verify(kernel)
+    compiled = dict(zip(map(id, distinct), build(distinct, target, emit), strict=True))
+    built = [compiled[id(launch.kernel)] for launch in launches]
     kernels = tuple(
         Kernel(
             source, planned.description, planned.estimate_us, planned.traffic_bytes, binary,

@@ -5,24 +5,25 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-import re
 import reprlib
 import sys
 import warnings
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from egfuse.extract.machine import H100, Machine, host_cpu
-from egfuse.extract.outline import Outline, Sketch
+from egfuse.extract.outline import Decisions, Fields, LocalDecisions
 from egfuse.graph.errors import Error, visible, within
 from egfuse.graph.files.records import Record, read_bytes
 from egfuse.graph.fusion import Fusion
 from egfuse.graph.variants import Variant
+from egfuse.tuning_migration import plan_of_version_1
+from egfuse.tuning_plans import read_plan, write_plan
 
 FORMAT = "egfuse tuning"
-VERSION = 1
+VERSION = 2
 RATES = tuple(each.name for each in fields(Machine) if each.type in (float, "float"))
 
 _LEEWAY = 1000  # times, by which a rate may differ from the built-in ones
@@ -44,7 +45,7 @@ class Entry:
     key: Key
     name: str  # this and `inputs` are for people
     inputs: str
-    outline: Outline
+    plan: Decisions
     floor_us: float
     default_us: float
     tuned_us: float  # `default_us` itself where the default plan won
@@ -77,6 +78,20 @@ class Tuning:
         found, wanted = map(", ".join, zip(*differences(nearest), strict=True))
         self.skip(self.entries[nearest], f"it is for {found}, and not for {wanted}")
         return None
+
+    def local_decisions(self, key: Key) -> LocalDecisions:
+        """Of all entries for this machine and these options. Where two differ, that with the greater gain wins."""
+        rewrites, schedules = {}, dict[str, Fields]()
+        for entry in sorted(self.entries.values(), key=_merit):
+            wanted = key._replace(
+                fusion=entry.key.fusion, layout=entry.key.layout, device=key.device or entry.key.device
+            )
+            if entry.key == wanted and entry.tuned_us < entry.default_us:
+                plan = entry.plan
+                for place in plan.neighbourhoods:
+                    rewrites[place] = tuple(r for r in plan.rewrites if r.reductions.neighbourhood == place)
+                schedules |= {kernel.key: kernel.schedule for kernel in plan.kernels if kernel.key}
+        return LocalDecisions(rewrites, schedules)
 
     def skip(self, entry: Entry, reason: str) -> None:
         message = f"{self.path}: the entry for {entry.name} is skipped, since {reason}; run egfuse tune again"
@@ -113,14 +128,17 @@ def layout_digest(variant: Variant) -> str:
     return _digest(json.dumps([classes, variant.strides, variant.alignments], default=str))
 
 
-def plan_digest(outline: Outline) -> str:
-    return _digest(json.dumps(written_outline(outline), sort_keys=True))
+def plan_digest(plan: Decisions) -> str:
+    return _digest(json.dumps(write_plan(plan), sort_keys=True))
 
 
 def best_of(entries: Iterable[Entry]) -> dict[Key, Entry]:
     """Of two entries for one key it keeps that with the greater gain, since times from two GPUs do not compare."""
-    ranked = sorted(entries, key=lambda entry: (entry.default_us / entry.tuned_us, entry.tried, repr(entry)))
-    return {entry.key: entry for entry in ranked}
+    return {entry.key: entry for entry in sorted(entries, key=_merit)}
+
+
+def _merit(entry: Entry) -> tuple[float, int, Key, str]:
+    return entry.default_us / entry.tuned_us, entry.tried, entry.key, repr(entry)
 
 
 def _digest(text: str) -> str:
@@ -149,8 +167,8 @@ def _parsed(data: bytes, path: str) -> Tuning:
 
 
 def _read(data: bytes) -> tuple[list[Entry], dict[str, dict[str, float]]]:
-    top = Record.document(data, FORMAT, VERSION)
-    entries = [_entry(*item) for item in top.entries("entries")]
+    top, version = Record.document(data, FORMAT, VERSION)
+    entries = [_entry(*item, version) for item in top.entries("entries")]
     machines = {device: _rates(device, rates) for device, rates in top.get("machines", dict).items()}
     top.close()
     return entries, machines
@@ -168,13 +186,16 @@ def _rates(device: str, given: Any) -> dict[str, float]:
         return {name: _number(rates, name, *(rate_range(name) if name in RATES else ())) for name in list(rates.fields)}
 
 
-def _entry(place: str, given: Any) -> Entry:
+def _entry(place: str, given: Any, version: int) -> Entry:
     with Record.at(place, given) as entry:
+        key, plan = Key(*(entry.get(name, str) for name in Key._fields)), entry.take("plan")
+        if version == 1:
+            plan = plan_of_version_1(plan)
         return Entry(
-            Key(*(entry.get(name, str) for name in Key._fields)),
+            key,
             entry.get("name", str),
             entry.get("inputs", str),
-            read_outline(entry.take("plan")),
+            read_plan(plan),
             _number(entry, "floor_us", least=0),
             _number(entry, "default_us"),
             _number(entry, "tuned_us"),
@@ -185,30 +206,5 @@ def _entry(place: str, given: Any) -> Entry:
 
 
 def _written(entry: Entry) -> dict[str, Any]:
-    facts = {name: value for name, value in asdict(entry).items() if name not in ("key", "outline")}
-    return entry.key._asdict() | facts | {"plan": written_outline(entry.outline)}
-
-
-def written_outline(outline: Outline) -> dict[str, Any]:
-    """Positions are text, which keeps each list of them on one line."""
-    groups = [
-        {"computes": " ".join(f"{n}{'*' * (n in group.recomputed)}" for n in group.seeds), "schedule": group.schedule}
-        for group in outline.groups
-    ]
-    return {"rewrites": outline.rewrites, "terms": outline.terms, "kernels": groups}
-
-
-def read_outline(given: Any) -> Outline:
-    with Record.at("plan", given) as plan:
-        groups = tuple(_sketch(*item) for item in plan.entries("kernels"))
-        return Outline(plan.each("rewrites", str), plan.get("terms", str), groups)
-
-
-def _sketch(place: str, given: Any) -> Sketch:
-    with Record.at(place, given) as kernel:
-        words = (text := kernel.get("computes", str)).split()
-        if not all(re.fullmatch(r"[0-9]{1,9}\*?", word) for word in words):
-            raise Error(f"'computes' must list positions, and is {reprlib.repr(text)}")
-        seeds = tuple(int(word.removesuffix("*")) for word in words)
-        recomputed = tuple(seed for seed, word in zip(seeds, words, strict=True) if word.endswith("*"))
-        return Sketch(seeds, recomputed, kernel.get("schedule", str))
+    facts = {name: value for name, value in vars(entry).items() if name not in ("key", "plan")}
+    return entry.key._asdict() | facts | {"plan": write_plan(entry.plan)}

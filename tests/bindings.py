@@ -23,16 +23,16 @@ FUNCTIONS = [
 
 def obeys(loops, schedule, asked, on_cpu):
     """Whether a stage, and the schedule that a kernel shows for it, have the bindings that were asked for."""
-    teams, lanes = map(int, re.search(r"blocks of (\d+) x (\d+) threads", schedule).groups())
+    teams, lanes = map(int, re.search(r"blocks? of (\d+) x (\d+) threads", schedule).groups())
     is_reduction = "reduce" in loops
 
     def holds(kind, factor, reduced):
         match kind:
             case "vector":
-                side = "tiled" if is_reduction and not reduced else "owned"
-                return f"vectors of {factor} along the {side}" in schedule
+                side = "across the rows" if is_reduction and not reduced else "along a row"
+                return f"vectors of {factor} {side}" in schedule
             case "unroll":
-                return f" x {factor} steps" in schedule
+                return f" of {factor} step" in schedule
             case "cluster":
                 return (f"clusters of {factor}" in schedule) == (factor > 1 and not on_cpu)
             case "thread" if not on_cpu:
@@ -85,13 +85,13 @@ CASES = {
         lambda x: eg.sum(x, axis=1),
         [(1, 4), (1, 16), (1, 3), (0, 4)],
         {0: "grid", 1: "thread", 3: "unroll", 4: "thread", 5: "vector"},
-        "blocks of 4 x 16 threads; vectors of 4 along the owned loops.* x 3 steps",
+        "blocks? of 4 x 16 threads; vectors of 4 along a row.* of 3 steps",
     ),
     "columns": (
         lambda x: eg.sum(x, axis=0),
         [(1, 2), (1, 32), (0, 4)],
         {1: "thread", 3: "thread", 4: "vector"},
-        "blocks of 32 x 4 threads; vectors of 2 along the tiled loops",
+        "blocks? of 32 x 4 threads; vectors of 2 across the rows",
     ),
     "cluster": (
         lambda x: eg.max(x, axis=1),
@@ -103,7 +103,7 @@ CASES = {
         lambda x: x * x,
         [(1, 2), (1, 96), (1, 2)],
         {0: "grid", 1: "grid", 2: "unroll", 3: "thread", 4: "vector"},
-        "blocks of 1 x 96 threads; vectors of 2 .* x 2 steps",
+        "blocks? of 1 x 96 threads; vectors of 2 .* of 2 steps",
     ),
 }
 
@@ -114,5 +114,5 @@ def check_case(name, target, shape, place=lambda x: x, fetch=lambda x: x):
     program = eg.compile(fusion, target=target)
     np.testing.assert_array_equal(fetch(program(place(x))), eg.reference(fusion, x))
     kernels = program.specialize(m=shape[0], n=shape[1]).kernels
-    assert re.search("blocks of 1 x 1 threads" if target == "cpu" else shown, kernels[0].schedule), kernels[0].schedule
+    assert re.search("blocks? of 1 x 1 threads" if target == "cpu" else shown, kernels[0].schedule), kernels[0].schedule
     assert len(kernels) == 1, [kernel.schedule for kernel in kernels]

@@ -12,7 +12,7 @@ from egfuse.pipeline import Pipeline, assemble
 from egfuse.program import Program, Request
 from egfuse.runtime.targets import target_named
 
-OPTIONAL = {f.name: f.default for f in fields(Schedule) if f.default is not MISSING and f.name != "resident"}
+OPTIONAL = {f.name: f.default for f in fields(Schedule) if f.default is not MISSING}
 
 
 def softmax(axis):
@@ -70,12 +70,16 @@ class Offer:
     def schedule(self):
         return self.candidate.schedule
 
+    @property
+    def description(self):
+        return self.schedule.describe(self.group.body)
+
     def program(self):
         """None if the kernels after this one cannot follow it."""
         partition = self.form.partition
-        sketches = [partition.sketch(g, self.candidate if g is self.group else None) for g in partition.groups]
+        kernels = [partition.decision(g, self.candidate if g is self.group else None) for g in partition.groups]
         try:
-            return Program(_Planned(self.pipeline, self.form.redrawn(sketches).plan()))
+            return Program(_Planned(self.pipeline, self.form.redrawn(kernels).plan()))
         except Refusal:
             return None
 
@@ -86,7 +90,7 @@ def offers(fusion, **options):
     request = Request(bind(fusion, declared_layouts(fusion))[0], target_named(options["target"]))
     return [
         Offer(pipeline, form, group, candidate)
-        for form in pipeline.forms(pipeline.egraph(request), request.target).explore()
+        for form in pipeline.planner(request).explore()
         for group in form.partition.groups
         for candidate in group.search.ranked
     ]

@@ -111,7 +111,7 @@ def test_no_rule_goes_round_a_bound_stage(reader):
 
 
 def test_bindings_are_saved_and_key_the_cache(tmp_path):
-    for kind, shown in ("vector", "vectors of 2"), ("unroll", "x 2 steps"):
+    for kind, shown in ("vector", "vectors of 2"), ("unroll", "of 2 steps"):
         scheduled(rows, [(1, 2)], {2: kind}, (8, 64)).save(tmp_path / "fusion.json")
         (kernel,) = eg.compile(eg.load(tmp_path / "fusion.json"), target="cpu").kernels
         assert f"({kind})" in kernel.schedule and shown in kernel.schedule

@@ -34,7 +34,7 @@ def kernels(function, *shapes, dtype=eg.float32):
 
 def test_a_broadcast_walks_along_rows():
     (kernel,) = kernels(lambda x, a, b: x * a + b, (2048, 12288), (12288,), (2048, 1), dtype=eg.bfloat16)
-    assert "tiles 2048, owns 12288" in kernel.schedule and "along the owned loops" in kernel.schedule
+    assert "2,048 rows in parallel, each of 12,288 elements" in kernel.schedule and "along a row" in kernel.schedule
 
 
 def test_a_backward_reads_its_inputs_once():
@@ -90,7 +90,7 @@ def test_transposes(dtype):
 def test_short_rows_are_transposed_in_and_out(dtype, width):
     x = RNG.integers(0, 100, (5003, width)).astype(dtype)
     f = eg.jit(lambda x: eg.max(x, axis=1, keepdims=True) - x)
-    assert "along the tiled loops" in f.compile(x).kernels[0].schedule
+    assert "across the rows" in f.compile(x).kernels[0].schedule
     np.testing.assert_array_equal(f(x), x.max(axis=1, keepdims=True) - x)
 
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from egfuse.extract.buffers import Buffer
+from egfuse.graph.bindings import Arrangement
 from egfuse.graph.dtypes import DType
 from egfuse.graph.index import Index, Loop, Variable, interval
 from egfuse.graph.lazy import cached_property
@@ -131,6 +132,31 @@ class Body:
     owned: frozenset[Loop]  # what the combines fold; a combine over any other loops is carried from tile to tile
     terms: tuple[Term, ...]  # what it computes
     orders: tuple[Index, ...] = ()  # positions along loops that are bound by hand
+    bound: Arrangement | None = None  # and what each of those is bound to
+
+    @cached_property
+    def nests(self) -> dict[tuple[tuple[Loop, ...], tuple[Loop, ...]], Any]:
+        """The analyses of its loop orders, which `nest_of` fills in."""
+        return {}
+
+    @cached_property
+    def structure(self) -> Hashable:
+        """Equal for bodies that differ only in which buffers they use, and in the values of float constants."""
+        buffers = {buffer: (number, buffer.layout) for number, buffer in enumerate(self.buffers)}
+        numbers = {scalar: number for number, scalar in enumerate(self.scalars)}
+        scalars = []
+        for scalar in self.scalars:
+            kind: Hashable = scalar.kind
+            match scalar.kind:
+                case Read(buffer, offset, guards):
+                    kind = (buffers[buffer], offset, guards)
+                case Parameter(buffer):
+                    kind = buffers[buffer]
+                case Fixed() if scalar.dtype.is_float:
+                    kind = Fixed
+            scalars.append((kind, scalar.dtype, scalar.loops, *(numbers[operand] for operand in scalar.operands)))
+        writes = ((buffers[write.buffer], write.offset, numbers[write.value], write.loops) for write in self.writes)
+        return self.loops, self.owned, tuple(scalars), tuple(writes), self.orders, self.bound
 
     @cached_property
     def scalars(self) -> list[Scalar]:

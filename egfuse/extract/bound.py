@@ -1,98 +1,70 @@
-"""Plans the kernel of a stage whose loops are bound by hand. The cost model ranks only schedules that obey them."""
+"""The family of schedules that obey the loop bindings of a hand schedule. The cost model chooses the rest."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import product as each_of
 
+from egfuse.extract import cost
 from egfuse.extract.body import Body, Combine, Refusal
-from egfuse.extract.cost import estimate
-from egfuse.extract.cpu.cost import estimate_any
-from egfuse.extract.inline import Orders
+from egfuse.extract.cpu import cost as cpu_cost
+from egfuse.extract.cpu.schedule import CoreSchedule
+from egfuse.extract.family import Estimate
 from egfuse.extract.loops import multiple_of, position_in, size_of, strides_in
 from egfuse.extract.machine import Machine
-from egfuse.extract.nest import Nest
-from egfuse.extract.occupancy import occupancy
+from egfuse.extract.nest import Nest, nest_of
 from egfuse.extract.schedule import Schedule
-from egfuse.extract.search import Candidate, Search
-from egfuse.extract.sites import Site
 from egfuse.graph.bindings import Arrangement, BoundLoop, bound_extent
-from egfuse.graph.index import Index, Loop, ceil_divide, flatten, interval, product, row_major, typical
-from egfuse.graph.lazy import cached_property
-from egfuse.graph.signature import Bound
-from egfuse.graph.terms import Reduce, Term, postorder
-from egfuse.rules.egraph import EGraph
+from egfuse.graph.index import Index, Loop, ceil_divide, interval, product, typical
 
 OTHER_LOOPS = "one kernel would not have the loops that are bound by hand"
 CPU_CHUNKS = 32  # that a block of elementwise work may take on the CPU, where starting one costs a call
 
 
-class Unbindable(Refusal):
-    """The user's error, if the stage is alone in its kernel."""
-
-    def __init__(self, bound: Bound, reason: str) -> None:
-        super().__init__(f"the hand schedule [{bound.description}]: {reason}")
-
-
-def bound_stages(egraph: EGraph, terms: Mapping[int, Term]) -> dict[Term, Bound]:
-    """The chosen term of each stage that has bindings and elements. Raises if the choice has lost one."""
-    stages = [(term, dict(pin.bound).get(term)) for pin in egraph.graph.pins for term, _ in pin.stages]
-    found: dict[Term, Bound] = {}
-    for (given, bound), (number, _) in zip(stages, egraph.stages, strict=True):
-        if bound is None or 0 in given.shape or _is_unread(egraph, given):
-            continue
-        term = terms.get(number)
-        if term is None or term.head != given.head or term.operands[0].shape != given.operands[0].shape:
-            raise Unbindable(bound, "rules leave nothing of this tensor to compute: drop its bindings, or use without=")
-        if found.setdefault(term, bound) != bound:
-            raise Unbindable(bound, "an equal tensor has other bindings: bind only one of them")
-    return found
-
-
-def _is_unread(egraph: EGraph, stage: Term) -> bool:
-    """Whether all that is made from `stage` is empty."""
-    scheduled = {pin.term: pin.scheduled for pin in egraph.graph.pins}
-
-    def needs(term: Term) -> Sequence[Term]:
-        return () if 0 in term.shape else (scheduled[term],) if scheduled.get(term, term) is not term else term.operands
-
-    return stage not in postorder(egraph.graph.roots, needs)
-
-
-def plan_bound(stage: Term, bound: Bound, inline: Callable[[Orders], Body], machine: Machine) -> tuple[Body, Search]:
-    """The body that `inline` makes, which computes `stage`, and its schedules."""
-    reason = OTHER_LOOPS
-    for arrangement in bound.arrangements:
-        body = inline(partial(_orders, stage, arrangement))
-        if (nest := _nest(body, stage)) is None:
-            continue
-        try:
-            return body, _BoundSearch(nest, arrangement, machine)
-        except Refusal as refusal:
-            reason = str(refusal) if reason == OTHER_LOOPS else reason
-    raise Unbindable(bound, reason)
-
-
-def _orders(stage: Term, arrangement: Arrangement, site: Site) -> list[Index]:
-    """Where a site of `stage` is along its tiled loops and along its owned loops, each flattened."""
-    if site.term is not stage:
+def candidates(body: Body, machine: Machine) -> list[Schedule]:
+    """Raises `Refusal`, with advice for the user, if the body is bound by hand and no schedule obeys that."""
+    if (arrangement := body.bound) is None:
         return []
-    tiled, owned = arrangement.tiled, arrangement.owned
-    index = (*site.index, *(site.folded or [0] * len(owned))) if isinstance(stage.head, Reduce) else site.index
-    halves = ((index[: len(tiled)], tiled), (index[len(tiled) :], owned))
-    return [flatten(half, row_major(tuple(loop.extent for loop in loops))) for half, loops in halves]
+    nest = _nest(body, arrangement)
+    if not (bases := list(_bases(nest, arrangement, machine))):
+        raise Refusal(
+            f"{bound_extent([*arrangement.tiled, *arrangement.owned], 'thread')} threads cannot fill warps: bind "
+            f"a multiple of {machine.warp} to 'thread', with a power of 2 or such a multiple innermost"
+        )
+    swept = [schedule for base in bases for schedule in _sweeps(nest, arrangement, machine, base)]
+    if not (legal := [schedule for schedule in swept if _keeps_grid(arrangement, schedule)]):
+        raise Refusal(
+            "a block cannot fill its warps from one value of the grid loops: bind more loops to 'thread', so that "
+            f"there is a multiple of {machine.warp}, or leave the innermost grid loop open"
+        )
+    if not any(estimate(body, schedule, machine) for schedule in legal):
+        raise Refusal(
+            f"a block needs more registers or shared memory than {machine.name} has: "
+            "bind fewer threads, or shorter vectors, or unroll less"
+        )
+    return legal
 
 
-def _nest(body: Body, stage: Term) -> Nest | None:
-    """The body's loops in the order of the stage's, if they visit its elements one after another."""
-    if len(body.orders) != 2 or any(isinstance(s.kind, Combine) and s.kind.partial for s in body.scalars):
+def estimate(body: Body, s: Schedule, machine: Machine) -> Estimate | None:
+    """On a CPU, a schedule is costed as the core's schedule that is most like it."""
+    if machine.is_gpu:
+        return cost.estimate(body, s, machine)
+    if s.vector * s.unroll > machine.code_instructions:
         return None
+    keeps = s.hold == "registers"
+    like = CoreSchedule(s.tiled, s.owned, s.columns, s.vector, 1, 1, s.unroll, s.chunks, parts=s.parts, keeps=keeps)
+    return cpu_cost.estimate(body, like, machine)
+
+
+def _nest(body: Body, arrangement: Arrangement) -> Nest:
+    """The body's loops in the order of the bound ones. Raises unless they visit the elements one after another."""
+    if len(body.orders) != 2 or any(isinstance(s.kind, Combine) and s.kind.partial for s in body.scalars):
+        raise Refusal(OTHER_LOOPS)
     tiled, owned = map(_counting, body.orders)
     if tiled is None or owned is None or sorted([*tiled, *owned]) != sorted(body.loops):
-        return None
-    if body.combines and not (isinstance(stage.head, Reduce) and body.owned == frozenset(owned)):
-        return None
-    return Nest(body, tiled, owned)
+        raise Refusal(OTHER_LOOPS)
+    if body.combines and not (any(loop.reduced for loop in arrangement.owned) and body.owned == frozenset(owned)):
+        raise Refusal(OTHER_LOOPS)
+    return nest_of(body, tiled, owned)
 
 
 def _counting(position: Index) -> tuple[Loop, ...] | None:
@@ -102,41 +74,6 @@ def _counting(position: Index) -> tuple[Loop, ...] | None:
         loops.insert(0, inner[0])
     counted = position_in(loops)
     return tuple(loops) if counted == position else None
-
-
-class _BoundSearch(Search):
-    def __init__(self, nest: Nest, arrangement: Arrangement, machine: Machine) -> None:
-        if not (bases := list(_bases(nest, arrangement, machine))):
-            raise Refusal(
-                f"{bound_extent([*arrangement.tiled, *arrangement.owned], 'thread')} threads cannot fill warps: bind "
-                f"a multiple of {machine.warp} to 'thread', with a power of 2 or such a multiple innermost"
-            )
-        swept = [schedule for base in bases for schedule in _sweeps(nest, arrangement, machine, base)]
-        if not (legal := [schedule for schedule in swept if _keeps_grid(arrangement, schedule)]):
-            raise Refusal(
-                "a block cannot fill its warps from one value of the grid loops: bind more loops to 'thread', so that "
-                f"there is a multiple of {machine.warp}, or leave the innermost grid loop open"
-            )
-        self._nests = [nest]
-        if machine.is_gpu:
-            rooms = [(schedule, occupancy(nest, schedule, machine)) for schedule in legal]
-            self._found = [Candidate(s, estimate(nest, s, room, machine)) for s, room in rooms if room is not None]
-        else:
-            short = [s for s in legal if s.vector * s.unroll <= machine.code_instructions]
-            self._found = [Candidate(s, estimate_any(nest, s, machine)) for s in short]
-        if not self._found:
-            raise Refusal(
-                f"a block needs more registers or shared memory than {machine.name} has: "
-                "bind fewer threads, or shorter vectors, or unroll less"
-            )
-
-    @cached_property
-    def rough_us(self) -> float:
-        return self.ranked[0].estimate.us
-
-    @cached_property
-    def ranked(self) -> list[Candidate]:
-        return sorted(self._found, key=lambda candidate: candidate.estimate.us)
 
 
 def _bases(nest: Nest, arrangement: Arrangement, machine: Machine) -> Iterator[Schedule]:

@@ -12,21 +12,20 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
 from egfuse.extract.body import Refusal
-from egfuse.extract.bound import Unbindable
 from egfuse.extract.copies import is_stored_whole
-from egfuse.extract.cost import ideal_us
 from egfuse.extract.cuts import Limits, cuts
-from egfuse.extract.groups import Group, Grouper, producers
+from egfuse.extract.groups import Grouper, Piece, producers
+from egfuse.extract.roofline import ideal_us
 from egfuse.extract.search import Search
-from egfuse.extract.seeds import Seeds, size
+from egfuse.extract.seeds import FEW_SEEDS, Seeds, size
 from egfuse.extract.sites import is_partial
+from egfuse.extract.stages import Unbindable
 from egfuse.extract.work import NARROW_MATH
 from egfuse.graph.errors import Error
 from egfuse.graph.ops import OPS
 from egfuse.graph.terms import Input, Pointwise, Reduce, Term, postorder, walk
 
 MOST_SEEDS = 40  # in a kernel; it keeps the search linear in the size of the graph
-FEW_SEEDS = 8
 MOST_NEIGHBOURS = 4  # siblings that a group tries to merge with, for each tensor that it reads
 NEAR_FLOOR = 1.3  # a kernel this close to its floor is not cut
 ROUGHNESS = 0.15  # rough times that are closer than this do not tell which is the shorter
@@ -66,7 +65,7 @@ class Boundaries:
             seeds = Seeds.among(self.terms, self.grouper.storage.sinks, self.stored)
             for seed in (seed for seed, needs in seeds.needs.items() if not any(map(is_partial, needs))):
                 try:
-                    self.grouper.plan((seed,), seeds, {})
+                    self.grouper.piece((seed,), seeds, {})
                 except Refusal as refusal:
                     if refusal.culprit is not None:
                         found.add(refusal.culprit)
@@ -77,7 +76,7 @@ class Boundaries:
         self.stored |= found
 
     @property
-    def groups(self) -> list[Group]:
+    def groups(self) -> list[Piece]:
         """In an order in which they can run."""
         return postorder(self.group_of.values(), self._producers)
 
@@ -119,24 +118,28 @@ class Boundaries:
 
     def _search(self) -> None:
         self.seeds = Seeds.among(self.terms, self.grouper.storage.sinks, self.stored)
-        self.group_of: dict[Term, Group] = {}
+        self.group_of: dict[Term, Piece] = {}
         self.refusals: dict[tuple[Term, Term], str] = {}  # for a seed of each of two groups
         self._parts: dict[Term, int] = {}
         for stage in self.seeds.stages():
             pending = [[seed] for seed in stage] if self._dice else self.seeds.components(stage)
             pending.reverse()
+            postponed: list[Term] = []
             while pending:
                 if (group := self._whole(run := pending.pop())) is None:
                     pending += reversed(self.seeds.cut(run))
                     continue
                 self._adopt(group)
-                while self._merge(self.group_of[group.seeds[0]]):
+                while self._merge(self.group_of[group.seeds[0]], postponed):
+                    pass
+            for seed in dict.fromkeys(self.group_of[seed].seeds[0] for seed in postponed):
+                while self._merge(self.group_of[seed], None):
                     pass
         for seed in reversed(list(self.seeds.needs)):
             if seed in self.seeds.visible and seed not in self.stored and not isinstance(seed.head, Reduce):
                 self._recompute(seed)
 
-    def _whole(self, run: Sequence[Term]) -> Group | None:
+    def _whole(self, run: Sequence[Term]) -> Piece | None:
         if len(run) == 1:
             return self._plan(run)
         if len(run) > MOST_SEEDS or not self.pinned.isdisjoint(run):
@@ -148,35 +151,39 @@ class Boundaries:
         seeds, inside, roots = self.seeds, set(run), self.grouper.storage.sinks
         loaded = {need for seed in run for need in seeds.needs[seed]} - inside
         stored = [seed for seed in run if seed in roots or not inside.issuperset(seeds.readers.get(seed, ()))]
-        once = self._machine.launch_us + self._ideal_us([*loaded, *stored], group.body.terms)
+        once = self._machine.launch_us + self._ideal_us([*loaded, *stored], group.search.body.terms)
         # Each seed brings overheads that no floor counts, and no cut avoids.
         floors = NEAR_FLOOR + 2 * max(0, len(run) - FEW_SEEDS) / MOST_SEEDS
         most = floors * min(once, group.search.floor_us) + self._machine.launch_us
         return group if group.search.rough_us <= most else None
 
-    def _plan(self, members: Iterable[Term]) -> Group:
-        return self.grouper.plan(tuple(sorted(members, key=self.position.__getitem__)), self.seeds, self._parts)
+    def _plan(self, members: Iterable[Term]) -> Piece:
+        return self.grouper.piece(tuple(sorted(members, key=self.position.__getitem__)), self.seeds, self._parts)
 
-    def _adopt(self, group: Group) -> None:
+    def _adopt(self, group: Piece) -> None:
         self.group_of |= dict.fromkeys(group.seeds, group)
         for seed in filter(is_partial, group.seeds):
             self._parts[seed] = group.parts(group.search.sampled)
 
-    def _gains(self, before: Iterable[Group], after: Iterable[Group]) -> float:
+    def _gains(self, before: Iterable[Piece], after: Iterable[Piece]) -> float:
         if self._dice:
             return self._dice.random() - 0.25
         return sum(group.search.rough_us for group in before) - sum(group.search.rough_us for group in after)
 
-    def _producers(self, group: Group) -> list[Group]:
+    def _producers(self, group: Piece) -> list[Piece]:
         return producers(group, self.seeds, self.group_of)
 
-    def _consumers(self, group: Group) -> list[Group]:
+    def _consumers(self, group: Piece) -> list[Piece]:
         seeds = self.seeds
         readers = (reader for seed in group.seeds if seed in seeds.visible for reader in seeds.readers.get(seed, ()))
         return [other for other in dict.fromkeys(map(self.group_of.get, readers)) if other and other is not group]
 
-    def _merge(self, group: Group) -> bool:
-        """Merges `group` with the neighbour that gains the most."""
+    def _merge(self, group: Piece, postponed: list[Term] | None) -> bool:
+        """Merges `group` with the neighbour that gains the most.
+
+        To grow a large piece a seed at a time takes quadratic time. So while more seeds are to come, a small piece does
+        not join a much larger one: it is noted in `postponed`, and may grow first.
+        """
         neighbours = self._producers(group)
         for need in dict.fromkeys(need for seed in group.seeds for need in self.seeds.main_reads(seed)):
             siblings = [other for r in self.seeds.readers[need] if (other := self.group_of.get(r, group)) is not group]
@@ -188,8 +195,11 @@ class Boundaries:
                     r for seed in self.group_of[need].seeds if seed in self._parts for r in self.seeds.readers[seed]
                 )
                 neighbours += [other for r in finishing if (other := self.group_of.get(r, group)) is not group]
-        best: tuple[float, Group] | None = None
+        best: tuple[float, Piece] | None = None
         for other in dict.fromkeys(neighbours):
+            if postponed is not None and len(other.seeds) > max(FEW_SEEDS, 2 * len(group.seeds)):
+                postponed.append(group.seeds[0])
+                continue
             try:
                 self._require_mergeable(group, other)
                 merged = self._plan([*other.seeds, *group.seeds])
@@ -203,7 +213,7 @@ class Boundaries:
             self._adopt(best[1])
         return best is not None
 
-    def _require_mergeable(self, a: Group, b: Group) -> None:
+    def _require_mergeable(self, a: Piece, b: Piece) -> None:
         if len(a.seeds) + len(b.seeds) > MOST_SEEDS:
             raise Refusal(f"a kernel is limited to {MOST_SEEDS} stored or reduced values")
         if not self.pinned.isdisjoint(a.seeds) and not self.pinned.isdisjoint(b.seeds):

@@ -22,6 +22,11 @@ class Buffer:
     alignment: int = 16  # bytes, of element (0, ..., 0)
     position: int = 0  # among the graph's arguments, or its outputs
 
+    @property
+    def layout(self) -> tuple[object, ...]:
+        """All that a kernel's code depends on."""
+        return self.role, self.dtype, self.shape, self.strides, self.alignment
+
 
 @dataclass(frozen=True)
 class Result:

@@ -3,38 +3,34 @@
 import heapq
 import random
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from egfuse.extract.duplicates import Duplicates, Nodes
+from egfuse.extract.outline import EVERYWHERE, Reductions, Rewrite
 from egfuse.graph.index import Expr, product, typical
 from egfuse.graph.monoids import MONOIDS
 from egfuse.graph.ops import OPS
 from egfuse.graph.signature import Numerics
-from egfuse.graph.terms import Cast, Component, Gather, Input, Pointwise, Reduce, Select, Shape, Term, View, postorder
+from egfuse.graph.terms import Cast, Component, Gather, Input, Pointwise, Reduce, Select, Term, View, postorder
 from egfuse.rules.egraph import EGraph, ENode
 
-# One rule's way to compute the reductions of one shape and axes. They switch together: often all must, to gain.
-Alternative = tuple[str, Shape, tuple[int, ...]]
 _PREFERRED, _AVOIDED = -1e9, 1e6  # ranks, of which the least wins
-
-
-def name_of(alternative: Alternative) -> str:
-    rule, shape, axes = alternative
-    return f"{rule} for [{', '.join(map(str, shape))}]" + f" over {list(axes)}" * bool(axes)
 
 
 @dataclass(frozen=True)
 class Choice:
     terms: dict[int, Term]  # of the classes in use
     rules: tuple[str, ...]  # that made them
-    taken: tuple[Alternative, ...]
-    alternatives: dict[Alternative, list[int]]  # not taken, each with its classes; the largest reductions come first
+    taken: tuple[Rewrite, ...]
+    alternatives: dict[Rewrite, list[int]]  # not taken, each with its classes; the largest reductions come first
+    neighbourhoods: tuple[str, ...]  # the keys of all
 
 
 class Chooser:
     def __init__(self, egraph: EGraph, numerics: Numerics) -> None:
         self._egraph, self._duplicates = egraph, Duplicates(egraph, numerics)
+        self.neighbourhoods: Mapping[int, str] = {}  # the key for each class, once the first choice has shown them
         classes = egraph.classes
         self._sizes = [max(1, typical(product(eclass.type.shape))) for eclass in classes]
         self._readers = Counter(o for eclass in classes for o in eclass.nodes[0].operands if not eclass.nodes[0].rule)
@@ -50,7 +46,7 @@ class Chooser:
                 for operand in dict.fromkeys(node.operands):
                     self._users[operand].append((number, position))
 
-    def choose(self, taken: Sequence[Alternative] = (), dice: random.Random | None = None) -> Choice:
+    def choose(self, taken: Sequence[Rewrite] = (), dice: random.Random | None = None) -> Choice:
         """The least work, with the alternatives `taken`; where two of them disagree, the later wins."""
         classes = self._egraph.classes
         ranks, avoided = {alternative: 1 + n for n, alternative in enumerate(taken)}, Nodes()
@@ -60,15 +56,16 @@ class Chooser:
             if (unlike := self._duplicates.unlike(terms)) <= avoided:
                 break
             avoided |= unlike
-        alternatives: dict[Alternative, list[int]] = {}
+        alternatives: dict[Rewrite, list[int]] = {}
         for number in sorted(terms, key=lambda number: -self._reduced[number]):
             for node in classes[number].nodes:
-                if (other := self._alternative(number, node)) and other not in taken and node != nodes[number]:
+                if (other := self._alternative(number, node)) and other not in ranks and node != nodes[number]:
                     alternatives.setdefault(other, []).append(number)
         rules = (rule for number in terms if (rule := nodes[number].rule))
-        return Choice(terms, tuple(dict.fromkeys(rules)), tuple(taken), alternatives)
+        keys = tuple(dict.fromkeys(self.neighbourhoods.values()))
+        return Choice(terms, tuple(dict.fromkeys(rules)), tuple(taken), alternatives, keys)
 
-    def alternatives(self) -> list[Alternative]:
+    def alternatives(self) -> list[Rewrite]:
         """All that the e-graph has."""
         nodes = ((number, node) for number, eclass in enumerate(self._egraph.classes) for node in eclass.nodes)
         return list(dict.fromkeys(filter(None, (self._alternative(*pair) for pair in nodes))))
@@ -79,15 +76,16 @@ class Chooser:
             terms[number] = Term(nodes[number].head, *(terms[operand] for operand in nodes[number].operands))
         return terms
 
-    def _alternative(self, number: int, node: ENode) -> Alternative | None:
+    def _alternative(self, number: int, node: ENode) -> Rewrite | None:
         eclass = self._egraph.classes[number]
         is_structural = self._reduced[number] or isinstance(node.head, Component)
         if not (node.rule and is_structural) or node is (first := eclass.nodes[0]):
             return None
         axes = first.head.axes if isinstance(first.head, Reduce) and isinstance(node.head, Reduce) else ()
-        return node.rule, eclass.type.shape, axes
+        neighbourhood = self.neighbourhoods.get(number, EVERYWHERE)
+        return Rewrite(node.rule, Reductions(neighbourhood, tuple(map(str, eclass.type.shape)), axes))
 
-    def _cheapest(self, ranks: dict[Alternative, int], avoided: Nodes, dice: random.Random | None) -> dict[int, ENode]:
+    def _cheapest(self, ranks: dict[Rewrite, int], avoided: Nodes, dice: random.Random | None) -> dict[int, ENode]:
         """Settles classes from the leaves up, so no choice makes a cycle.
 
         A class waits until all its nodes can be costed. When all that are left wait on cycles, the cheapest goes.

@@ -5,54 +5,24 @@ latency that too few resident blocks leave uncovered. Each is estimated, and the
 """
 
 import math
-from dataclasses import dataclass
 
+from egfuse.extract.body import Body
+from egfuse.extract.family import Estimate
 from egfuse.extract.instructions import exchange_instructions, sweep_instructions
-from egfuse.extract.loops import size_of
 from egfuse.extract.machine import Machine
-from egfuse.extract.nest import Nest
-from egfuse.extract.occupancy import Occupancy
+from egfuse.extract.nest import Nest, nest_of
+from egfuse.extract.occupancy import occupancy
 from egfuse.extract.ports import ports, width
+from egfuse.extract.roofline import code_drag, overlapped
 from egfuse.extract.schedule import Schedule
 from egfuse.extract.traffic import traffic
 from egfuse.graph.index import typical
 
-IDEAL_OVERHEAD = 1.3  # instructions that the best schedules issue, for each that the arithmetic needs
 
-
-@dataclass(frozen=True)
-class Estimate:
-    us: float
-    traffic_bytes: int  # to and from main memory
-    room: Occupancy
-
-
-def floor_us(nest: Nest, machine: Machine) -> float:
-    """The time to move each tensor of a body once, and compute each value once."""
-    footprints: dict[object, int] = {}
-    for access in nest.accesses:
-        footprints[access.buffer] = max(footprints.get(access.buffer, 0), access.footprint)
-    work = sum(once * typical(size_of(loops)) for loops, (once, _) in nest.work.items())
-    return machine.launch_us + ideal_us(sum(footprints.values()), work, machine)
-
-
-def ideal_us(moved_bytes: float, instructions: float, m: Machine) -> float:
-    """With every multiprocessor busy, and nothing spent on indices, combines or waiting."""
-    rate = m.multiprocessors * m.instructions_per_cycle * m.cycles_per_us * m.simd_lanes
-    instructions = instructions * m.instructions_per_op + moved_bytes * m.instructions_per_byte
-    return overlapped(moved_bytes / m.memory_bytes_per_us, instructions / rate * IDEAL_OVERHEAD, machine=m)
-
-
-def overlapped(*limits: float, machine: Machine) -> float:
-    return float(sum(limit**machine.overlap for limit in limits) ** (1 / machine.overlap))
-
-
-def code_drag(instructions: float, m: Machine) -> float:
-    """How many times longer each instruction takes, in straight-line code of so many."""
-    return float((1 + instructions / m.code_instructions) ** m.code_exponent)
-
-
-def estimate(nest: Nest, schedule: Schedule, room: Occupancy, machine: Machine) -> Estimate:
+def estimate(body: Body, schedule: Schedule, machine: Machine) -> Estimate | None:
+    nest = nest_of(body, schedule.tiled, schedule.owned)
+    if (room := occupancy(nest, schedule, machine)) is None:
+        return None
     s, m, resident = schedule, machine, room.resident
     chunks, sharers, tiles = typical(s.chunks), typical(s.sharers), typical(s.tiles)
     blocks = (s.persistent or tiles) * sharers
@@ -93,7 +63,7 @@ def _waits(nest: Nest, s: Schedule, m: Machine, chunks: int) -> float:
     wait += m.memory_latency_us * any(a.scalar and a.scalar.picks for a in nest.accesses)
     if s.hold == "reread":
         return wait + chunks * (m.memory_latency_us + (len(nest.sweeps) - 1) * m.cache_latency_us * m.reread_waits)
-    held = nest.held_under(s)
+    held = s.held(nest)
     loads = [a for a in nest.accesses if a.scalar and a.owned.moves and a not in held]
     wait += 2 * m.barrier_us * s.spans
     if s.hold == "registers":

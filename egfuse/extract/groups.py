@@ -1,22 +1,28 @@
-"""Plans some seeds as one body. The forms of a fusion have most of their bodies in common, so each is planned once."""
+"""Plans some seeds as one body. Each structure is planned once, however many layers and variants have it."""
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import TypeVar
 
-from egfuse.extract.body import Body, Combine, Parameter, Read, Refusal
-from egfuse.extract.bound import plan_bound
+from egfuse.extract.body import Body, Combine, Refusal
+from egfuse.extract.bound import OTHER_LOOPS
 from egfuse.extract.buffers import Buffer
 from egfuse.extract.copies import is_stored_whole
+from egfuse.extract.family import Candidate, Family
 from egfuse.extract.inline import Sink, inline
 from egfuse.extract.machine import Machine
 from egfuse.extract.precision import Precision
-from egfuse.extract.search import Candidate, Search
+from egfuse.extract.search import Search, Searches
 from egfuse.extract.seeds import Seeds
 from egfuse.extract.sites import is_partial
+from egfuse.extract.stages import Unbindable, orders
 from egfuse.extract.storage import Storage
+from egfuse.extract.structure import digest, structure
+from egfuse.graph.bindings import Arrangement
 from egfuse.graph.index import typical
+from egfuse.graph.lazy import cached_property
 from egfuse.graph.signature import Bound
 from egfuse.graph.terms import Input, Term, walk
 
@@ -24,13 +30,28 @@ FINISHED_LATER = "partial results can be finished only when all blocks have writ
 
 
 @dataclass(frozen=True, eq=False)
-class Group:
-    """The seeds of one kernel, planned."""
+class Piece:
+    """Seeds that can be one body. That is all that the search for boundaries needs, so no body is built for them."""
 
     seeds: tuple[Term, ...]
-    body: Body
     search: Search
-    imposed: Candidate | None = None  # by dice, by a sketch, or because later kernels count on its parts
+
+    def parts(self, candidate: Candidate) -> int:
+        """How many partial results it stores under that schedule."""
+        return typical(candidate.schedule.partial_results(self.search.body))
+
+
+@dataclass(frozen=True, eq=False)
+class Group(Piece):
+    """The seeds of one kernel, with their body."""
+
+    body: Body
+    structure: Hashable = None
+    imposed: Candidate | None = None  # at random, by tuning, or because later kernels count on its parts
+
+    @property
+    def key(self) -> str:
+        return digest(self.structure)
 
     @property
     def candidates(self) -> list[Candidate]:
@@ -41,44 +62,73 @@ class Group:
     def us(self) -> float:
         return self.candidates[0].estimate.us
 
-    def parts(self, candidate: Candidate) -> int:
-        """How many partial results it stores under that schedule."""
-        schedule = candidate.schedule
-        return typical(schedule.persistent or schedule.tiles if self.body.carried else schedule.parts)
+
+P = TypeVar("P", bound=Piece)
 
 
-def producers(group: Group, graph: Seeds, group_of: Mapping[Term, Group]) -> list[Group]:
-    found = (group_of.get(need) for seed in group.seeds for need in graph.needs[seed] if need in graph.visible)
-    return [other for other in dict.fromkeys(found) if other is not None and other is not group]
+def producers(piece: P, graph: Seeds, piece_of: Mapping[Term, P]) -> list[P]:
+    found = (piece_of.get(need) for seed in piece.seeds for need in graph.needs[seed] if need in graph.visible)
+    return [other for other in dict.fromkeys(found) if other is not None and other is not piece]
+
+
+@dataclass(frozen=True)
+class _Refused:
+    reason: str
+    culprit: int | None  # its position among the terms
 
 
 class Known:
-    """What the forms of one fusion share."""
+    """What has been worked out for one graph, by structure. All its variants and neighbourhoods share this."""
 
-    def __init__(self, machine: Machine) -> None:
-        self.machine = machine
-        self.buffers: dict[Hashable, Buffer] = {}
-        self.bodies: dict[Hashable, tuple[Body, Search] | Refusal] = {}
-        self._searches: dict[Hashable, Search] = {}
+    def __init__(self, machine: Machine, families: Sequence[Family]) -> None:
+        self.machine, self.searches = machine, Searches(machine, families)
+        self.verdicts: dict[Hashable, Search | _Refused] = {}
 
-    def search(self, body: Body) -> Search:
-        """Bodies that differ only in which buffers they use have the same schedules."""
-        if (key := _structure(body)) not in self._searches:
-            self._searches[key] = Search(body, self.machine)
-        return self._searches[key]
+
+@dataclass(frozen=True)
+class _Cut:
+    """The terms of one body, from what it stores down to what it loads."""
+
+    terms: list[Term]
+    sinks: list[Sink]
+    sources: dict[Term, tuple[Buffer, ...]]
+    stage: Term | None  # whose loops are bound by hand
+
+    @cached_property
+    def structure(self) -> Hashable:
+        return structure(self.terms, self.sources, [(sink.term, sink.buffers) for sink in self.sinks])
 
 
 @dataclass(frozen=True)
 class Grouper:
-    """For one form. `parts` is always the number of partial results of each such reduction that others read."""
+    """For one variant of the graph. `parts` is the number of partial results of each reduction that others read.
+
+    Seeds come operands first. `Refusal` is raised if they cannot be one body.
+    """
 
     storage: Storage
     precision: Precision
     bound: Mapping[Term, Bound]
     known: Known
+    _bodies: dict[Hashable, Body] = field(default_factory=dict)
 
-    def plan(self, seeds: tuple[Term, ...], graph: Seeds, parts: Mapping[Term, int]) -> Group:
-        """Raises `Refusal` if `seeds`, which come operands first, cannot be one body."""
+    def piece(self, seeds: tuple[Term, ...], graph: Seeds, parts: Mapping[Term, int]) -> Piece:
+        return Piece(seeds, self._search(self._cut(seeds, graph, parts)))
+
+    def group(self, seeds: tuple[Term, ...], graph: Seeds, parts: Mapping[Term, int]) -> Group:
+        search = self._search(cut := self._cut(seeds, graph, parts))
+        body = self._inline(cut, search.body.bound)
+        return Group(seeds, self.known.searches[body], body, cut.structure)
+
+    def settled(self, group: Group) -> Group:
+        """With the schedule fixed, and the buffers of its partial results sized for that."""
+        chosen, sized = group.candidates[0], dict[Buffer, Buffer]()
+        for seed in filter(is_partial, group.seeds):
+            sized |= zip(self.storage.buffers(seed, 1), self.storage.buffers(seed, group.parts(chosen)), strict=True)
+        writes = tuple(replace(write, buffer=sized.get(write.buffer, write.buffer)) for write in group.body.writes)
+        return replace(group, body=replace(group.body, writes=writes), imposed=chosen)
+
+    def _cut(self, seeds: tuple[Term, ...], graph: Seeds, parts: Mapping[Term, int]) -> _Cut:
         storage, inside = self.storage, set(seeds)
         if any(reader in inside for seed in filter(is_partial, seeds) for reader in graph.readers[seed]):
             raise Refusal(FINISHED_LATER)
@@ -100,50 +150,45 @@ class Grouper:
 
         terms = walk(seeds, is_loaded)
         sources = {term: storage.buffers(term, parts.get(term, 0)) for term in filter(is_loaded, terms)}
-        key = (*sinks, *(sources.get(term) or self.precision.facts(term) for term in terms))
-        if key not in self.known.bodies:
+        return _Cut(terms, sinks, sources, next(filter(self.bound.__contains__, seeds), None))
+
+    def _search(self, cut: _Cut) -> Search:
+        if cut.stage is not None:
+            return self._search_by_hand(cut, self.bound[cut.stage])
+        key = cut.structure, *(self.precision.facts(term) for term in cut.terms if term not in cut.sources)
+        if (verdict := self.known.verdicts.get(key)) is None:
             try:
-                self.known.bodies[key] = self._body(seeds, sinks, sources)
+                verdict = self._feasible(self._inline(cut))
             except Refusal as refusal:
-                self.known.bodies[key] = refusal
-        if isinstance(planned := self.known.bodies[key], Refusal):
-            raise planned.with_traceback(None)
-        return Group(seeds, *planned)
+                verdict = _Refused(str(refusal), cut.terms.index(refusal.culprit) if refusal.culprit else None)
+            self.known.verdicts[key] = verdict
+        if isinstance(verdict, _Refused):
+            raise Refusal(verdict.reason, None if verdict.culprit is None else cut.terms[verdict.culprit])
+        return verdict
 
-    def settled(self, group: Group) -> Group:
-        """With the schedule fixed, and the buffers of its partial results sized for that."""
-        chosen, sized = group.candidates[0], dict[Buffer, Buffer]()
-        for seed in filter(is_partial, group.seeds):
-            sized |= zip(self.storage.buffers(seed, 1), self.storage.buffers(seed, group.parts(chosen)), strict=True)
-        writes = tuple(replace(write, buffer=sized.get(write.buffer, write.buffer)) for write in group.body.writes)
-        return replace(group, body=replace(group.body, writes=writes), imposed=chosen)
-
-    def _body(
-        self, seeds: Sequence[Term], sinks: Sequence[Sink], sources: Mapping[Term, tuple[Buffer, ...]]
-    ) -> tuple[Body, Search]:
-        inlined = partial(inline, sinks, sources.get, self.precision)
-        for stage in filter(self.bound.__contains__, seeds):
-            return plan_bound(stage, self.bound[stage], inlined, self.known.machine)
-        body = inlined()
+    def _feasible(self, body: Body) -> Search:
         is_shared_out = any(isinstance(c.kind, Combine) and c.kind.partial for c in body.combines)
         if is_shared_out and body.carried and not body.is_divisible:
             raise Refusal("a reduction that needs a whole team cannot be shared out in parts")
-        if math.isinf((search := self.known.search(body)).rough_us):
+        if math.isinf((search := self.known.searches[body]).rough_us):
             raise Refusal("no schedule fits the machine: too much would have to stay in registers")
-        return body, search
+        return search
 
+    def _search_by_hand(self, cut: _Cut, bound: Bound) -> Search:
+        """For the first arrangement of the bound loops that some schedule obeys."""
+        reason = OTHER_LOOPS
+        for arrangement in bound.arrangements:
+            body = self._inline(cut, arrangement)
+            try:
+                return self.known.searches[body]
+            except Refusal as refusal:
+                reason = str(refusal) if reason == OTHER_LOOPS else reason
+        raise Unbindable(bound, reason)
 
-def _structure(body: Body) -> Hashable:
-    buffers = {b: (n, b.role, b.dtype, b.shape, b.strides, b.alignment) for n, b in enumerate(body.buffers)}
-    numbers = {scalar: number for number, scalar in enumerate(body.scalars)}
-    scalars = []
-    for scalar in body.scalars:
-        kind: Hashable = scalar.kind
-        match scalar.kind:
-            case Read(buffer, offset, guards):
-                kind = (buffers[buffer], offset, guards)
-            case Parameter(buffer):
-                kind = buffers[buffer]
-        scalars.append((kind, scalar.dtype, scalar.loops, *(numbers[operand] for operand in scalar.operands)))
-    writes = ((buffers[write.buffer], write.offset, numbers[write.value], write.loops) for write in body.writes)
-    return (body.loops, body.owned, tuple(scalars), tuple(writes))
+    def _inline(self, cut: _Cut, arrangement: Arrangement | None = None) -> Body:
+        if arrangement is None or cut.stage is None:
+            if (key := (*cut.sinks, *cut.sources.items())) not in self._bodies:
+                self._bodies[key] = inline(cut.sinks, cut.sources.get, self.precision)
+            return self._bodies[key]
+        body = inline(cut.sinks, cut.sources.get, self.precision, partial(orders, cut.stage, arrangement))
+        return replace(body, bound=arrangement)

@@ -44,7 +44,7 @@ def exchange_instructions(nest: Nest, s: Schedule, m: Machine) -> float:
     each: float = (m.shuffle_instructions * shuffles + (s.columns and warps > 1)) * (s.vector if s.columns else 1)
     table, row, message = m.column_exchange_instructions if s.columns else m.row_exchange_instructions
     each += (table + row * warps) * (warps > 1) + message * (s.cluster - 1)
-    return each * sum(map(state_words, nest.body.combines))
+    return each * nest.state_words
 
 
 def _unflattening(loops: tuple[Loop, ...], m: Machine) -> float:

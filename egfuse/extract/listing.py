@@ -5,45 +5,38 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 
-from egfuse.extract.body import Body, Read
-from egfuse.extract.loops import multiple_of, size_of, strides_in
+from egfuse.extract.body import Body
+from egfuse.extract.loops import multiple_of, size_of
 from egfuse.extract.machine import Machine
-from egfuse.extract.nest import Nest
+from egfuse.extract.nest import Nest, nests_of
+from egfuse.extract.occupancy import occupancy
 from egfuse.extract.schedule import Hold, Schedule
-from egfuse.graph.index import Index, Loop, ceil_divide, interval, substitute, typical, variables
+from egfuse.graph.index import Index, ceil_divide, interval, substitute, typical, variables
 
 LONG_BODY = 150  # instructions for each element: memory is no limit, and short vectors keep the code small
+SAMPLING_STRIDE = 13
 MOST_UNROLLED = 64  # elements that one thread has in one chunk
 
 
-def nests_of(body: Body) -> list[Nest]:
-    """The loops in the order of each large tensor's memory. With no combine, any may be owned."""
-    accesses = [(w.offset, w.loops, w.buffer) for w in body.writes]
-    accesses += [(s.kind.offset, s.loops, s.kind.buffer) for s in body.scalars if isinstance(s.kind, Read)]
-    weighed = [(typical(size_of(loops)) * buffer.dtype.itemsize, offset) for offset, loops, buffer in accesses]
-    weighed.sort(key=lambda pair: -pair[0])
-    orders: dict[tuple[Loop, ...], None] = {}
-    for weight, offset in weighed:
-        strides = {loop: abs(typical(stride)) for loop, stride in strides_in(offset).items() if stride is not None}
-        order = tuple(sorted(body.loops, key=lambda loop: -strides.get(loop, 1 << 62)))
-        if weight * 8 >= weighed[0][0] and len(orders) < 3 and all(order[-1:] != known[-1:] for known in orders):
-            orders[order] = None
-    divisions: dict[tuple[tuple[Loop, ...], tuple[Loop, ...]], None] = {}
-    for order in orders:
-        # Against another tensor's order, own the loops that lie inside our innermost one there.
-        crossing = [other[other.index(order[-1]) + 1 :] for other in orders if other != order]
-        free = [order, order[-1:], *(crossing or [order[:-1]])]
-        for owned in [tuple(loop for loop in order if loop in body.owned)] if body.combines else free:
-            if owned or not order:
-                divisions[tuple(loop for loop in order if loop not in owned), owned] = None
-    return [Nest(body, tiled, owned) for tiled, owned in divisions]
+def candidates(body: Body, machine: Machine) -> Iterator[Schedule]:
+    if not machine.is_gpu or body.bound:
+        return
+    shapes = [(nest, base) for nest in nests_of(body) for base in (*_bases(nest, machine), *_spanned(nest, machine))]
+    is_partial = body.carried or (body.combines and body.is_divisible)
+    # Neighbours in the list are alike, so a good one turns up sooner if they are taken far apart.
+    for nest, base in (shape for start in range(SAMPLING_STRIDE) for shape in shapes[start::SAMPLING_STRIDE]):
+        for swept in [base] if base.spans else _sweeps(nest, machine, base):
+            if not is_partial:
+                yield swept
+            elif room := occupancy(nest, swept, machine):
+                yield from _shared_out(nest, swept, machine.multiprocessors * room.resident)
 
 
 def _powers_of_two(most: int) -> list[int]:
     return [1 << n for n in range(max(1, most).bit_length())]
 
 
-def bases(nest: Nest, machine: Machine) -> Iterator[Schedule]:
+def _bases(nest: Nest, machine: Machine) -> Iterator[Schedule]:
     largest = max((a.footprint for a in nest.accesses), default=0)
     large = [a for a in nest.accesses if a.footprint * 8 >= largest]
     along_tiled = any(a.tiled.stride == 1 for a in large) or nest.owned_size <= 16
@@ -59,7 +52,7 @@ def bases(nest: Nest, machine: Machine) -> Iterator[Schedule]:
                     yield Schedule(nest.tiled, nest.owned, columns, vector, lanes, teams, 1, 1, peel=peel)
 
 
-def spanned(nest: Nest, machine: Machine) -> Iterator[Schedule]:
+def _spanned(nest: Nest, machine: Machine) -> Iterator[Schedule]:
     """For rows too short to be read well one by one: a thread takes one or a few, or a few lanes take one."""
     body, row = nest.body, size_of(nest.owned)
     if not (body.combines and nest.spans and isinstance(row, int)) or body.carried or body.is_divisible:
@@ -140,7 +133,7 @@ def _teams(nest: Nest, machine: Machine, columns: bool, vector: int) -> Iterator
                     yield lanes, teams
 
 
-def sweeps(nest: Nest, machine: Machine, base: Schedule) -> Iterator[Schedule]:
+def _sweeps(nest: Nest, machine: Machine, base: Schedule) -> Iterator[Schedule]:
     """The ways to sweep the owned loops with the threads of `base`."""
     sweeper = _Sweeper(nest, machine, base)
     if not nest.body.combines:
@@ -219,7 +212,7 @@ def _longest_run(nest: Nest, machine: Machine, base: Schedule) -> int:
     return 4 if carried else 1  # so that partial results are stored as vectors
 
 
-def shared_out(nest: Nest, schedule: Schedule, slots: int) -> Iterator[Schedule]:
+def _shared_out(nest: Nest, schedule: Schedule, slots: int) -> Iterator[Schedule]:
     """Binds the number of partial results: enough to fill the machine's `slots` for blocks, once or a few times."""
     tiles, chunks = typical(schedule.tiles), typical(schedule.chunks)
     if nest.body.carried and schedule.columns:

@@ -70,7 +70,8 @@ def index_at(loops: Sequence[Loop], position: Index) -> dict[Variable, Index]:
 class LoopSpace:
     def __init__(self) -> None:
         self.scopes: list[tuple[Index, ...]] = []  # index spaces: the loops of one run independently of each other
-        self._replaced: dict[Variable, Index] = {}
+        self._replaced: dict[Variable, Index] = {}  # by splits and unifications
+        self._merges: list[dict[Variable, Index]] = []
         self._member_of: dict[Loop, set[int]] = {}
         self._pick_indices: dict[Pick, tuple[Index, ...]] = {}
         self._numbers = count()
@@ -90,9 +91,18 @@ class LoopSpace:
         self.scopes.append(index)
 
     def resolve(self, index: Index) -> Index:
-        while not variables(index).isdisjoint(self._replaced):
-            index = substitute(index, self._replaced)
+        """`index` over the loops that have not been split, merged or unified."""
+        while stale := [variable for variable in variables(index) if variable in self._replaced]:
+            for variable in stale:  # halves the chain of replacements, as a union-find does
+                self._replaced[variable] = self._step(self._replaced[variable])
+            index = self._step(index)
+        # A merged loop is longer than the inner one that it replaces, so all that rests on that bound is done first.
+        for merge in self._merges:
+            index = substitute(index, merge)
         return index
+
+    def _step(self, index: Index) -> Index:
+        return substitute(index, {v: self._replaced[v] for v in variables(index) if v in self._replaced})
 
     def loops_in(self, index: Iterable[Index]) -> list[Loop]:
         """The loops that `index` depends on, the outer first."""
@@ -150,7 +160,7 @@ class LoopSpace:
         while pair := next(((a, b) for a in loops for b in loops if a != b and contiguous(a, b)), None):
             outer, inner = pair
             merged = self._new(outer.extent * inner.extent, set())
-            self._replaced |= {outer: 0, inner: merged.expr}
+            self._merges.append({outer: 0, inner: merged.expr})
             loops = [merged if loop == inner else loop for loop in loops if loop != outer]
             strides = [s | {merged: s.get(inner, 0)} for s in strides]
             members = [m | {merged} if inner in m else m for m in members]

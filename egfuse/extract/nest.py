@@ -4,8 +4,7 @@ from collections import Counter
 
 from egfuse.extract.accesses import Access, access_of
 from egfuse.extract.body import Body, Combine, Read, Scalar
-from egfuse.extract.loops import position_in, size_of
-from egfuse.extract.schedule import Schedule
+from egfuse.extract.loops import position_in, size_of, strides_in
 from egfuse.extract.work import instructions, state_words, words
 from egfuse.graph.index import Loop, typical, variables
 from egfuse.graph.lazy import cached_property
@@ -29,6 +28,11 @@ class Nest:
             *(access_of(write, self.tiled, self.owned, 1) for write in writes),
         ]
 
+    @cached_property
+    def state_words(self) -> int:
+        """The registers for one state of each combine."""
+        return sum(map(state_words, self.body.combines))
+
     def held(self, persistent: bool) -> list[Access]:
         """The reads that a tile in shared memory consists of."""
         return [
@@ -36,9 +40,6 @@ class Nest:
             for a in self.accesses
             if a.scalar and a.is_streamed and not a.scalar.picks and (a.passes > 1 or persistent)
         ]
-
-    def held_under(self, schedule: Schedule) -> list[Access]:
-        return self.held(bool(schedule.persistent)) if schedule.hold == "shared" else []
 
     @cached_property
     def crossing(self) -> list[Scalar]:
@@ -119,3 +120,33 @@ class Nest:
             ),
             default=0,
         )
+
+
+def nest_of(body: Body, tiled: tuple[Loop, ...], owned: tuple[Loop, ...]) -> Nest:
+    """Hundreds of schedules share a nest, so the body keeps it."""
+    if (nest := body.nests.get((tiled, owned))) is None:
+        nest = body.nests[tiled, owned] = Nest(body, tiled, owned)
+    return nest
+
+
+def nests_of(body: Body) -> list[Nest]:
+    """The loops in the order of each large tensor's memory. With no combine, any may be owned."""
+    accesses = [(w.offset, w.loops, w.buffer) for w in body.writes]
+    accesses += [(s.kind.offset, s.loops, s.kind.buffer) for s in body.scalars if isinstance(s.kind, Read)]
+    weighed = [(typical(size_of(loops)) * buffer.dtype.itemsize, offset) for offset, loops, buffer in accesses]
+    weighed.sort(key=lambda pair: -pair[0])
+    orders: dict[tuple[Loop, ...], None] = {}
+    for weight, offset in weighed:
+        strides = {loop: abs(typical(stride)) for loop, stride in strides_in(offset).items() if stride is not None}
+        order = tuple(sorted(body.loops, key=lambda loop: -strides.get(loop, 1 << 62)))
+        if weight * 8 >= weighed[0][0] and len(orders) < 3 and all(order[-1:] != known[-1:] for known in orders):
+            orders[order] = None
+    divisions: dict[tuple[tuple[Loop, ...], tuple[Loop, ...]], None] = {}
+    for order in orders:
+        # Against another tensor's order, own the loops that lie inside our innermost one there.
+        crossing = [other[other.index(order[-1]) + 1 :] for other in orders if other != order]
+        free = [order, order[-1:], *(crossing or [order[:-1]])]
+        for owned in [tuple(loop for loop in order if loop in body.owned)] if body.combines else free:
+            if owned or not order:
+                divisions[tuple(loop for loop in order if loop not in owned), owned] = None
+    return [nest_of(body, tiled, owned) for tiled, owned in divisions]

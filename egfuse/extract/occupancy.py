@@ -1,8 +1,7 @@
 """What a schedule needs of a multiprocessor, and so how many of its blocks fit on one."""
 
-from dataclasses import dataclass
-
 from egfuse.extract.accesses import Access
+from egfuse.extract.family import Occupancy
 from egfuse.extract.machine import Machine
 from egfuse.extract.nest import Nest
 from egfuse.extract.schedule import Schedule
@@ -10,13 +9,6 @@ from egfuse.extract.work import state_words
 from egfuse.graph.index import typical
 
 BASE_REGISTERS = 14  # positions, pointers and masks
-
-
-@dataclass(frozen=True)
-class Occupancy:
-    resident: int  # blocks on a multiprocessor at once
-    registers: int  # of a thread
-    shared_bytes: int  # of a block
 
 
 def occupancy(nest: Nest, s: Schedule, m: Machine) -> Occupancy | None:
@@ -30,7 +22,7 @@ def occupancy(nest: Nest, s: Schedule, m: Machine) -> Occupancy | None:
     if shared:
         resident = min(resident, m.shared_bytes_per_multiprocessor // (shared + m.shared_bytes_reserved))
     fits = resident > 0 and registers <= m.registers_per_thread and shared <= m.shared_bytes_per_block
-    return Occupancy(resident, registers, shared) if fits else None
+    return Occupancy(resident, shared) if fits else None
 
 
 def _registers(nest: Nest, s: Schedule) -> int:
@@ -57,11 +49,11 @@ def _registers(nest: Nest, s: Schedule) -> int:
 
 
 def _shared_bytes(nest: Nest, s: Schedule, m: Machine) -> int:
-    held = sum(a.itemsize for a in nest.held_under(s))
+    held = sum(a.itemsize for a in s.held(nest))
     tile = held * typical(s.chunks) * s.unroll * s.vector * s.threads * (1 + s.prefetch)
     warps = s.exchanges(m.warp)[1]
     copies = 0 if warps == s.cluster == 1 else (warps + s.cluster + 1) * (1 + bool(s.persistent))
-    exchanged = sum(4 * state_words(c) * s.tile * copies + 64 * bool(copies) for c in nest.body.combines)
+    exchanged = 4 * nest.state_words * s.tile * copies + 64 * bool(copies) * len(nest.body.combines)
     rows = s.teams // m.warp if s.columns else s.teams
     if s.staged:
         tile = sum(read.dtype.itemsize * s.staged_size(read.dtype.itemsize) for read in nest.crossing)

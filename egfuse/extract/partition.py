@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from graphlib import CycleError
 
 from egfuse.extract.body import Refusal
 from egfuse.extract.boundaries import KEPT_APART, Boundaries
+from egfuse.extract.family import Candidate
 from egfuse.extract.groups import Group, producers
-from egfuse.extract.outline import Sketch
-from egfuse.extract.search import Candidate
+from egfuse.extract.outline import Fields, KernelDecision
 from egfuse.extract.seeds import Seeds
 from egfuse.extract.sites import is_partial
 from egfuse.graph.terms import Input, Reduce, Term, postorder
@@ -22,12 +22,14 @@ class Partition:
         """With no groups yet."""
         self.groups: list[Group] = []  # in an order in which they can run
         self.refusals: dict[tuple[Term, Term], str] = {}  # for a seed of each of two groups
+        self.tuned_kernels = 0  # that took a schedule from the tuning of another graph
         self._boundaries, self._seeds = boundaries, seeds
         self._group_of: dict[Term, Group] = {}
         self._parts: dict[Term, int] = {}
 
     @staticmethod
-    def along(boundaries: Boundaries, dice: random.Random | None) -> Partition:
+    def along(boundaries: Boundaries, dice: random.Random | None, tuned: Mapping[str, Fields]) -> Partition:
+        """With the `tuned` schedule for each kernel that has one under its key."""
         self = Partition(boundaries, boundaries.seeds)
         self.refusals = boundaries.refusals
         pending: list[Sequence[Term]] = [group.seeds for group in reversed(boundaries.groups)]
@@ -38,7 +40,12 @@ class Partition:
                 assert len(run) > 1
                 pending += reversed(boundaries.seeds.cut(run))
                 continue
-            self._add(replace(group, imposed=dice.choice(group.candidates)) if dice else group)
+            if dice:
+                group = replace(group, imposed=dice.choice(group.candidates))
+            elif tuned and (imposed := group.search.find(tuned.get(group.key, ()))):
+                group = replace(group, imposed=imposed)
+                self.tuned_kernels += 1
+            self._add(group)
         return self
 
     @property
@@ -48,24 +55,25 @@ class Partition:
     def producers(self, group: Group) -> list[Group]:
         return producers(group, self._seeds, self._group_of)
 
-    def sketch(self, group: Group, candidate: Candidate | None = None) -> Sketch:
+    def decision(self, group: Group, candidate: Candidate | None = None) -> KernelDecision:
         """`group` as plain data, with the schedule of `candidate`."""
         position = self._boundaries.position
-        return Sketch(
+        return KernelDecision(
             tuple(position[seed] for seed in group.seeds),
             tuple(position[seed] for seed in group.seeds if seed not in self._seeds.visible),
-            group.search.name(candidate.schedule) if candidate else "",
+            candidate.schedule.fields() if candidate else (),
+            group.key,
         )
 
     @staticmethod
-    def drawn(known: Boundaries, sketches: Sequence[Sketch]) -> Partition:
+    def drawn(known: Boundaries, kernels: Sequence[KernelDecision]) -> Partition:
         """With these groups, given in any order, in place of the cost model's. Raises `Refusal` if they are illegal."""
         terms = known.terms
-        positions = sorted(position for sketch in sketches for position in sketch.seeds)
-        if positions != sorted({*positions} & {*range(len(terms))}) or not all(s.seeds for s in sketches):
+        positions = sorted(position for kernel in kernels for position in kernel.seeds)
+        if positions != sorted({*positions} & {*range(len(terms))}) or not all(s.seeds for s in kernels):
             raise Refusal("each group needs terms of its own")
-        home = {terms[position]: sketch for sketch in sketches for position in sketch.seeds}
-        visible = {seed for seed, sketch in home.items() if known.position[seed] not in sketch.recomputed}
+        home = {terms[position]: kernel for kernel in kernels for position in kernel.seeds}
+        visible = {seed for seed, kernel in home.items() if known.position[seed] not in kernel.recomputed}
         needed = {s for s in known.seeds.visible if isinstance(s.head, Reduce) or s in known.stored}
         if not (needed <= visible and all(root in home for root in known.grouper.storage.sinks)):
             raise Refusal("a root, a reduction or a term that must be stored is in no group")
@@ -73,20 +81,20 @@ class Partition:
             raise Refusal("an input or an empty tensor cannot be stored")
         other = Partition(known, seeds := Seeds((terms[position] for position in positions), visible))
 
-        def sources(sketch: Sketch) -> list[Sketch]:
-            needs = (need for position in sketch.seeds for need in seeds.needs[terms[position]])
-            return [home[need] for need in needs if need in visible and home[need] is not sketch]
+        def sources(kernel: KernelDecision) -> list[KernelDecision]:
+            needs = (need for position in kernel.seeds for need in seeds.needs[terms[position]])
+            return [home[need] for need in needs if need in visible and home[need] is not kernel]
 
         try:
-            ordered = postorder(sketches, sources)
+            ordered = postorder(kernels, sources)
         except CycleError:
             raise Refusal("two kernels would each have to run before the other") from None
-        for sketch in ordered:
-            members = [terms[position] for position in sorted(sketch.seeds)]
+        for kernel in ordered:
+            members = [terms[position] for position in sorted(kernel.seeds)]
             if len(known.pinned.intersection(members)) > 1:
                 raise Refusal(KEPT_APART)
             group = other._plan(members)
-            other._add(replace(group, imposed=group.search.named.get(sketch.schedule)) if sketch.schedule else group)
+            other._add(replace(group, imposed=group.search.find(kernel.schedule)))
         return other
 
     def shared_values(self) -> list[int]:
@@ -96,7 +104,7 @@ class Partition:
         return sorted(known.position[seed] for seed in free if not isinstance(seed.head, Reduce))
 
     def _plan(self, members: Sequence[Term]) -> Group:
-        return self._boundaries.grouper.plan(tuple(members), self._seeds, self._parts)
+        return self._boundaries.grouper.group(tuple(members), self._seeds, self._parts)
 
     def _add(self, group: Group) -> None:
         if partials := list(filter(is_partial, group.seeds)):

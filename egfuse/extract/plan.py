@@ -4,17 +4,19 @@ from dataclasses import dataclass
 
 from egfuse.extract.body import Body
 from egfuse.extract.buffers import Buffer, Result
+from egfuse.extract.family import Candidate
 from egfuse.extract.machine import Machine
-from egfuse.extract.schedule import Schedule
 from egfuse.graph.signature import Graph
 from egfuse.graph.terms import Term
 
 
 @dataclass(frozen=True)
 class PlannedKernel:
-    bodies: tuple[tuple[Body, Schedule], ...]  # each on its own range of blocks
+    bodies: tuple[tuple[Body, Candidate], ...]  # each on its own range of blocks
+    resident: int  # blocks on a multiprocessor at once
     description: str  # the schedule, for people
     estimate_us: float
+    floor_us: float  # one launch, and each tensor moved once
     traffic_bytes: int  # to and from main memory, at typical sizes
     terms: tuple[Term, ...]  # what it computes
     runners_up: tuple[tuple[str, float], ...]  # other schedules, and their estimates

@@ -19,7 +19,7 @@ class Ports:
 
 
 def ports(nest: Nest, s: Schedule, m: Machine) -> Ports:
-    total, held, chunks = Ports(), nest.held_under(s), typical(s.chunks)
+    total, held, chunks = Ports(), s.held(nest), typical(s.chunks)
     for a in nest.accesses:
         if s.spans and a in nest.spans:
             _add_span(total, a, nest, s, m)

@@ -8,11 +8,16 @@ blocks may share that sweep, chunk by chunk: a cluster if they must combine, els
 from dataclasses import dataclass
 from typing import Literal
 
+from egfuse.extract.accesses import Access
+from egfuse.extract.body import Body
 from egfuse.extract.loops import size_of
+from egfuse.extract.nest import Nest
+from egfuse.extract.outline import Fields, FieldValue
 from egfuse.graph.index import Index, Loop, ceil_divide
 from egfuse.graph.lazy import cached_property
 
 Hold = Literal["registers", "shared", "reread"]
+_UNUSED = {"run": 1, "cluster": 1, "parts": "1", "strips": 1, "hold": "reread"}  # for other fields: false or 0
 
 
 @dataclass(frozen=True)
@@ -36,7 +41,6 @@ class Schedule:
     persistent: int = 0  # if not 0, only so many blocks run, and each takes many tiles
     prefetch: int = 0  # tiles that a persistent block copies to shared memory ahead of the one it works on
     peel: Index | None = None  # vectors start where this offset is aligned, and the elements at both ends go singly
-    resident: int = 1  # blocks on a multiprocessor at once
 
     @property
     def threads(self) -> int:
@@ -63,6 +67,26 @@ class Schedule:
         return (self.persistent or self.tiles) * self.sharers
 
     @property
+    def rereads(self) -> bool:
+        return self.hold == "reread"
+
+    @property
+    def can_share_kernel(self) -> bool:
+        return self.cluster == 1 and self.hold != "shared" and not self.persistent
+
+    @property
+    def limits_registers(self) -> bool:
+        """With no limit the compiler saves registers by loading late. With one, long unrolled streams may spill."""
+        return not self.rereads or self.vector * self.unroll <= 32
+
+    def partial_results(self, body: Body) -> Index:
+        return self.persistent or self.tiles if body.carried else self.parts
+
+    def held(self, nest: Nest) -> list[Access]:
+        """The reads that wait in shared memory for a later pass."""
+        return nest.held(bool(self.persistent)) if self.hold == "shared" else []
+
+    @property
     def end_turns(self) -> int:
         """The most that a team takes over the single elements that peeling leaves."""
         return (2 if self.peel else 1) * -(-(self.vector - 1) // self.lanes)
@@ -79,22 +103,68 @@ class Schedule:
         in_warp = max(1, min(self.lanes, warp // self.teams)) if self.columns else min(self.lanes, warp)
         return in_warp.bit_length() - 1, self.lanes // in_warp
 
-    def __str__(self) -> str:
-        def extents(loops: tuple[Loop, ...]) -> str:
-            return " x ".join(str(loop.extent) for loop in loops) or "nothing"
+    def fields(self) -> Fields:
+        """A technique that is not in use is left out, so a new one changes no stored schedule."""
+        fields = self._fields().items()
+        return tuple(sorted((name, value) for name, value in fields if value != _UNUSED.get(name, False)))
 
+    def _fields(self) -> dict[str, FieldValue]:
+        return {
+            "parallel_extents": tuple(str(loop.extent) for loop in self.tiled),
+            "reduction_extents": tuple(str(loop.extent) for loop in self.owned),
+            "loop_order": tuple(loop.name for loop in (*self.tiled, *self.owned)),
+            "blocks": str(self.blocks),
+            "persistent": bool(self.persistent),
+            "teams": self.teams,
+            "team_threads": self.lanes,
+            "vector": self.vector,
+            "across_rows": self.columns,
+            "peeled": self.peel is not None,
+            "chunks": str(self.chunks),
+            "unroll": self.unroll,
+            "run": self.run,
+            "staged": self.staged,
+            "aligned_stores": self.skew is not None,
+            "spans": self.spans,
+            "cluster": self.cluster,
+            "parts": str(self.parts),
+            "hold": self.hold,
+            "prefetch": self.prefetch,
+        }
+
+    def describe(self, body: Body) -> str:
+        rows, row = (" x ".join(shown(loop.extent) for loop in loops) or "1" for loops in (self.tiled, self.owned))
+        length = f"reduced over {row}" if body.combines else f"of {counted(row, 'element')}"
         facts = [
-            f"tiles {extents(self.tiled)}, owns {extents(self.owned)}",
-            f"{self.blocks} {'persistent ' * bool(self.persistent)}blocks of {self.teams} x {self.lanes} threads",
-            f"vectors of {self.vector} along the {'tiled' if self.columns else 'owned'} loops"
-            + ", ends peeled" * (self.peel is not None),
-            f"{self.chunks} x {self.unroll} steps",
+            f"{rows} rows in parallel, each {length}" if self.tiled else f"one row, {length}",
+            self._describe_blocks(),
+            f"vectors of {self.vector} {'across the rows' if self.columns else 'along a row'}",
+            f"{counted(self.chunks, 'chunk')} of {counted(self.unroll, 'step')}",
         ]
-        facts += [f"runs of {self.run}"] * (self.run > 1)
-        facts += ["staged through shared memory" + ", stores aligned" * (self.skew is not None)] * self.staged
-        facts += ["rows staged as one span"] * self.spans
-        facts += [f"clusters of {self.cluster}"] * (self.cluster > 1)
-        facts += [f"{self.parts} parts"] * (self.parts != 1)
-        facts += {"registers": ["held in registers"], "shared": ["held in shared memory"], "reread": []}[self.hold]
-        facts += [f"prefetching {self.prefetch}"] * bool(self.prefetch)
-        return "; ".join(facts)
+        return "; ".join([*facts, *(fact for fact, holds in self._techniques().items() if holds)])
+
+    def _describe_blocks(self) -> str:
+        blocks = counted(self.blocks, "persistent block" if self.persistent else "block")
+        return f"{blocks} of {self.teams} x {self.lanes} threads"
+
+    def _techniques(self) -> dict[str, bool]:
+        return {
+            "ends peeled": self.peel is not None,
+            f"runs of {self.run} neighbouring steps": self.run > 1,
+            "staged through shared memory": self.staged,
+            "stores aligned": self.skew is not None,
+            "rows staged as one span": self.spans,
+            f"clusters of {self.cluster}": self.cluster > 1,
+            f"each row in {counted(self.parts, 'part')}": self.parts != 1,
+            "held in registers": self.hold == "registers",
+            "held in shared memory": self.hold == "shared",
+            f"prefetching {self.prefetch}": bool(self.prefetch),
+        }
+
+
+def shown(number: Index | str) -> str:
+    return f"{number:,}" if isinstance(number, int) else str(number)
+
+
+def counted(number: Index | str, noun: str) -> str:
+    return f"1 {noun}" if number in (1, "1") else f"{shown(number)} {noun}s"

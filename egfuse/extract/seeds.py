@@ -5,7 +5,7 @@ A seed is a term that may be stored: a root, a reduction, or a value that severa
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import groupby
 
 from egfuse.extract.copies import is_stored_whole
@@ -13,6 +13,7 @@ from egfuse.extract.sites import is_partial
 from egfuse.graph.index import product, typical
 from egfuse.graph.terms import Cast, Component, Full, Gather, Input, Iota, Reduce, Term, View, postorder, walk, whole_of
 
+FEW_SEEDS = 8
 SMALLER = 8  # times: a read so much smaller than a seed's work has no part in its time
 
 
@@ -84,33 +85,45 @@ class Seeds:
     def components(self, run: Sequence[Term]) -> list[list[Term]]:
         """`run` in pieces, between which no seed reads another or shares a main read."""
         inside = set(run)
-        near: dict[Term, list[Term]] = {seed: [] for seed in run}
-        for seed in run:
-            for need in (*self.main_reads(seed), *filter(inside.__contains__, self.needs[seed])):
-                near[seed].append(need)
-                near.setdefault(need, []).append(seed)
-        first_of: dict[Term, Term] = {}
-        pieces: dict[Term, list[Term]] = {}
-        for seed in run:
-            pending = [seed]
-            for term in pending:
-                if term not in first_of:
-                    first_of[term] = seed
-                    pending += near[term]
-            pieces.setdefault(first_of[seed], []).append(seed)
-        return list(pieces.values())
+        return connected(run, lambda seed: (*self.main_reads(seed), *filter(inside.__contains__, self.needs[seed])))
 
     def cut(self, run: Sequence[Term]) -> list[list[Term]]:
         """`run` in pieces that can go one after another: its largest seeds apart from the others, or else halves."""
         inside, most = set(run), max(map(_work, run))
         read = inside & self.visible  # not an input that is also a root
         large = [seed for seed in run if _work(seed) == most]
-        late = set(postorder(large, lambda s: [r for r in self.readers.get(s, ()) if r in inside and s in read]))
+
+        def with_readers(seeds: Iterable[Term]) -> set[Term]:
+            return set(postorder(seeds, lambda s: [r for r in self.readers.get(s, ()) if r in inside and s in read]))
+
+        late = with_readers(large)
+        if len(large) > FEW_SEEDS:  # halves would still mix the reductions of rows with those of columns
+            alike = [seed for seed in large if _domain(seed) == _domain(large[-1])]
+            if len(alike) < len(large) and len((apart := with_readers(alike)).intersection(large)) == len(alike):
+                late = apart
         if late == inside:
             late = inside.difference(postorder(large, lambda seed: [s for s in self.needs[seed] if s in read]))
         late = late or set(run[len(run) // 2 :])
         halves = [seed for seed in run if seed not in late], [seed for seed in run if seed in late]
         return [piece for half in halves for piece in self.components(half)]
+
+
+def connected(terms: Sequence[Term], reads: Callable[[Term], Iterable[Term]]) -> list[list[Term]]:
+    """`terms` in their order, in pieces between which none reads another, and none shares a read."""
+    near: dict[Term, list[Term]] = {term: [] for term in terms}
+    for term in terms:
+        for read in reads(term):
+            near[term].append(read)
+            near.setdefault(read, []).append(term)
+    first_of: dict[Term, Term] = {}
+    pieces: dict[Term, list[Term]] = {}
+    for term in terms:
+        for reached in (pending := [term]):
+            if reached not in first_of:
+                first_of[reached] = term
+                pending += near[reached]
+        pieces.setdefault(first_of[term], []).append(term)
+    return list(pieces.values())
 
 
 def size(term: Term) -> int:
@@ -123,6 +136,10 @@ def _work(seed: Term) -> int:
         return size(seed)
     operand = seed.operands[0]
     return size(seed if is_partial(whole_of(operand)) else operand)
+
+
+def _domain(seed: Term) -> object:
+    return (seed.operands[0].shape, seed.head.axes) if isinstance(seed.head, Reduce) else seed.shape
 
 
 def _is_cheap(term: Term) -> bool:

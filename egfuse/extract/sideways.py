@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
+from egfuse.extract.family import Candidate
 from egfuse.extract.groups import Group
 from egfuse.extract.machine import Machine
-from egfuse.extract.search import Candidate
 
 MOST_BODIES = 48  # a block finds its body by testing each, and all share the 4 KB of a kernel's parameters
 MOST_BUFFERS = 320
@@ -40,7 +40,9 @@ def _beside(others: Bundle, group: Group, machine: Machine) -> Candidate | None:
             break
         # The bodies of a kernel share its limit on registers, so one that needs many would slow a long one down.
         slower = max(candidate, first, key=lambda c: c.estimate.us).estimate
-        fits = min(candidate.estimate.room.resident, first.estimate.room.resident) >= slower.room.resident
+        fits = (
+            min(candidate.estimate.occupancy.resident, first.estimate.occupancy.resident) >= slower.occupancy.resident
+        )
         is_alike = _is_plain(candidate) and candidate.schedule.threads == first.schedule.threads
         if is_alike and (fits or slower.us < 4 * machine.launch_us):
             return candidate
@@ -49,10 +51,4 @@ def _beside(others: Bundle, group: Group, machine: Machine) -> Candidate | None:
 
 def _is_plain(candidate: Candidate) -> bool:
     """Whether a schedule needs little of what the bodies of a kernel must share."""
-    schedule = candidate.schedule
-    return (
-        schedule.cluster == 1
-        and schedule.hold != "shared"
-        and not schedule.persistent
-        and candidate.estimate.room.shared_bytes <= 4096
-    )
+    return candidate.schedule.can_share_kernel and candidate.estimate.occupancy.shared_bytes <= 4096

@@ -1,6 +1,6 @@
 """Gives terms their buffers."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from egfuse.extract.buffers import Buffer, Result
@@ -13,15 +13,13 @@ from egfuse.graph.terms import Input, Reduce, Scatter, Select, Term, View, walk
 
 
 class Storage:
-    def __init__(self, graph: Graph, roots: Sequence[Term], pool: dict[Hashable, Buffer]) -> None:
-        """`roots` are the terms chosen for `graph.roots`. The forms of one graph take their buffers from one `pool`."""
-        self._pool = pool
-        arguments = (
+    def __init__(self, graph: Graph, roots: Sequence[Term]) -> None:
+        """`roots` are the terms chosen for `graph.roots`."""
+        self.arguments = [
             Buffer(a.name, "scalar" if head.scalar else "argument", head.dtype, head.shape, a.strides, a.alignment, n)
             for n, a in enumerate(graph.arguments)
             if isinstance(head := a.term.head, Input)
-        )
-        self.arguments = [pool.setdefault(("argument", buffer.position), buffer) for buffer in arguments]
+        ]
         self.results: list[Result] = []
         self.sinks: dict[Term, list[Sink]] = {}  # that the caller needs
         self._scratch: dict[tuple[Term, int], tuple[Buffer, ...]] = {}
@@ -29,8 +27,7 @@ class Storage:
         checked = len(graph.outputs) + len(graph.checks)
         for update, term in zip(graph.updates, roots[checked:], strict=True):
             if 0 not in (target := self.arguments[update.position]).shape:
-                draft = replace(target, name=f"new_{target.name}", role="scratch")
-                self.drafts[target] = pool.setdefault(("draft", update.position), draft)
+                self.drafts[target] = replace(target, name=f"new_{target.name}", role="scratch")
                 self._require(Sink(term, (self.drafts[target],)))
         for position, (output, term) in enumerate(zip(graph.outputs, roots, strict=False)):
             if output.strides is None and (view := self._view(term)):
@@ -38,10 +35,9 @@ class Storage:
                 continue
             strides = row_major(term.shape) if output.strides is None else output.strides
             buffer = Buffer(output.name, "output", term.dtype, term.shape, strides, position=position)
-            buffer = pool.setdefault(("output", position), buffer)
             self.results.append(Result(buffer, term.shape, strides))
             self._require(Sink(term, (buffer,)))
-        faults = pool.setdefault("faults", Buffer("faults", "faults", int32, (len(graph.checks),), (1,), alignment=4))
+        faults = Buffer("faults", "faults", int32, (len(graph.checks),), (1,), alignment=4)
         for position, term in enumerate(roots[len(graph.outputs) : checked]):
             self._require(Sink(term, (faults,), position))
         self._orders: dict[Term, tuple[float, ...]] = {}
@@ -71,10 +67,7 @@ class Storage:
             order = sorted(range(len(shape)), key=lambda axis: -self._orders[term][axis])
             strides = tuple(product(shape[a] for a in order[order.index(axis) + 1 :]) for axis in range(len(shape)))
             name = "partial" if parts else "scratch"
-            self._scratch[term, parts] = tuple(
-                self._pool.setdefault((term, parts, position), Buffer(name, "scratch", dtype, shape, strides))
-                for position, dtype in enumerate(term.type.dtypes)
-            )
+            self._scratch[term, parts] = tuple(Buffer(name, "scratch", d, shape, strides) for d in term.type.dtypes)
         return self._scratch[term, parts]
 
     def _require(self, sink: Sink) -> None:

@@ -23,7 +23,7 @@ def traffic(nest: Nest, s: Schedule, m: Machine, at_once: float) -> Traffic:
     """`at_once` is the number of blocks that run together."""
     chunks, sharers, tiles = typical(s.chunks), typical(s.sharers), typical(s.tiles)
     owned, tiled = min(nest.owned_size, s.chunk * chunks), min(nest.tiled_size, s.tile)
-    held = nest.held_under(s)
+    held = s.held(nest)
     reread = sum(a.itemsize for a in nest.accesses if a.passes > 1 and a.is_streamed and a not in held)
     missed = min(1.0, max(0.0, m.miss_share * math.log2(max(1, 2 * at_once * owned * tiled * reread) / m.cache_bytes)))
 

@@ -11,16 +11,15 @@ from egfuse.extract.body import Body, Read, Scalar, Scattered, Write, cone
 from egfuse.extract.buffers import Buffer
 from egfuse.extract.groups import Group
 from egfuse.extract.inline import Sink, inline
-from egfuse.extract.machine import Machine
 from egfuse.extract.precision import Precision
-from egfuse.extract.search import Search
+from egfuse.extract.search import Searches
 from egfuse.graph.terms import Input, Term, postorder
 
 Producers = Callable[[Group], list[Group]]
 
 
 def write_back(
-    groups: Sequence[Group], producers: Producers, drafts: Mapping[Buffer, Buffer], machine: Machine
+    groups: Sequence[Group], producers: Producers, drafts: Mapping[Buffer, Buffer], searches: Searches
 ) -> tuple[Sequence[Group], Producers]:
     """The groups in an order in which they can run, and those that each must follow. `drafts` are by argument."""
     if not drafts:
@@ -44,7 +43,7 @@ def write_back(
             if first is not None:
                 follows[first] += others
         else:
-            follows[_copy(draft, target, machine)] = [*writers, *readers]
+            follows[_copy(draft, target, searches)] = [*writers, *readers]
     depths: dict[Group, int] = {}
     for group in postorder(follows, follows.__getitem__):
         depths[group] = max((depths[other] + 1 for other in follows[group] if other not in idle), default=0)
@@ -82,14 +81,14 @@ def _is_in_time(group: Group, write: Write, read: Scalar) -> bool:
     if write.loops != frozenset(body.loops) or not body.combines:
         return write.loops == frozenset(body.loops)
     needing = [level for level, step in enumerate(body.passes(body.owned)) if read in step.scalars]
-    is_held = group.candidates[0].schedule.hold != "reread" and needing[0] <= write.value.level
+    is_held = not group.candidates[0].schedule.rereads and needing[0] <= write.value.level
     return needing[-1] <= write.value.level or is_held
 
 
-def _copy(source: Buffer, target: Buffer, machine: Machine) -> Group:
+def _copy(source: Buffer, target: Buffer, searches: Searches) -> Group:
     term = Term(Input(target.position, target.shape, target.dtype))
     body = inline([Sink(term, (target,))], lambda _: (source,), Precision([term], [term], "strict"))
-    return Group((), body, Search(body, machine))
+    return Group((), searches[body], body)
 
 
 def _moved(group: Group, places: Mapping[Buffer, Buffer]) -> Group:

@@ -1,23 +1,23 @@
 """What a compiling process does: it plans a subject as it is told to, and compiles the plan."""
 
-import math
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
 
 from egfuse.extract.body import Refusal
-from egfuse.extract.outline import Outline
-from egfuse.extract.planner import Form, Forms
-from egfuse.extract.search import Candidate
+from egfuse.extract.family import Candidate
+from egfuse.extract.outline import Decisions, Fields
+from egfuse.extract.planner import Planner
+from egfuse.extract.variant import GraphVariant
 from egfuse.graph.index import typical
-from egfuse.pipeline import assemble, exactly
+from egfuse.pipeline import assemble
 from egfuse.runtime.executable import encode
 from egfuse.runtime.targets import Emit
 from egfuse.tune.subject import Subject
 
-MOST_FORMS = 6
+MOST_VARIANTS = 6
 MOST_OPTIONS = 250  # of one group
 WORTH_TIMING = 1.6  # times the best estimate: the cost model is seldom so far off
 
@@ -26,14 +26,14 @@ WORTH_TIMING = 1.6  # times the best estimate: the cost model is seldom so far o
 class Option:
     """A schedule that a group could have."""
 
-    name: str
+    schedule: Fields
     estimate_us: float
     traits: tuple[str, ...]  # what it shares with others, so that timing one tells of them
 
 
 @dataclass(frozen=True)
 class Built:
-    outline: Outline
+    decisions: Decisions
     executable: bytes
     kernels: tuple[tuple[str, float], ...]  # the description and the estimate of each
     chosen: tuple[Option, ...]  # for each group
@@ -42,9 +42,9 @@ class Built:
 
 
 @lru_cache(maxsize=32)
-def forms_of(subject: Subject) -> tuple[Forms, Emit]:
+def planner_of(subject: Subject) -> tuple[Planner, Emit]:
     pipeline, request = subject.stages()
-    return pipeline.forms(pipeline.egraph(request), request.target), pipeline.options.emit
+    return pipeline.planner(request), pipeline.options.emit
 
 
 def prepare() -> None:
@@ -52,70 +52,68 @@ def prepare() -> None:
     os.nice(5)
 
 
-def first_plans(subject: Subject, outline: Outline | None) -> tuple[Built, Built | None]:
+def first_plans(subject: Subject, decisions: Decisions | None) -> tuple[Built, Built | None]:
     """The default plan, and that of an earlier search, if there is one and it still applies."""
-    forms, _ = forms_of(subject)
-    default = _built(subject, forms.cheapest())
-    if outline is None or outline == default.outline:
-        return default, default if outline else None
+    planner, _ = planner_of(subject)
+    default = _built(subject, planner.cheapest())
+    if decisions is None or decisions == default.decisions:
+        return default, default if decisions else None
     try:
-        return default, _built(subject, exactly(forms, outline))
+        return default, _built(subject, planner.exactly(decisions))
     except Refusal:
         return default, None
 
 
-def build(subject: Subject, outline: Outline, default_us: float) -> Built | None:
-    """The cost model fills in what `outline` leaves open. None if that is illegal, or hopeless beside the default."""
-    forms, _ = forms_of(subject)
+def build(subject: Subject, decisions: Decisions, default_us: float) -> Built | None:
+    """The cost model fills in what `decisions` leaves open. None if that is illegal, or hopeless beside the default."""
+    planner, _ = planner_of(subject)
     try:
-        form = forms.following(outline)
-        if form.partition.us > WORTH_TIMING * default_us + 2 * subject.target.machine.launch_us:
+        variant = planner.following(decisions)
+        if variant.partition.us > WORTH_TIMING * default_us + 2 * subject.target.machine.launch_us:
             return None
-        # What is timed must be what the finished outline gives, and a kernel of several bodies could differ.
-        if any(len(members) > 1 for members in form.bundles()):
-            form = forms.following(form.outline())
+        # What is timed must be what the finished decisions gives, and a kernel of several bodies could differ.
+        if any(len(members) > 1 for members in variant.bundles()):
+            variant = planner.following(variant.decisions())
     except Refusal:
         return None
-    return _built(subject, form)
+    return _built(subject, variant)
 
 
-def other_forms(subject: Subject) -> list[Outline]:
+def other_variants(subject: Subject) -> list[Decisions]:
     """The other ways to do the reductions, the cheapest first."""
-    _, *others = forms_of(subject)[0].explore()
-    return [form.outline() for form in sorted(others, key=lambda form: form.boundaries.rough_us)[:MOST_FORMS]]
+    _, *others = planner_of(subject)[0].explore()
+    return [
+        variant.decisions()
+        for variant in sorted(others, key=lambda variant: variant.boundaries.rough_us)[:MOST_VARIANTS]
+    ]
 
 
-def _built(subject: Subject, form: Form) -> Built:
-    plan, outline, chosen, menus = form.plan(), form.outline(), [], []
-    for group, sketch in zip(form.partition.groups, outline.groups, strict=True):
-        named = group.search.named
+def _built(subject: Subject, variant: GraphVariant) -> Built:
+    plan, decisions, chosen, menus = variant.plan(), variant.decisions(), [], []
+    for group, kernel in zip(variant.partition.groups, decisions.kernels, strict=True):
         limit = WORTH_TIMING * group.search.ranked[0].estimate.us
-        near = (_option(name, candidate) for name, candidate in named.items() if candidate.estimate.us <= limit)
+        near = (_option(candidate) for candidate in group.search.ranked if candidate.estimate.us <= limit)
         menus.append(tuple(islice(near, MOST_OPTIONS)))
-        chosen.append(_option(sketch.schedule, named.get(sketch.schedule, group.candidates[0])))
+        chosen.append(_option(group.search.find(kernel.schedule) or group.candidates[0]))
     return Built(
-        outline,
-        encode(assemble(plan, subject.target, forms_of(subject)[1])),
+        decisions,
+        encode(assemble(plan, subject.target, planner_of(subject)[1])),
         tuple((kernel.description, kernel.estimate_us) for kernel in plan.kernels),
         tuple(chosen),
         tuple(menus),
-        tuple(form.partition.shared_values()),
+        tuple(variant.partition.shared_values()),
     )
 
 
-def _option(name: str, candidate: Candidate) -> Option:
-    return Option(name, candidate.estimate.us, tuple(_traits(candidate)))
+def _option(candidate: Candidate) -> Option:
+    fields = candidate.schedule.fields()
+    return Option(fields, candidate.estimate.us, tuple(_traits(candidate, fields)))
 
 
-def _traits(candidate: Candidate) -> Iterator[str]:
-    s = candidate.schedule
-    for each in fields(s):
-        if isinstance(value := getattr(s, each.name), bool | str):
-            yield f"{each.name} {value}"
-        elif isinstance(value, int):
-            yield f"{each.name} {round(math.log2(value)) if value > 0 else None}"
-    yield f"owns {' '.join(loop.name for loop in s.owned)}"
-    yield f"threads {s.threads.bit_length()}"
-    yield f"elements {(s.vector * s.unroll).bit_length()}"
-    yield f"blocks {typical(s.blocks).bit_length()}"
-    yield f"room {candidate.estimate.room.resident}"
+def _traits(candidate: Candidate, fields: Fields) -> Iterator[str]:
+    """Numbers count by their order of magnitude."""
+    schedule, resident = candidate.schedule, candidate.estimate.occupancy.resident
+    for name, value in (dict(fields) | {"blocks": typical(schedule.blocks), "threads": schedule.threads}).items():
+        is_number = isinstance(value, int) or (isinstance(value, str) and value.isdigit())
+        yield f"{name} {int(value).bit_length() if is_number and not isinstance(value, tuple) else value}"
+    yield f"resident {resident}"

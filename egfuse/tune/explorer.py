@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from egfuse.extract.outline import Outline, Sketch
+from egfuse.extract.outline import Decisions, KernelDecision
 from egfuse.tune.building import Built, Option
 
 # Standard deviations of the logarithm of a time.
@@ -39,37 +39,37 @@ class Explorer:
 
     def __init__(self, default: Built, seed: int) -> None:
         self._chance = np.random.default_rng(seed)
-        self._asked: set[Outline] = set()
-        self._structures: list[Outline] = []  # that wait for their first trial
-        self._offered = {_structure(default.outline)}
-        self._bases: dict[Outline, _Base] = {}
+        self._asked: set[Decisions] = set()
+        self._structures: list[Decisions] = []  # that wait for their first trial
+        self._offered = {_structure(default.decisions)}
+        self._bases: dict[Decisions, _Base] = {}
         self._seen: list[tuple[Features, float]] = []
         self.learn(default, 1.0)
         self.offer_neighbours(default)
 
-    def offer(self, outlines: Sequence[Outline], first: bool = False) -> None:
-        new = [outline for outline in outlines if _structure(outline) not in self._offered]
+    def offer(self, proposals: Sequence[Decisions], first: bool = False) -> None:
+        new = [decisions for decisions in proposals if _structure(decisions) not in self._offered]
         self._offered.update(map(_structure, new))
         self._structures = [*new, *self._structures] if first else [*self._structures, *new]
 
     def offer_neighbours(self, built: Built) -> None:
-        found = list(neighbours(built.outline, built.shared))
+        found = list(neighbours(built.decisions, built.shared))
         self.offer([found[n] for n in self._chance.permutation(len(found))[:_MOST_NEIGHBOURS]])
 
     def learn(self, built: Built, time: float) -> None:
-        self.recall(built.outline, built.chosen, time)
-        structure = _structure(built.outline)
+        self.recall(built.decisions, built.chosen, time)
+        structure = _structure(built.decisions)
         self._offered.add(structure)
         if structure not in self._bases or time < self._bases[structure].time:
             self._bases[structure] = _Base(built, time)
 
-    def recall(self, outline: Outline, chosen: Sequence[Option], time: float | None) -> None:
+    def recall(self, decisions: Decisions, chosen: Sequence[Option], time: float | None) -> None:
         """Takes in a trial, which has no time if it failed."""
-        self._asked.add(outline)
+        self._asked.add(decisions)
         if time is not None and chosen:
-            self._seen.append((_features(outline, chosen), math.log(time / _estimate(chosen))))
+            self._seen.append((_features(decisions, chosen), math.log(time / _estimate(chosen))))
 
-    def propose(self, count: int) -> list[Outline]:
+    def propose(self, count: int) -> list[Decisions]:
         """Fewer, or none, when no more are worth timing."""
         proposals = self._schedules(count - min(len(self._structures), -(-count // 3)))
         left = count - len(proposals)
@@ -77,12 +77,15 @@ class Explorer:
         self._asked.update(proposals)
         return proposals
 
-    def _schedules(self, count: int) -> list[Outline]:
+    def _schedules(self, count: int) -> list[Decisions]:
         bases = sorted(self._bases.values(), key=lambda base: base.time)[:_MOST_STRUCTURES]
         arms = [arm for base in bases for arm in _changes(base.built) if arm[0] not in self._asked]
         if not arms:
             return []
-        rows = [*(features for features, _ in self._seen), *(_features(outline, chosen) for outline, chosen, _ in arms)]
+        rows = [
+            *(features for features, _ in self._seen),
+            *(_features(decisions, chosen) for decisions, chosen, _ in arms),
+        ]
         columns = {name: n for n, name in enumerate(dict.fromkeys(name for row in rows for name in row))}
         matrix = np.zeros((len(rows), len(columns)))
         for n, row in enumerate(rows):
@@ -109,46 +112,48 @@ class Explorer:
         return np.asarray(prior + moves)
 
 
-def _structure(outline: Outline) -> Outline:
-    groups = sorted((replace(group, schedule="") for group in outline.groups), key=lambda group: group.seeds)
-    return Outline((), outline.terms, tuple(groups))
+def _structure(decisions: Decisions) -> Decisions:
+    groups = sorted((replace(group, schedule=()) for group in decisions.kernels), key=lambda group: group.seeds)
+    return Decisions((), decisions.terms, tuple(groups))
 
 
 def _estimate(chosen: Sequence[Option]) -> float:
     return sum(option.estimate_us for option in chosen)
 
 
-def _features(outline: Outline, chosen: Sequence[Option]) -> Features:
+def _features(decisions: Decisions, chosen: Sequence[Option]) -> Features:
     """Each is scaled by the deviation of its effect, and a group's by its share of the time."""
     total, features = _estimate(chosen), {"": _SCALE}
-    for group, option in zip(outline.groups, chosen, strict=True):
-        place, share = f"{outline.terms} {group.seeds}", option.estimate_us / total
+    for group, option in zip(decisions.kernels, chosen, strict=True):
+        place, share = f"{decisions.terms} {group.seeds}", option.estimate_us / total
         features[place] = _STRUCTURE * share
         for trait in option.traits:
             features[f"{place} {trait}"] = _TRAIT * share
     return features
 
 
-def _changes(built: Built) -> Iterator[tuple[Outline, tuple[Option, ...], float]]:
+def _changes(built: Built) -> Iterator[tuple[Decisions, tuple[Option, ...], float]]:
     """Each plan with one other schedule, its options, and the share of the time that is in the changed group."""
-    groups, total = built.outline.groups, _estimate(built.chosen)
+    groups, total = built.decisions.kernels, _estimate(built.chosen)
     for n, menu in enumerate(built.menus):
         share = built.chosen[n].estimate_us / total
         for option in menu[: max(8, int(len(menu) * min(1, 4 * share)))]:
-            changed = (*groups[:n], replace(groups[n], schedule=option.name), *groups[n + 1 :])
-            yield replace(built.outline, groups=changed), (*built.chosen[:n], option, *built.chosen[n + 1 :]), share
+            changed = (*groups[:n], replace(groups[n], schedule=option.schedule), *groups[n + 1 :])
+            yield replace(built.decisions, kernels=changed), (*built.chosen[:n], option, *built.chosen[n + 1 :]), share
 
 
-def neighbours(outline: Outline, shared: Sequence[int]) -> Iterator[Outline]:
+def neighbours(decisions: Decisions, shared: Sequence[int]) -> Iterator[Decisions]:
     """With two kernels joined, one cut in two, or one shared value stored or computed again. Some are illegal."""
-    groups = outline.groups
+    groups = decisions.kernels
 
-    def changed(old: Sequence[Sketch], *new: Sequence[int], flipped: int | None = None) -> Outline:
+    def changed(old: Sequence[KernelDecision], *new: Sequence[int], flipped: int | None = None) -> Decisions:
         recomputed = {seed for group in old for seed in group.recomputed} ^ {flipped}
         made = [
-            Sketch(tuple(sorted(seeds)), tuple(sorted(n for n in seeds if n in recomputed))) for seeds in new if seeds
+            KernelDecision(tuple(sorted(seeds)), tuple(sorted(n for n in seeds if n in recomputed)))
+            for seeds in new
+            if seeds
         ]
-        return replace(outline, groups=(*(group for group in groups if group not in old), *made))
+        return replace(decisions, kernels=(*(group for group in groups if group not in old), *made))
 
     for n, group in enumerate(groups):
         for other in groups[n + 1 : n + 3]:

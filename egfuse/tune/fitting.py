@@ -13,12 +13,13 @@ from numpy.typing import NDArray
 from egfuse.dumps import layouts_from
 from egfuse.extract.body import Refusal
 from egfuse.extract.machine import Machine
-from egfuse.extract.outline import Outline, Sketch
+from egfuse.extract.outline import Decisions, Fields, KernelDecision
 from egfuse.runtime.targets import Target
-from egfuse.tune.building import forms_of
+from egfuse.tune.building import planner_of
 from egfuse.tune.records import Row
 from egfuse.tune.subject import Subject
-from egfuse.tuning import RATES, read_outline
+from egfuse.tuning import RATES
+from egfuse.tuning_plans import read_plan
 
 _PRIOR_WEIGHT = 0.1  # of the logarithm of a rate's change: the timed schedules are mostly good, and tell not all
 _REGRET_WEIGHT = 15
@@ -33,15 +34,15 @@ Kernel = Sequence[Point]  # the schedules of one body
 def kernels_in(rows: Iterable[Row], target: Target) -> list[Kernel]:
     """From the lines of `--samples`. Kernels of several bodies, and plans that no longer apply, are left out."""
     subjects: dict[tuple[str, ...], Subject] = {}
-    found: dict[object, dict[str, Point]] = {}
+    found: dict[object, dict[Fields, Point]] = {}
 
     @cache
-    def searches(subject: Subject, outline: Outline) -> dict[tuple[int, ...], Any]:
+    def searches(subject: Subject, decisions: Decisions) -> dict[tuple[int, ...], Any]:
         try:
-            partition = forms_of(subject)[0].following(outline).partition
+            partition = planner_of(subject)[0].following(decisions).partition
         except Refusal:
             return {}
-        return {partition.sketch(group).seeds: group.search for group in partition.groups}
+        return {partition.decision(group).seeds: group.search for group in partition.groups}
 
     trials = []
     for row in rows:
@@ -51,14 +52,16 @@ def kernels_in(rows: Iterable[Row], target: Target) -> list[Kernel]:
         elif row["us"]:
             trials.append(row)
     for row in sorted(trials, key=lambda row: row["key"]):
-        subject, outline = subjects[*row["key"]], read_outline(row["plan"])
-        bare = replace(outline, groups=tuple(Sketch(group.seeds, group.recomputed) for group in outline.groups))
+        subject, decisions = subjects[*row["key"]], read_plan(row["plan"])
+        bare = replace(
+            decisions, kernels=tuple(KernelDecision(group.seeds, group.recomputed) for group in decisions.kernels)
+        )
         times = {kernel["schedule"]: kernel["us"] for kernel in row["kernels"] if "us" in kernel}
-        for group in outline.groups:
+        for group in decisions.kernels:
             search = searches(subject, bare).get(group.seeds)
-            candidate = search and search.named.get(group.schedule)
-            if search and candidate and (us := times.get(str(candidate.schedule))):
-                body = subject, outline.terms, group.seeds
+            candidate = search and search.find(group.schedule)
+            if search and candidate and (us := times.get(candidate.schedule.describe(search.body))):
+                body = subject, decisions.terms, group.seeds
                 found.setdefault(body, {}).setdefault(group.schedule, (search.estimator(candidate), us))
     return [list(points.values()) for points in found.values()]
 

@@ -14,6 +14,7 @@ from egfuse.graph.errors import Error
 from egfuse.tuning import Entry, Tuning
 
 Row = dict[str, Any]
+_FORMAT = {"version": tuning.VERSION}  # of the plans in a log
 
 
 def update(path: Path, entries: Iterable[Entry] = (), machines: Mapping[str, Mapping[str, float]] = {}) -> Tuning:
@@ -51,13 +52,14 @@ def merge(path: Path, others: Iterable[Path]) -> Tuning:
 
 def append(path: Path, rows: Iterable[Row]) -> None:
     try:
-        append_lines(path, [json.dumps(row) for row in rows])
+        append_lines(path, [json.dumps(row | _FORMAT) for row in rows])
     except OSError as error:
         raise Error(f"cannot save to {path}: {error.strerror}") from None
 
 
 def read(path: Path) -> Iterator[Row]:
-    """A line that a kill cut short is left out."""
+    """A line that a kill cut short is left out, and so is one of another version."""
     for line in path.read_bytes().splitlines():
         with suppress(ValueError):
-            yield json.loads(line)
+            if isinstance(row := json.loads(line), dict) and _FORMAT.items() <= row.items():
+                yield row

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from egfuse.extract.outline import Outline
+from egfuse.extract.outline import Decisions
 from egfuse.processes import Failure, Pool, Process
 from egfuse.runtime.launchers.threads import thread_count
 from egfuse.tune import building, records, trials
@@ -18,7 +18,8 @@ from egfuse.tune.explorer import Explorer
 from egfuse.tune.records import Row
 from egfuse.tune.subject import Subject
 from egfuse.tune.trials import Round, Timing
-from egfuse.tuning import Entry, Key, plan_digest, read_outline, written_outline
+from egfuse.tuning import Entry, Key, plan_digest
+from egfuse.tuning_plans import read_plan, write_plan
 
 AT_FLOOR = 1.01
 _GPU_BATCH, _CPU_BATCH = 15, 6
@@ -60,7 +61,7 @@ class _Search:
     default: Built
     best: Built
     explorer: Explorer
-    other_forms: Future[list[Outline]] | None = None
+    other_variants: Future[list[Decisions]] | None = None
 
     @property
     def is_open(self) -> bool:
@@ -99,7 +100,7 @@ class Session:
 
     def _survey(self, entries: Sequence[Entry | None]) -> tuple[list[_Search], tuple[float, float]]:
         pairs, submit = list(zip(self._tasks, entries, strict=True)), self._pool.submit
-        builds = [submit(building.first_plans, task.subject, entry and entry.outline) for task, entry in pairs]
+        builds = [submit(building.first_plans, task.subject, entry and entry.plan) for task, entry in pairs]
         if not self._is_gpu:  # the CPU cannot be timed while it compiles
             wait(builds)
         rates = self._runner.call(_COMPILE_SECONDS, trials.rates, self._tasks[0].subject.target)
@@ -121,21 +122,21 @@ class Session:
             task.is_idle = True
             return []
         challengers = []
-        if entry is None or best is None or entry.default_plan != plan_digest(default.outline):
-            challengers = [best] if best and best.outline != default.outline else []  # it beat another default
+        if entry is None or best is None or entry.default_plan != plan_digest(default.decisions):
+            challengers = [best] if best and best.decisions != default.decisions else []  # it beat another default
             found = self._timed(trials.survey, subject, default.executable, bool(samples))
             us, best = _rounded(found.default_us), default
             entry = Entry(
-                task.key, subject.name, subject.inputs, default.outline, floor_us=_rounded(found.floor_us),
-                default_us=us, tuned_us=us, tried=0, search="unfinished", default_plan=plan_digest(default.outline),
+                task.key, subject.name, subject.inputs, default.decisions, floor_us=_rounded(found.floor_us),
+                default_us=us, tuned_us=us, tried=0, search="unfinished", default_plan=plan_digest(default.decisions),
             )  # fmt: skip
             if samples:
                 records.append(samples, [_row(task, default, Timing(found.default_us, found.kernels_us), us)])
         search = _Search(task, entry, default, best, Explorer(default, seed=entry.tried))
         search.explorer.learn(best, entry.tuned_us / entry.default_us)
         for row in (row for row in self._journal if Key(*row["key"]) == task.key):
-            chosen = [Option("", us, tuple(traits)) for us, traits in row["chosen"]]
-            search.explorer.recall(read_outline(row["plan"]), chosen, row["us"] and row["us"] / row["default_us"])
+            chosen = [Option((), us, tuple(traits)) for us, traits in row["chosen"]]
+            search.explorer.recall(read_plan(row["plan"]), chosen, row["us"] and row["us"] / row["default_us"])
             task.idle_rounds = row["idle_rounds"]
         self._race(search, challengers)
         self._save(search, "finished" if entry.search == "finished" else "unfinished")
@@ -168,35 +169,38 @@ class Session:
         return self._start + self._settings.budget - time.monotonic()
 
     def _propose(self, search: _Search, count: int) -> list[Future[Built | None]]:
-        subject, outlines = search.task.subject, search.explorer.propose(count)
-        if search.other_forms is None:
-            search.other_forms = self._pool.submit(building.other_forms, subject)
-        if not outlines:
-            self._take_forms(search, may_wait=True)
-            outlines = search.explorer.propose(count)
+        subject, proposals = search.task.subject, search.explorer.propose(count)
+        if search.other_variants is None:
+            search.other_variants = self._pool.submit(building.other_variants, subject)
+        if not proposals:
+            self._take_variants(search, may_wait=True)
+            proposals = search.explorer.propose(count)
         default_us = sum(option.estimate_us for option in search.default.chosen)
-        return [self._pool.submit(building.build, subject, outline, default_us) for outline in outlines]
+        return [self._pool.submit(building.build, subject, decisions, default_us) for decisions in proposals]
 
-    def _take_forms(self, search: _Search, may_wait: bool) -> None:
-        future, seconds = search.other_forms, max(0, self._left) if may_wait else 0
+    def _take_variants(self, search: _Search, may_wait: bool) -> None:
+        future, seconds = search.other_variants, max(0, self._left) if may_wait else 0
         if future and wait([future], seconds).done and not future.exception():
             search.explorer.offer(future.result(), first=True)
 
     def _judge(self, search: _Search, futures: Sequence[Future[Built | None]]) -> None:
-        self._take_forms(search, may_wait=not self._is_gpu)
-        plans: dict[Outline, Built] = {}
+        self._take_variants(search, may_wait=not self._is_gpu)
+        plans: dict[Decisions, Built] = {}
         for future in futures:
             if error := future.exception():
                 search.task.rejected.append(f"a plan did not compile: {error}")
-            elif (built := future.result()) and built.outline not in (search.default.outline, search.best.outline):
-                plans[built.outline] = built
+            elif (built := future.result()) and built.decisions not in (
+                search.default.decisions,
+                search.best.decisions,
+            ):
+                plans[built.decisions] = built
         if plans:
             search.task.idle_rounds = max(0, search.task.idle_rounds) + 1  # a gain sets it back
         self._race(search, list(plans.values()))
 
     def _race(self, search: _Search, batch: list[Built]) -> None:
         default = search.default
-        best = None if search.best.outline == default.outline else search.best.executable
+        best = None if search.best.decisions == default.decisions else search.best.executable
         by_kernel, seconds = bool(self._settings.samples), _RUN_SECONDS + _SLOWEST * search.entry.default_us / 1e6
         while batch:
             plans = default.executable, best, [plan.executable for plan in batch]
@@ -224,13 +228,13 @@ class Session:
             if isinstance(result, Timing):
                 search.explorer.learn(plan, result.us / found.default_us)
             else:
-                search.explorer.recall(plan.outline, (), None)
+                search.explorer.recall(plan.decisions, (), None)
                 task.rejected.append(f"{result}, with: {' | '.join(text for text, _ in plan.kernels)}")
         search.entry = replace(search.entry, tried=search.entry.tried + len(plans))
         if winner := found.winner:
             search.best, task.idle_rounds = plans[winner.position], 0
             default_us, tuned_us = _rounded(winner.default_us), _rounded(winner.us)
-            search.entry = replace(search.entry, outline=search.best.outline, default_us=default_us, tuned_us=tuned_us)
+            search.entry = replace(search.entry, plan=search.best.decisions, default_us=default_us, tuned_us=tuned_us)
             search.explorer.offer_neighbours(search.best)
         self._save(search, "unfinished")
         rows = [_row(task, *pair, found.default_us) for pair in zip(plans, found.results, strict=True)]
@@ -252,7 +256,7 @@ def _rounded(us: float) -> float:
 
 
 def _row(task: Task, plan: Built, result: Timing | str, default_us: float) -> Row:
-    row: Row = {"key": task.key, "name": task.subject.name, "plan": written_outline(plan.outline)}
+    row: Row = {"key": task.key, "name": task.subject.name, "plan": write_plan(plan.decisions)}
     kernels = [{"schedule": text, "estimate_us": round(us, 3)} for text, us in plan.kernels]
     if isinstance(result, str):
         return row | {"kernels": kernels, "us": None, "rejected": result}

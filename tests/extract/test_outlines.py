@@ -1,4 +1,4 @@
-"""An outline gives its plan back. For more seeds: python -m tests.extract.test_outlines FIRST END"""
+"""An decisions gives its plan back. For more seeds: python -m tests.extract.test_outlines FIRST END"""
 
 import sys
 from dataclasses import replace
@@ -7,7 +7,7 @@ import pytest
 
 import egfuse as eg
 from egfuse.extract.body import Refusal
-from egfuse.extract.outline import Sketch
+from egfuse.extract.outline import KernelDecision
 from egfuse.graph.variants import bind, declared_layouts
 from egfuse.options import parse_options
 from egfuse.pipeline import Pipeline
@@ -16,20 +16,20 @@ from egfuse.runtime.targets import target_named
 from tests.fuzz.generate import generate
 
 
-def forms_of(fusion, target, **sizes):
+def planner_of(fusion, target, **sizes):
     pipeline = Pipeline(fusion, parse_options({}))
     request = Request(bind(fusion, declared_layouts(fusion, **sizes))[0], target_named(target))
-    return pipeline.forms(pipeline.egraph(request), request.target)
+    return pipeline.planner(request)
 
 
 @pytest.mark.parametrize("target", ["cpu", "sim"])
 @pytest.mark.parametrize("seed", (1, 4))
 def test_following_an_outline_gives_the_same_plan(seed, target):
     case = generate(seed, updates=True)
-    fresh = forms_of(case.fusion, target, **case.sizes)
-    for form in forms_of(case.fusion, target, **case.sizes).explore():
-        again = fresh.following(form.outline())
-        assert again.outline() == replace(form.outline(), rewrites=again.outline().rewrites)
+    fresh = planner_of(case.fusion, target, **case.sizes)
+    for form in planner_of(case.fusion, target, **case.sizes).explore():
+        again = fresh.following(form.decisions())
+        assert again.decisions() == replace(form.decisions(), rewrites=again.decisions().rewrites)
         assert [k.description for k in again.plan().kernels] == [k.description for k in form.plan().kernels]
 
 
@@ -38,9 +38,9 @@ def test_illegal_boundaries_are_refused():
     x = fusion.input((8, 64), eg.float32)
     centred = x - eg.max(x, axis=1, keepdims=True)
     fusion.output(centred - eg.min(centred, axis=1, keepdims=True))
-    form = forms_of(fusion, "sim").cheapest()
-    first, *middle, last = sorted(seed for sketch in form.outline().groups for seed in sketch.seeds)
-    assert len(form.redrawn([Sketch((*middle, last)), Sketch((first,))]).plan().kernels) == 2
+    form = planner_of(fusion, "sim").cheapest()
+    first, *middle, last = sorted(seed for kernel in form.decisions().kernels for seed in kernel.seeds)
+    assert len(form.redrawn([KernelDecision((*middle, last)), KernelDecision((first,))]).plan().kernels) == 2
     for groups in (
         [(first, last), tuple(middle)],
         [(*middle, last)],
@@ -48,7 +48,7 @@ def test_illegal_boundaries_are_refused():
         [(first,), (first,)],
     ):
         with pytest.raises(Refusal):
-            form.redrawn([Sketch(seeds) for seeds in groups])
+            form.redrawn([KernelDecision(seeds) for seeds in groups])
 
 
 if __name__ == "__main__":

@@ -37,7 +37,7 @@ def test_schedules_of_a_kind_are_right(words):
 
 def assert_right_under(words, function, arrays):
     fusion = fusion_of(function, arrays)
-    offered = [offer for offer in offers(fusion, target="sim", without=["peel"]) if words in str(offer.schedule)]
+    offered = [offer for offer in offers(fusion, target="sim", without=["peel"]) if words in offer.description]
     expected, ran = eg.reference(fusion, *arrays), 0
     for offer in random.Random(0).sample(offered, min(8, len(offered))):
         if (program := offer.program()) is None:
@@ -45,7 +45,7 @@ def assert_right_under(words, function, arrays):
         results, ran = program(*arrays), ran + 1
         pairs = zip(results, expected, strict=True) if isinstance(results, tuple) else [(results, expected)]
         for got, want in pairs:
-            np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-4, err_msg=str(offer.schedule))
+            np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-4, err_msg=offer.description)
     assert ran >= 2
 
 

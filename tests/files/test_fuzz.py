@@ -16,7 +16,7 @@ import pytest
 
 import egfuse as eg
 from egfuse import tuning
-from egfuse.extract.outline import Sketch
+from egfuse.extract.outline import KernelDecision
 from egfuse.graph.extents import values_of
 from egfuse.graph.ops import OPS
 from egfuse.graph.terms import walk
@@ -214,9 +214,9 @@ def mutate_rates(rng, document):
     document["machines"] = {entry["device"]: rates for entry in document["entries"]}
 
 
-def mutate_boundaries(rng, outline, count):
+def mutate_boundaries(rng, decisions, count):
     """Moves a term into another kernel or a new one, or has it computed again."""
-    groups = [(set(group.seeds), set(group.recomputed)) for group in outline.groups] + [(set(), set())]
+    groups = [(set(group.seeds), set(group.recomputed)) for group in decisions.kernels] + [(set(), set())]
     for seed in rng.choices(range(count), k=rng.randint(1, 3)):
         for seeds, _ in groups:
             seeds.discard(seed)
@@ -224,7 +224,7 @@ def mutate_boundaries(rng, outline, count):
             seeds, recomputed = rng.choice(groups)
             seeds.add(seed)
             recomputed.update([seed] * (rng.random() < 0.2))
-    return [Sketch(tuple(sorted(seeds)), tuple(sorted(seeds & again))) for seeds, again in groups if seeds]
+    return [KernelDecision(tuple(sorted(seeds)), tuple(sorted(seeds & again))) for seeds, again in groups if seeds]
 
 
 @cache
@@ -232,19 +232,19 @@ def tunable(number, target):
     fusion = eg.Fusion()
     fusion.output(FUNCTIONS[number](fusion, fusion.input((40, 70), eg.float32), fusion.input(3, eg.int64)))
     subject = subject_of(fusion, target)
-    return fusion, subject.stages(), building.forms_of(subject)[0].explore()
+    return fusion, subject.stages(), building.planner_of(subject)[0].explore()
 
 
 def redrawn_file(rng, target):
     """With boundaries at random, and where they are legal, schedules that are on offer for them."""
     fusion, (pipeline, request), forms = tunable(rng.randrange(len(FUNCTIONS)), target)
     form = rng.choice(forms)
-    groups = mutate_boundaries(rng, outline := form.outline(), len(form.boundaries.terms))
+    groups = mutate_boundaries(rng, decisions := form.decisions(), len(form.boundaries.terms))
     with contextlib.suppress(Exception):  # what is wrong here must show when the file is used
         partition = form.redrawn(groups).partition
-        groups = [partition.sketch(group, rng.choice(group.search.ranked)) for group in partition.groups]
-    key, outline = pipeline.tuning_key(request), replace(outline, groups=tuple(groups))
-    entry = tuning.Entry(key, "f", "", outline, 1, 2, 1, 1, "finished", "")
+        groups = [partition.decision(group, rng.choice(group.search.ranked)) for group in partition.groups]
+    key, decisions = pipeline.tuning_key(request), replace(decisions, kernels=tuple(groups))
+    entry = tuning.Entry(key, "f", "", decisions, 1, 2, 1, 1, "finished", "")
     return fusion, {}, tuning.Tuning("", {key: entry}).to_json().encode()
 
 
@@ -253,7 +253,7 @@ def outcome_of_tuning(rng, path, seen):
     if rng.random() < 0.25:
         fusion, sizes, data = redrawn_file(rng, target)
     else:
-        document = json.loads(tuning_for_this_machine())
+        document = json.loads(tuning_for_this_machine(rng.choice([1, 2])))
         document["entries"] = [entry for entry in document["entries"] if entry["target"] == target]
         document["machines"] = {document["entries"][0]["device"]: {"overlap": 3.0, "launch_us": 2.0}}
         mutations = [[mutate_value]] * 8 + [[mutate_value, mutate_value], [mutate_rates]]
@@ -265,7 +265,7 @@ def outcome_of_tuning(rng, path, seen):
             loaded = tuning.load(path)
         except eg.Error:
             return "refused by load"
-        used = repr([target, [(key, entry.outline) for key, entry in loaded.entries.items()], loaded.machines])
+        used = repr([target, [(key, entry.plan) for key, entry in loaded.entries.items()], loaded.machines])
         if used in seen:
             return "like an earlier one"
         seen.add(used)

@@ -11,9 +11,12 @@ import pytest
 import egfuse as eg
 from egfuse import tuning
 from egfuse.runtime.targets import target_named
+from egfuse.tune.building import planner_of
+from tests.tune.subjects import subject_of
 
 FOLDER = Path(__file__).parent
-FUSIONS, TUNING = [FOLDER / "fusion_v1.json", FOLDER / "fusion_v1_ops.json"], FOLDER / "tuning_v1.json"
+FUSIONS = [FOLDER / "fusion_v1.json", FOLDER / "fusion_v1_ops.json"]
+TUNINGS = [FOLDER / "tuning_v1.json", FOLDER / "tuning_v2.json"]
 
 
 def run(fusion, how, *arguments):
@@ -85,22 +88,64 @@ def centred():
     return fusion
 
 
-def tuning_for_this_machine():
-    return TUNING.read_text(encoding="utf-8").replace("znver3", target_named("cpu").device)
+def tuning_for_this_machine(version=2):
+    return TUNINGS[version - 1].read_text(encoding="utf-8").replace("znver3", target_named("cpu").device)
 
 
+def sentence(s):
+    """A schedule as version 1 wrote it, but for the techniques that the sample does not use."""
+    rows, row = (" x ".join(str(loop.extent) for loop in loops) for loops in (s.tiled, s.owned))
+    facts = [
+        f"tiles {rows}, owns {row}; {s.blocks} blocks of {s.teams} x {s.lanes} threads",
+        f"vectors of {s.vector} along the {'tiled' if s.columns else 'owned'} loops; {s.chunks} x {s.unroll} steps",
+    ]
+    optional = {
+        f"{s.parts} parts": s.parts != 1,
+        "held in registers": s.hold == "registers",
+        f"prefetching {s.prefetch}": s.prefetch,
+    }
+    return "; ".join([*facts, *(fact for fact, holds in optional.items() if holds)])
+
+
+@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize(("target", "rows"), [("cpu", 200), ("sim", 200), ("sm_90", 100_000)])
-def test_the_plans_of_version_1_are_followed(tmp_path, target, rows):
-    """Were a digest, a rate or the text of a schedule to be spelled anew, users would have to tune again."""
-    (path := tmp_path / "tuned.json").write_text(text := tuning_for_this_machine())
-    (entry,) = (entry for entry in json.loads(text)["entries"] if entry["target"] == target)
+def test_the_plans_of_each_version_are_followed(tmp_path, target, rows, version):
+    """Both samples hold the same plans. Were a digest, a rate or a field spelled anew, users would tune again."""
+    (path := tmp_path / "tuned.json").write_text(tuning_for_this_machine(version))
+    (entry,) = (entry for entry in json.loads(tuning_for_this_machine(1))["entries"] if entry["target"] == target)
     with warnings.catch_warnings(action="error"):
         program = eg.compile(centred(), target=target, tuning=path).specialize(m=rows)
-        assert [k.schedule for k in program.kernels] == [kernel["schedule"] for kernel in entry["plan"]["kernels"]]
+        plan = program._stages.plan(program._request_shown())
+        assert [kernel.schedule for kernel in program.kernels] == [kernel.description for kernel in plan.kernels]
+    chosen = [sentence(candidate.schedule) for kernel in plan.kernels for _, candidate in kernel.bodies]
+    assert chosen == [kernel["schedule"] for kernel in entry["plan"]["kernels"]]
     assert (program.estimate_us > 2000) == (target == "cpu")  # for which a launch is calibrated at 1,000 us
     if target != "sm_90":
         grown = np.exp(x := np.random.default_rng(0).random((rows, 256), np.float32))
         np.testing.assert_allclose(program(x), (grown, grown - grown.mean(0)), atol=1e-5)
+
+
+def test_the_keys_of_version_2_are_still_those_of_its_plans(tmp_path):
+    (path := tmp_path / "tuned.json").write_text(tuning_for_this_machine())
+    (entry,) = (entry for entry in tuning.load(path).entries.values() if entry.key.target == "sim")
+    found = planner_of(subject_of(centred(), "sim", m=200))[0].exactly(entry.plan).decisions()
+    assert found.neighbourhoods == entry.plan.neighbourhoods
+    assert [kernel.key for kernel in found.kernels] == [kernel.key for kernel in entry.plan.kernels]
+
+
+def test_version_1_keeps_every_measurement_and_rate_when_it_is_saved_again(tmp_path):
+    old, new = json.loads(TUNINGS[0].read_bytes()), json.loads(text := tuning.load(TUNINGS[0]).to_json())
+    assert new["version"] == 2 and new["machines"] == old["machines"]
+    assert [entry | {"plan": None} for entry in new["entries"]] == [entry | {"plan": None} for entry in old["entries"]]
+    (path := tmp_path / "tuned.json").write_text(text)
+    assert tuning.load(path).entries == tuning.load(TUNINGS[0]).entries
+
+
+def test_a_schedule_of_version_1_that_names_none_is_kept_and_reported(tmp_path):
+    (path := tmp_path / "tuned.json").write_text(tuning_for_this_machine(1).replace("1 x 1 steps", "edited by hand"))
+    assert "edited by hand" in tuning.load(path).to_json()
+    with pytest.warns(UserWarning, match="schedule of its kernel 2 is no longer on offer"):
+        assert eg.compile(centred(), target="sim", tuning=path).specialize(m=200).kernels
 
 
 def reordered(text):
@@ -117,16 +162,17 @@ SPELLINGS = {
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
-@pytest.mark.parametrize("sample", [*FUSIONS, TUNING], ids=lambda path: path.stem)
+@pytest.mark.parametrize("sample", [*FUSIONS, *TUNINGS], ids=lambda path: path.stem)
 def test_every_spelling_reads_whole(tmp_path, sample, spelling):
     (path := tmp_path / "file.json").write_bytes(SPELLINGS[spelling](text := sample.read_text(encoding="utf-8")))
-    loaded = tuning.load(path) if sample == TUNING else eg.load(path)
-    assert json.loads(loaded.to_json()) == json.loads(text)
+    loaded = tuning.load(path) if sample in TUNINGS else eg.load(path)
+    is_migrated = sample == TUNINGS[0]
+    assert json.loads(loaded.to_json()) == json.loads(tuning.load(sample).to_json() if is_migrated else text)
 
 
-@pytest.mark.parametrize("sample", [FUSIONS[0], TUNING], ids=lambda path: path.stem)
+@pytest.mark.parametrize("sample", [FUSIONS[0], TUNINGS[1]], ids=lambda path: path.stem)
 def test_a_newer_version_is_refused_before_its_fields_are_judged(tmp_path, sample):
-    document = {"format": json.loads(sample.read_bytes())["format"], "version": 2, "anything": []}
+    document = {"format": json.loads(sample.read_bytes())["format"], "version": 3, "anything": []}
     (path := tmp_path / "file.json").write_text(json.dumps(document))
-    with pytest.raises(eg.Error, match="version 2, and this egfuse reads version 1: upgrade egfuse"):
-        tuning.load(path) if sample == TUNING else eg.load(path)
+    with pytest.raises(eg.Error, match=r"version 3, and this egfuse reads (version 1|versions 1 to 2): upgrade egfuse"):
+        tuning.load(path) if sample in TUNINGS else eg.load(path)

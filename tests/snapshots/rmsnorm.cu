@@ -1,4 +1,4 @@
-// tiles 4096, owns 1024; 4096 blocks of 1 x 128 threads; vectors of 8 along the owned loops; 1 x 1 steps; held in registers
+// 4,096 rows in parallel, each reduced over 1,024; 4,096 blocks of 1 x 128 threads; vectors of 8 along a row; 1 chunk of 1 step; held in registers
 
 static __device__ __forceinline__ void load_global_int32x4(int (&r)[4], const void* a) {
   asm volatile("ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "l"(a));

@@ -1,4 +1,4 @@
-// tiles 16777216, owns 12; 65536 blocks of 256 x 1 threads; vectors of 1 along the tiled loops; 1 x 12 steps; rows staged as one span; held in registers
+// 16,777,216 rows in parallel, each reduced over 12; 65,536 blocks of 256 x 1 threads; vectors of 1 across the rows; 1 chunk of 12 steps; rows staged as one span; held in registers
 
 static __device__ __forceinline__ void copy_16(unsigned a, const void* b) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :  : "r"(a), "l"(b));

@@ -24,12 +24,12 @@ def subject_of(fusion, target="cpu", **sizes):
 def entry_for(fusion):
     """One that names the cost model's second choice."""
     subject = subject_of(fusion)
-    form = building.forms_of(subject)[0].cheapest()
-    outline, other = form.outline(), list(form.partition.groups[-1].search.named)[1]
-    outline = replace(outline, groups=(*outline.groups[:-1], replace(outline.groups[-1], schedule=other)))
+    form = building.planner_of(subject)[0].cheapest()
+    decisions, other = form.decisions(), form.partition.groups[-1].search.ranked[1].schedule.fields()
+    decisions = replace(decisions, kernels=(*decisions.kernels[:-1], replace(decisions.kernels[-1], schedule=other)))
     pipeline, request = subject.stages()
-    measured = 4.0, 9.0, 5.0, 2, "finished", plan_digest(form.outline())
-    return Entry(pipeline.tuning_key(request), subject.name, subject.inputs, outline, *measured)
+    measured = 4.0, 9.0, 5.0, 2, "finished", plan_digest(form.decisions())
+    return Entry(pipeline.tuning_key(request), subject.name, subject.inputs, decisions, *measured)
 
 
 def saved(folder, *entries, name="tuned.json"):

@@ -115,7 +115,7 @@ def test_a_plan_that_beat_another_default_must_win_again(capsys, monkeypatch, is
     tune(capsys, "f.json --budget 0")
     (new,) = tuning.load("tuned.json").entries.values()
     assert new.default_plan == entry_for(centre()).default_plan and new.tried == 1
-    assert (new.outline == old.outline) == (new.tuned_us < new.default_us) == is_faster
+    assert (new.plan == old.plan) == (new.tuned_us < new.default_us) == is_faster
 
 
 def test_an_interrupted_search_of_other_fusions_takes_no_budget(capsys, monkeypatch):

@@ -10,7 +10,8 @@ import pytest
 import egfuse as eg
 from egfuse import tuning
 from egfuse.cli import main
-from egfuse.tune import records
+from egfuse.extract.outline import Reductions, Rewrite
+from egfuse.tune import building, records
 from tests.tune.subjects import centre, entry_for, saved, subject_of
 
 
@@ -23,9 +24,16 @@ def schedules(program):
     return [kernel.schedule for kernel in program.kernels]
 
 
+def described(entry):
+    plan = building.planner_of(subject_of(centre()))[0].exactly(entry.plan).plan()
+    found = [chosen.schedule.fields() for kernel in plan.kernels for _, chosen in kernel.bodies]
+    assert found == [kernel.schedule for kernel in entry.plan.kernels]
+    return [kernel.description for kernel in plan.kernels]
+
+
 def test_an_entry_gives_its_plan(entry, tmp_path, monkeypatch):
     path, x = saved(tmp_path, entry), np.random.default_rng(0).standard_normal((64, 256), np.float32)
-    default, wanted = eg.compile(centre(), target="cpu"), [group.schedule for group in entry.outline.groups]
+    default, wanted = eg.compile(centre(), target="cpu"), described(entry)
     assert schedules(default) != wanted and "tuned" not in str(default.explain())
     program = eg.compile(centre(), target="cpu", tuning=path)
     assert schedules(program) == wanted
@@ -39,18 +47,19 @@ def test_an_entry_gives_its_plan(entry, tmp_path, monkeypatch):
 def test_jit_keeps_the_sizes_that_were_tuned(entry, tmp_path):
     function = eg.jit(lambda other_name: other_name - eg.mean(other_name, axis=0), tuning=saved(tmp_path, entry))
     function.compile(np.ones((3, 256), np.float32))
-    assert schedules(function.compile(np.ones((64, 256), np.float32))) == [g.schedule for g in entry.outline.groups]
+    assert schedules(function.compile(np.ones((64, 256), np.float32))) == described(entry)
 
 
 def changed_group(entry, **changes):
-    return replace(entry.outline, groups=(replace(entry.outline.groups[0], **changes), *entry.outline.groups[1:]))
+    return replace(entry.plan, kernels=(replace(entry.plan.kernels[0], **changes), *entry.plan.kernels[1:]))
 
 
+GONE = Rewrite("gone", Reductions("", ("3",), ()))
 STALE = {
-    "other terms": lambda e: replace(e, outline=replace(e.outline, terms="0")),
-    "no rule gives": lambda e: replace(e, outline=replace(e.outline, rewrites=("gone for [3]",))),
-    "no longer on offer": lambda e: replace(e, outline=changed_group(e, schedule="tiles 7")),
-    "terms of its own": lambda e: replace(e, outline=changed_group(e, seeds=(1, 999))),
+    "other terms": lambda e: replace(e, plan=replace(e.plan, terms="0")),
+    "no rule gives": lambda e: replace(e, plan=replace(e.plan, rewrites=(GONE,))),
+    "no longer on offer": lambda e: replace(e, plan=changed_group(e, schedule=(("vector", 7),))),
+    "terms of its own": lambda e: replace(e, plan=changed_group(e, seeds=(1, 999))),
     "it is for another, and not": lambda e: replace(e, key=e.key._replace(device="another")),
     "it is for fast, and not for default": lambda e: replace(e, key=e.key._replace(numerics="fast")),
 }
@@ -70,6 +79,24 @@ def test_other_fusions_are_left_alone(entry, tmp_path):
         assert "tuned" not in str(eg.compile(centre(65), target="cpu", tuning=saved(tmp_path, entry)).explain())
 
 
+def test_decisions_outlive_a_change_elsewhere_in_the_graph(tmp_path):
+    """The entry takes a rewrite and a schedule that the cost model would not."""
+    entry, planner = entry_for(centre()), building.planner_of(subject_of(centre()))[0]
+    variant = next(variant for variant in planner.explore()[1:] if variant.choice.taken)
+    slowest = [variant.partition.decision(group, group.search.ranked[-1]) for group in variant.partition.groups[:1]]
+    tuned = variant.redrawn([*slowest, *map(variant.partition.decision, variant.partition.groups[1:])])
+    path = saved(tmp_path, replace(entry, plan=tuned.decisions()))
+    changed = eg.Fusion()
+    changed.output(eg.max(eg.exp(changed.input((7, 9), eg.float64)), axis=1))
+    x = changed.input((64, 256), eg.float32)
+    changed.output(x - eg.mean(x, axis=0))
+    wanted = {kernel.description for kernel in tuned.plan().kernels}
+    for tuning_file, applies in (None, False), (path, True):
+        program = eg.compile(changed, target="cpu", **({"tuning": tuning_file} if applies else {}))
+        assert (wanted <= set("\n".join(schedules(program)).splitlines())) == applies
+    assert eg.validate(program, np.ones((7, 9)), np.random.default_rng(0).random((64, 256), np.float32))
+
+
 def test_a_file_reads_the_same_as_editors_save_it(entry, tmp_path):
     path = saved(tmp_path, entry)
     text = path.read_text()
@@ -81,11 +108,12 @@ def test_a_file_reads_the_same_as_editors_save_it(entry, tmp_path):
 DAMAGE = {
     "not valid JSON": lambda text: text[: len(text) // 2],
     'lacks "format"': lambda _: centre().to_json(),
-    "version 2": lambda text: text.replace('"version": 1', '"version": 2'),
+    "version 3": lambda text: text.replace('"version": 2', '"version": 3'),
     "'terms' is missing": lambda text: text.replace('"terms"', '"germs"'),
     "'tuned_us' needs a number above 0, not nan": lambda text: text.replace('"tuned_us": 5.0', '"tuned_us": NaN'),
     "'tuned_us' needs a number above 0, not 0": lambda text: text.replace('"tuned_us": 5.0', '"tuned_us": 0'),
-    "'computes' must list": lambda text: text.replace('"computes": "', '"computes": "-'),
+    "'computes' needs an integer, not '1'": lambda text: text.replace('"computes": [', '"computes": ["1", '),
+    "'unroll' needs an integer, a bool": lambda text: text.replace('"unroll": ', '"unroll": 0.'),
     "'overlap' needs a number from": lambda text: text.replace('"machines": {}', '"machines": {"a": {"overlap": 0}}'),
 }
 
@@ -120,7 +148,7 @@ def test_merging_keeps_the_greater_gain_in_any_order(entry, tmp_path, capsys):
 
 def test_merging_replaces_what_the_output_held(entry, tmp_path):
     other = replace(entry, key=entry.key._replace(device="b"))
-    path = saved(tmp_path, replace(entry, default_us=99, outline=replace(entry.outline, terms="stale")), other)
+    path = saved(tmp_path, replace(entry, default_us=99, plan=replace(entry.plan, terms="stale")), other)
     assert records.merge(path, [saved(tmp_path, entry, name="part.json")]).entries == {e.key: e for e in (entry, other)}
 
 
@@ -147,7 +175,7 @@ def test_calibrated_rates_change_the_estimates(entry, tmp_path):
     assert eg.compile(centre(), target="cpu", tuning=path).estimate_us > 1000 > eg.compile(centre()).estimate_us
 
 
-def test_a_log_outlives_a_torn_line(tmp_path):
-    (log := tmp_path / "log").write_text('{"a": 1}\n{"a": ')
+def test_a_log_outlives_a_torn_line_and_another_version(tmp_path):
+    (log := tmp_path / "log").write_text('{"a": 0}\n{"a": 1, "version": 2}\n{"a": ')
     records.append(log, [{"a": 3}])
-    assert list(records.read(log)) == [{"a": 1}, {"a": 3}]
+    assert [row["a"] for row in records.read(log)] == [1, 3]

@@ -7,7 +7,7 @@ import pytest
 
 import egfuse as eg
 from egfuse.extract.body import Refusal
-from egfuse.extract.outline import Outline, Sketch
+from egfuse.extract.outline import Decisions, KernelDecision
 from egfuse.pipeline import assemble
 from egfuse.runtime.devices import Host
 from egfuse.runtime.executable import decode
@@ -50,15 +50,15 @@ def test_the_search_follows_what_it_measures():
     effects = {"a 3": 0.85, "a 2": 0.93, "b 4": 0.97}
 
     def built(n):
-        return Built(Outline((), "", (Sketch((1,), schedule=str(n)),)), b"", (), (menu[n],), (menu,), ())
+        return Built(Decisions((), "", (KernelDecision((1,), schedule=str(n)),)), b"", (), (menu[n],), (menu,), ())
 
     def truth(n):
         return menu[n].estimate_us * np.prod([effects.get(trait, 1) for trait in menu[n].traits])
 
     explorer, tried = Explorer(built(0), seed=0), []
     for _ in range(4):
-        for outline in explorer.propose(10):
-            tried.append(n := int(outline.groups[0].schedule))
+        for decisions in explorer.propose(10):
+            tried.append(n := int(decisions.kernels[0].schedule))
             explorer.learn(built(n), truth(n) / truth(0))
     assert len(set(tried)) == len(tried) and np.median(tried[:10]) < 100
     assert min(map(truth, tried)) < 1.01 * min(map(truth, range(200)))
@@ -84,14 +84,14 @@ def bench():
 
 def test_other_boundaries_give_the_same_results(bench):
     subject = subject_of(effects())
-    forms, _ = building.forms_of(subject)
+    forms, _ = building.planner_of(subject)
     default, plans = forms.cheapest(), {}
-    for outline in neighbours(default.outline(), default.partition.shared_values()):
+    for decisions in neighbours(default.decisions(), default.partition.shared_values()):
         try:
-            form = forms.following(outline)
+            form = forms.following(decisions)
         except Refusal:
             continue
-        plans[len(form.outline().groups)] = form.plan()
+        plans[len(form.decisions().kernels)] = form.plan()
     runs = [bench.load(assemble(plan, subject.target, "cuda")) for plan in plans.values()]
     assert len(runs) >= 2 and bench.check(runs) == [None] * len(runs)
 
@@ -153,7 +153,7 @@ def test_a_fit_finds_the_rates_that_made_the_times():
     fusion = eg.Fusion()
     fusion.output(eg.sum(fusion.input((4096, 1000), eg.float32), axis=1))
     subject = subject_of(fusion, "sm_90")
-    search, start = building.forms_of(subject)[0].cheapest().partition.groups[0].search, subject.target.machine
+    search, start = building.planner_of(subject)[0].cheapest().partition.groups[0].search, subject.target.machine
     true = replace(start, memory_bytes_per_us=start.memory_bytes_per_us / 3, launch_us=4)
     kernels = [[(estimate, estimate(true)) for estimate in map(search.estimator, search.ranked)]]
     fitted = fitting.fit(kernels, start, ["memory_bytes_per_us", "launch_us"])

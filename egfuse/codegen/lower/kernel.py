@@ -1,39 +1,58 @@
 """A kernel: its bodies, each on its own range of blocks, and its parameters."""
 
+from collections.abc import Hashable
+from dataclasses import replace
+
 from egfuse.codegen import ir
 from egfuse.codegen.lower.context import Context
-from egfuse.codegen.lower.cpu.core import Core
-from egfuse.codegen.lower.team import Team
-from egfuse.extract.body import Body, Combine
-from egfuse.extract.cpu.schedule import CoreSchedule
+from egfuse.extract.body import Combine, Fixed
+from egfuse.extract.buffers import Buffer
 from egfuse.extract.machine import Machine
 from egfuse.extract.plan import Plan, PlannedKernel
-from egfuse.extract.schedule import Schedule
 from egfuse.graph.dtypes import int32
 from egfuse.graph.index import Index, total
 
 
 def lower(plan: Plan) -> tuple[ir.Launch, ...]:
-    return tuple(lower_kernel(kernel, plan.machine) for kernel in plan.kernels)
+    """Kernels that differ only in their buffers are lowered once, with the first one's names for its parameters."""
+    known: dict[Hashable, tuple[list[Buffer], ir.Launch]] = {}
+    launches = []
+    for planned in plan.kernels:
+        buffers = _buffers(planned)
+        bodies = (
+            (body.structure, chosen.schedule, *map(buffers.index, body.buffers)) for body, chosen in planned.bodies
+        )
+        constants = (s.kind for body, _ in planned.bodies for s in body.scalars if isinstance(s.kind, Fixed))
+        if (key := (planned.description, *bodies, *constants)) not in known:
+            known[key] = buffers, lower_kernel(planned, plan.machine)
+        first_buffers, launch = known[key]
+        own: dict[Buffer | Index, Buffer] = dict(zip(first_buffers, buffers, strict=True))
+        launches.append(replace(launch, arguments=tuple(own.get(x, x) for x in launch.arguments)))
+    return tuple(launches)
+
+
+def _buffers(planned: PlannedKernel) -> list[Buffer]:
+    return list(dict.fromkeys(buffer for body, _ in planned.bodies for buffer in body.buffers))
 
 
 def lower_kernel(planned: PlannedKernel, machine: Machine) -> ir.Launch:
-    bodies, first = [body for body, _ in planned.bodies], planned.bodies[0][1]
-    buffers = list(dict.fromkeys(buffer for body in bodies for buffer in body.buffers))
+    bodies, first = [body for body, _ in planned.bodies], planned.bodies[0][1].schedule
+    buffers = _buffers(planned)
     context = Context(machine, first.threads, buffers, {write.buffer for body in bodies for write in body.writes})
     builder, indices = context.builder, context.indices
-    blocks = total(schedule.blocks for _, schedule in planned.bodies)
+    blocks = total(chosen.schedule.blocks for _, chosen in planned.bodies)
     builder.emit(ir.Position(position := builder.value("block", int32), "block"))
     block = indices.variable(position, blocks)
     start: Index = 0
-    for body, schedule in planned.bodies:
+    for body, chosen in planned.bodies:
+        schedule = chosen.schedule
         inside = indices.mask((block - start, start + schedule.blocks - 1 - block)) if len(bodies) > 1 else None
         if inside is None:
-            _run(context, body, schedule, block)
+            chosen.family.lower(context, body, schedule, block)
             continue
         with builder.when(inside):
             own = indices.variable(indices.value(block - start), schedule.blocks)
-            _run(context, body, schedule, own)
+            chosen.family.lower(context, body, schedule, own)
         start += schedule.blocks
 
     opening = [ir.OpenMailboxes(tuple(context.mailboxes))] if context.mailboxes else []
@@ -45,16 +64,8 @@ def lower_kernel(planned: PlannedKernel, machine: Machine) -> ir.Launch:
         (*opening, *builder.statements),
         first.threads,
         first.cluster,
-        first.resident,
+        planned.resident,
         tuple(ascii(line)[1:-1] for line in planned.description.splitlines()),
-        # With no limit the compiler saves registers by loading late. With one, long unrolled streams may spill.
-        must_fit=all(s.hold != "reread" or s.vector * s.unroll <= 32 for _, s in planned.bodies),
+        must_fit=all(chosen.schedule.limits_registers for _, chosen in planned.bodies),
     )
     return ir.Launch(kernel, blocks, (*context.memories, *context.scalars, *(size.expr for size in indices.sizes)))
-
-
-def _run(context: Context, body: Body, schedule: Schedule, block: Index) -> None:
-    if isinstance(schedule, CoreSchedule):
-        Core(context, body, schedule, block).run()
-    else:
-        Team(context, body, schedule, block).run()

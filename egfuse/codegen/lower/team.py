@@ -24,13 +24,17 @@ Accumulators = dict[Scalar, list[ir.Value]]
 Found = dict[Scalar, list[tuple[State, int]]]  # the states of each combine, each of so many lanes
 
 
+def lower(context: Context, body: Body, schedule: Schedule, block: Index) -> None:
+    Team(context, body, schedule, block).run()
+
+
 class Team:
     def __init__(self, context: Context, body: Body, schedule: Schedule, block: Index) -> None:
         self._context, self._builder, self._body, self._schedule = context, context.builder, body, schedule
         self._places = Places(schedule, context.thread, block)
         nest = Nest(body, schedule.tiled, schedule.owned)
         self._passes, self._read_ahead = nest.passes, nest.once_a_tile if schedule.prefetch else []
-        reads = [a.scalar for a in nest.held_under(schedule) if a.scalar]
+        reads = [a.scalar for a in schedule.held(nest) if a.scalar]
         self._held = HeldTile(context, schedule, reads) if reads else None
         self._staged = StagedTile(context, schedule, self._places, nest.crossing) if schedule.staged else None
         self._spans = Spans(context, schedule, self._places, nest) if schedule.spans else None

@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 
 from egfuse.extract.accesses import Access
-from egfuse.extract.body import Read, Scalar, Test
-from egfuse.extract.cost import Estimate, code_drag, overlapped
+from egfuse.extract.body import Body, Read, Scalar, Test
 from egfuse.extract.cpu.schedule import SHORT_ROW, CoreSchedule
 from egfuse.extract.cpu.sweeps import Sweep, instructions, sweeps_of
+from egfuse.extract.family import Estimate, Occupancy
 from egfuse.extract.machine import Machine
-from egfuse.extract.nest import Nest
-from egfuse.extract.occupancy import Occupancy
-from egfuse.extract.schedule import Schedule
+from egfuse.extract.nest import Nest, nest_of
+from egfuse.extract.roofline import code_drag, overlapped
 from egfuse.extract.work import state_words
 from egfuse.graph.index import interval, typical
 
@@ -25,8 +24,10 @@ TILED_LOOP = 6  # to find a tile's place in it
 FOLD_LANES = 12  # of an accumulator
 
 
-def estimate(nest: Nest, s: CoreSchedule, sweeps: Sequence[Sweep], m: Machine) -> Estimate:
-    blocks, scratch = max(1, typical(s.blocks)), _scratch_bytes(nest, s, sweeps)
+def estimate(body: Body, s: CoreSchedule, m: Machine) -> Estimate:
+    nest = nest_of(body, s.tiled, s.owned)
+    sweeps = sweeps_of(nest, s.along, s.keeps)
+    blocks, scratch = max(1, typical(s.blocks)), scratch_bytes(nest, s, sweeps)
     share = -(-blocks // m.multiprocessors) / blocks  # of all the work, that the busiest core has
     moved, charged = _traffic(nest, s, sweeps, m)
     if scratch > 2 * m.near_cache_bytes:  # it is written to the last cache, and read from there
@@ -34,18 +35,10 @@ def estimate(nest: Nest, s: CoreSchedule, sweeps: Sequence[Sweep], m: Machine) -
     memory = charged * max(1 / m.memory_bytes_per_us, share / m.multiprocessor_bytes_per_us)
     work, code = _work(nest, s, sweeps, m)
     issue = share * work / (m.instructions_per_cycle * m.cycles_per_us) * code_drag(code, m)
-    return Estimate(m.launch_us + overlapped(memory, issue, machine=m), moved, Occupancy(1, 0, scratch))
+    return Estimate(m.launch_us + overlapped(memory, issue, machine=m), moved, Occupancy(1, scratch))
 
 
-def estimate_any(nest: Nest, s: Schedule, m: Machine) -> Estimate:
-    """A schedule that is bound by hand is costed as the core's schedule that is most like it."""
-    if not isinstance(s, CoreSchedule):
-        keeps = s.hold == "registers"
-        s = CoreSchedule(s.tiled, s.owned, s.columns, s.vector, 1, 1, s.unroll, s.chunks, parts=s.parts, keeps=keeps)
-    return estimate(nest, s, sweeps_of(nest, s.along, s.keeps), m)
-
-
-def _scratch_bytes(nest: Nest, s: CoreSchedule, sweeps: Sequence[Sweep]) -> int:
+def scratch_bytes(nest: Nest, s: CoreSchedule, sweeps: Sequence[Sweep]) -> int:
     kept = {scalar for sweep in sweeps for scalar in sweep.fetched}
     each = sum(scalar.dtype.itemsize for scalar in kept) + sum(4 * state_words(c) for c in nest.body.carried if c.loops)
     swept = each * s.strips * s.vector * int(interval(s.outer * s.steps)[1])
@@ -67,7 +60,7 @@ def _traffic(nest: Nest, s: CoreSchedule, sweeps: Sequence[Sweep], m: Machine) -
                 moved, nest.owned_size * typical(s.tiles) * a.itemsize * m.memory_bytes_per_us / m.cache_bytes_per_us
             )
         elif a.is_streamed and (burst := _burst(a, s, owned, tiled)) < a.footprint > m.near_cache_bytes:
-            lost = (m.burst_bytes if a.scalar else m.write_burst_bytes) * (PREFETCHED if s.ahead else 1)
+            lost = (m.burst_bytes if a.scalar else m.write_burst_bytes) * (PREFETCHED if s.prefetch else 1)
             charged = moved * (1 + lost / max(burst, m.line_bytes)) * max(1, m.line_bytes / burst) ** 0.5
         else:
             charged = moved

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from egfuse.extract.loops import size_of
-from egfuse.extract.schedule import Schedule
+from egfuse.extract.outline import FieldValue
+from egfuse.extract.schedule import Schedule, counted
 from egfuse.graph.index import Index, Loop, ceil_divide
 from egfuse.graph.lazy import cached_property
 
@@ -15,11 +16,11 @@ class CoreSchedule(Schedule):
     """Vectors run along one loop, and the last steps back so that it ends with the loop. No access needs a mask.
 
     Parts take stretches of the sweep: of its outer loops if it `has_outer_loops`, and otherwise of its chunks.
+    Memory is asked for `prefetch` tiles early; in columns, so many chunks.
     """
 
     strips: int = 1  # in columns: vectors of a tile, which take turns at each chunk so that memory is read in long runs
     keeps: bool = False  # costly values wait for a later pass in scratch memory
-    ahead: int = 0  # if not 0, memory is asked for so many tiles early; in columns, so many chunks
 
     @property
     def along(self) -> Loop | None:
@@ -52,7 +53,12 @@ class CoreSchedule(Schedule):
     def tiles(self) -> Index:
         return size_of(self.tiled[:-1]) * ceil_divide(size_of(self.tiled[-1:]), self.tile)
 
-    def __str__(self) -> str:
-        facts = [f"{self.strips} strips"] * (self.strips > 1) + ["costly values kept in scratch"] * self.keeps
-        facts += [f"prefetching {self.ahead}"] * bool(self.ahead)
-        return "; ".join([super().__str__(), *facts])
+    def _fields(self) -> dict[str, FieldValue]:
+        return super()._fields() | {"strips": self.strips, "keeps": self.keeps}
+
+    def _describe_blocks(self) -> str:
+        return counted(self.blocks, "persistent block" if self.persistent else "block")
+
+    def _techniques(self) -> dict[str, bool]:
+        own = {f"{self.strips} strips": self.strips > 1, "costly values kept in scratch": self.keeps}
+        return super()._techniques() | own

@@ -4,14 +4,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 
-from egfuse.extract.body import Scattered
-from egfuse.extract.cost import Estimate
-from egfuse.extract.cpu.cost import estimate
+from egfuse.extract.body import Body, Scattered
+from egfuse.extract.cpu.cost import scratch_bytes
 from egfuse.extract.cpu.schedule import SHORT_ROW, CoreSchedule
 from egfuse.extract.cpu.sweeps import prefetched, sweeps_of
 from egfuse.extract.loops import size_of
 from egfuse.extract.machine import Machine
-from egfuse.extract.nest import Nest
+from egfuse.extract.nest import Nest, nests_of
 from egfuse.graph.dtypes import float64
 from egfuse.graph.index import ceil_divide, interval, typical
 
@@ -22,7 +21,13 @@ LEAST_SHARE = 128  # ...so many steps for each partial result that it stores
 MOST_STREAMS = 8  # rows that are read at once: a cache has so many ways, and its prefetcher not many more streams
 
 
-def candidates(nest: Nest, machine: Machine) -> Iterator[tuple[CoreSchedule, Estimate]]:
+def candidates(body: Body, machine: Machine) -> Iterator[CoreSchedule]:
+    if not (machine.is_gpu or body.bound):
+        for nest in nests_of(body):
+            yield from _schedules(nest, machine)
+
+
+def _schedules(nest: Nest, machine: Machine) -> Iterator[CoreSchedule]:
     body = nest.body
     is_across = any(a.is_streamed and a.tiled.stride == 1 for a in nest.accesses)
     suits_columns = nest.owned_size <= SHORT_ROW or (is_across and bool(body.combines or nest.crossing))
@@ -35,9 +40,8 @@ def candidates(nest: Nest, machine: Machine) -> Iterator[tuple[CoreSchedule, Est
                 continue
             for shaped in _shapes(nest, replace(base, keeps=keeps), machine):
                 schedule = _shared_out(nest, _prefetching(nest, shaped, machine), machine)
-                cost = estimate(nest, schedule, plan, machine)
-                if cost.room.shared_bytes <= machine.shared_bytes_per_block:
-                    yield schedule, cost
+                if scratch_bytes(nest, schedule, plan) <= machine.shared_bytes_per_block:
+                    yield schedule
 
 
 def _shapes(nest: Nest, base: CoreSchedule, machine: Machine) -> Iterator[CoreSchedule]:
@@ -66,7 +70,7 @@ def _prefetching(nest: Nest, s: CoreSchedule, machine: Machine) -> CoreSchedule:
     elements = s.unroll * s.tile if s.columns else nest.owned_size
     each = elements * sum(access.itemsize for access in prefetched(nest, s.columns))
     return (
-        replace(s, ahead=-(-AHEAD_BYTES // each))
+        replace(s, prefetch=-(-AHEAD_BYTES // each))
         if 0 < each * machine.multiprocessors <= machine.cache_bytes / 2
         else s
     )

@@ -1,6 +1,7 @@
 """What a core computes in each pass, and which values it keeps in scratch memory for a later one."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 from egfuse.extract.accesses import Access
 from egfuse.extract.body import Apply, Combine, Convert, Pick, Position, Read, Scalar, Test, cone
@@ -22,6 +23,7 @@ class Sweep:
     fetched: list[Scalar]  # from scratch memory
 
 
+@lru_cache(maxsize=4)  # the schedules that share them are costed one after another
 def sweeps_of(nest: Nest, along: Loop | None, keeps: bool) -> list[Sweep]:
     """One for each pass."""
     prices: dict[Scalar, float] = {}

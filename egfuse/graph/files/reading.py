@@ -47,11 +47,11 @@ _MONOIDS = ("sum", "prod", "max", "min", "argmax", "argmin")
 def load(path: str | os.PathLike[str]) -> Fusion:
     """The fusion that `Fusion.save` wrote to `path`."""
     with within(f"cannot load {path}"):
-        return _fusion(_Record.document(read_bytes(path), FORMAT, VERSION))
+        return _fusion(_Record.document(read_bytes(path), FORMAT, VERSION)[0])
 
 
 def from_json(text: str) -> Fusion:
-    return _fusion(_Record.document(text.encode(), FORMAT, VERSION))
+    return _fusion(_Record.document(text.encode(), FORMAT, VERSION)[0])
 
 
 class _Record(Record):

@@ -33,8 +33,8 @@ class Record:
             record.close()
 
     @classmethod
-    def document(cls, data: bytes, format: str, version: int) -> Self:
-        """The top level of a file, less its format and version."""
+    def document(cls, data: bytes, format: str, newest: int) -> tuple[Self, int]:
+        """The top level of a file, less its format; and its version, which is from 1 to `newest`."""
         if len(data) > MAX_FILE_BYTES:
             raise Error(f"a file has at most {MAX_FILE_BYTES >> 20} MiB")
         try:
@@ -45,10 +45,11 @@ class Record:
             raise Error("its lists and objects nest too deep") from None
         if not isinstance(fields, dict) or fields.pop("format", None) != format:
             raise Error(f'it lacks "format": "{format}"')
-        if (found := (top := cls(fields)).get("version", int)) != version:
-            advice = ": upgrade egfuse" if found > version else ""
-            raise Error(f"it has format version {reprlib.repr(found)}, and this egfuse reads version {version}{advice}")
-        return top
+        if not 1 <= (found := (top := cls(fields)).get("version", int)) <= newest:
+            known = "version 1" if newest == 1 else f"versions 1 to {newest}"
+            advice = ": upgrade egfuse" if found > newest else ""
+            raise Error(f"it has format version {reprlib.repr(found)}, and this egfuse reads {known}{advice}")
+        return top, found
 
     def take(self, key: str) -> Any:
         if key not in self.fields:

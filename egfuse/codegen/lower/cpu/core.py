@@ -31,6 +31,10 @@ class _Slot(Slot):
     repeats: Index = 0  # its first lanes, which the vector before it had too
 
 
+def lower(context: Context, body: Body, schedule: CoreSchedule, block: Index) -> None:
+    Core(context, body, schedule, block).run()
+
+
 class Core:
     def __init__(self, context: Context, body: Body, schedule: CoreSchedule, block: Index) -> None:
         s = schedule
@@ -217,7 +221,7 @@ class Core:
             values.compute(
                 [r for r in sweep.computed if isinstance(r.kind, Read) and not r.operands] * s.columns, slots
             )
-            for access in prefetched(self._nest, s.columns) if s.ahead else ():
+            for access in prefetched(self._nest, s.columns) if s.prefetch else ():
                 is_made = access.scalar in sweep.computed or any(w.buffer is access.buffer for w in step.writes)
                 if is_made if s.columns else sweep is self._longest:
                     self._prefetch(access, slots, first)
@@ -244,7 +248,7 @@ class Core:
         line = context.machine.line_bytes // access.itemsize
         for place in range(0, len(slots) * s.vector, min(line, s.vector) if s.columns else line):
             step, lane = divmod(place, s.vector)
-            later = (s.owned, first + step + s.ahead * s.unroll) if s.columns else (s.tiled, self._tile + s.ahead)
+            later = (s.owned, first + step + s.prefetch * s.unroll) if s.columns else (s.tiled, self._tile + s.prefetch)
             offset = substitute(substitute(access.offset, slots[step].index | index_at(*later)), {self._lane: lane})
             self._builder.emit(ir.Prefetch(context.indices.address(context.memories[access.buffer], offset)))
 
