@@ -29,13 +29,31 @@ def _is_stream_work(node: Node) -> bool:
     return node.op.startswith("call_") and (takes_stream or is_stream_op or _chosen_stream(node) is not None)
 
 
+def _object(number: int) -> Any:
+    """Dynamo may hold a GPU's stream as a `torch.Stream`, whose methods silently ignore a `torch.cuda.Event`."""
+    found = get_external_object_by_index(number)
+    if type(found) is torch.Stream and found.device.type == "cuda":
+        return torch.cuda.Stream(
+            stream_id=found.stream_id, device_index=found.device_index, device_type=found.device_type
+        )
+    return found
+
+
 class _OnStreams(Interpreter):
     def run_node(self, n: Node) -> Any:
         if (number := _chosen_stream(n)) is None:
             return super().run_node(n)
-        stream = get_external_object_by_index(number)
+        stream = _object(number)
         with torch.Stream(stream.stream_id, stream.device_index, stream.device_type):
             return super().run_node(n)
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target is get_external_object_by_index:
+            return _object(*args)
+        if target in (torch.ops.streams.wait_event, torch.ops.streams.record_event):
+            event, stream = map(_object, args)
+            return event.wait(stream) if target is torch.ops.streams.wait_event else event.record(stream)
+        return super().call_function(target, args, kwargs)
 
 
 def run_on_streams(module: GraphModule, *arguments: Any) -> Any:

@@ -117,14 +117,16 @@ def late_ones(stream):
 
 
 @pytest.mark.filterwarnings("ignore:.*uses streams")
-@pytest.mark.parametrize("by_event", [False, True])
-def test_nothing_moves_across_a_wait(by_event):
+@pytest.mark.parametrize("way", ["stream waits for stream", "event is waited for", "stream waits for event"])
+def test_nothing_moves_across_a_wait(way):
     side, done = torch.cuda.Stream(), torch.cuda.Event()
 
     def consume(early, x):
         early = early + 1
-        if by_event:
+        if way == "event is waited for":
             done.wait()
+        elif way == "stream waits for event":
+            torch.cuda.current_stream().wait_event(done)
         else:
             torch.cuda.current_stream().wait_stream(side)
         return early + x * 2

@@ -49,12 +49,12 @@ def _aliases(tensors):
     return [share_memory(a, b) for a, b in itertools.combinations(tensors, 2)]
 
 
-def check(case, seed, device, backend=egfuse.torch.backend):
+def check(case, seed, device):
     function, arguments = case.define()
-    torch._dynamo.reset_code(function.__code__)
+    torch._dynamo.reset()
     (leaves, given), (eager_leaves, eager_given) = arguments(device), arguments(device)
     want = function(*eager_given)
-    got = torch.compile(function, backend=backend, dynamic=case.dynamic)(*given)
+    got = torch.compile(function, backend=egfuse.torch.backend, dynamic=case.dynamic)(*given)
     _compare("result", got, want, case.tolerance)
     _compare("argument", given + leaves, eager_given + eager_leaves, case.tolerance)
     assert _aliases(got + given) == _aliases(want + eager_given), "other results and arguments share memory"
@@ -74,6 +74,10 @@ def outcome(seed, device, _routes=()):
         try:
             check(case, seed, device)
         except Exception as error:
-            text = str(error) if isinstance(error, AssertionError) else "".join(traceback.format_exception(error, -4))
+            text = (
+                str(error)
+                if isinstance(error, AssertionError)
+                else "".join(traceback.format_exception(error, limit=-4))
+            )
             return Failure(type(error).__name__, f"{text.strip()}\n{case.source}\n# dynamic={case.dynamic}\n")
     return None

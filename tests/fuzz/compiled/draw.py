@@ -4,6 +4,7 @@ Each statement is run as it is drawn, and is dropped if eager refuses it. The ar
 so the first statements are exact in every dtype. A discontinuous op is drawn only until the first value is rounded.
 """
 
+import linecache
 import math
 import random
 from dataclasses import dataclass
@@ -74,12 +75,14 @@ class Case:
 
     def define(self):
         scope = _scope()
+        # Dynamo would call a function that has no source from a frame of its own, which it soon stops compiling.
+        linecache.cache["<drawn>"] = len(self.source), None, self.source.splitlines(keepends=True), "<drawn>"
         exec(compile(self.source, "<drawn>", "exec"), scope)
         return scope["function"], scope["arguments"]
 
 
 def _scope():
-    return {"torch": torch, "F": F, "leaf": leaf, "__name__": "drawn"}
+    return {"torch": torch, "F": F, "leaf": leaf, "__name__": __name__}
 
 
 def leaf(shape, dtype, order, trains, seed, device):
