@@ -40,13 +40,17 @@ class Untraceable(Exception):
 @contextmanager
 def corrected(root: GraphModule) -> Iterator[None]:
     """Edits the graph and its subgraphs, and restores them at the end."""
+    if any(map(_writes_to_a_number, root.graph.nodes)):
+        raise Untraceable(
+            "it ends with a write to a float64 argument of no axes, which Dynamo takes for a Python float"
+        )
     corrector, modules = _Corrector(), [module for module in root.modules() if isinstance(module, GraphModule)]
     calls = {node: (node.op, node.target) for module in modules for node in module.graph.nodes if _is_tensor_call(node)}
     for node, (_, target) in calls.items():
         node.op, node.target = "call_function", corrector.around(target)
     output = root.graph.output_node()
     with root.graph.inserting_before(output):
-        link = root.graph.call_function(link_gradients, (output.args, root.graph.find_nodes(op="placeholder")))
+        link = root.graph.call_function(corrector.ending(), (output.args, root.graph.find_nodes(op="placeholder")))
     try:
         for module in modules:
             module.recompile()
@@ -57,6 +61,14 @@ def corrected(root: GraphModule) -> Iterator[None]:
             node.op, node.target = call
         for module in modules:
             module.recompile()
+
+
+def _writes_to_a_number(node: Node) -> bool:
+    """AOTAutograd would have Dynamo trace again with that float as a constant, and Dynamo would then drop this node."""
+    value = traced(node)
+    is_float = node.op.startswith("call_") and isinstance(getattr(value, "item_memo", None), torch.SymFloat)
+    is_in_place = is_float and any(traced(operand) is value for operand in node.all_input_nodes)
+    return is_in_place and all(user.target == "item" for user in node.users)
 
 
 def _is_tensor_call(node: Node) -> bool:
@@ -95,16 +107,30 @@ def _repeats_elements(tensor: Tensor) -> bool:
     )
 
 
+def _has_gaps(tensor: Tensor) -> bool:
+    span = 1 + sum((extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return statically_known_true(span > tensor.numel()) and not statically_known_true(tensor.numel() == 0)
+
+
 class _Corrector:
     def __init__(self) -> None:
         # Views whose new values tracing would not put back into their base as eager does, and the views of those.
         self._unwritable = WeakIdKeyDictionary()
+        self._written: list[Tensor] = []  # the bases of the tensors that have been written to
 
     def around(self, target: Any) -> Callable[..., Any]:
         def corrected_call(*args: Any, **kwargs: Any) -> Any:
             return self.call(target, args, kwargs)
 
         return corrected_call
+
+    def ending(self) -> Callable[..., None]:
+        def end(results: Any, arguments: Any) -> None:
+            written, self._written = self._written, []  # AOTAutograd traces the graph twice
+            _check_writes(written, *([*filter(_is_ordinary, _tensors(each))] for each in (results, arguments)))
+            link_gradients(results, arguments)
+
+        return end
 
     def call(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         is_method, operands = isinstance(target, str), _tensors((args, kwargs))
@@ -121,6 +147,7 @@ class _Corrector:
         writes = [*map(_write_count, operands)]
         result = function(*args, **kwargs)
         written = {_memory(each) for each, count in zip(operands, writes, strict=True) if _write_count(each) != count}
+        self._written += [each if each._base is None else each._base for each in operands if _memory(each) in written]
         if not written.isdisjoint(map(_memory, unwritable)):
             raise Untraceable(f"{name} writes through a view from unfold, expand or as_strided")
         if not (results := _tensors(result)) or not all(map(_is_ordinary, results)):
@@ -148,6 +175,17 @@ def _element(argument: Any, position: int) -> Any:
     """The part of a `_foreach_` op's argument that is for one step."""
     is_listed = isinstance(argument, list | tuple) or (isinstance(argument, Tensor) and argument.dim() == 1)
     return argument[position : position + 1] if is_listed else argument
+
+
+def _check_writes(written: Sequence[Tensor], results: Sequence[Tensor], arguments: Sequence[Tensor]) -> None:
+    given = {*map(_memory, arguments)}
+    changed = given.intersection(map(_memory, written))
+    if any(_memory(each) not in given and _has_gaps(each) for each in written):
+        raise Untraceable("it writes to a new tensor that has gaps between its elements, which tracing would close")
+    for result in results:
+        if result.requires_grad and result._is_view() and _memory(result) in changed:
+            if torch._C._autograd._get_creation_meta(result) == torch._C._autograd.CreationMeta.MULTI_OUTPUT_NODE:
+                raise Untraceable("it changes an argument, and returns a part of it from split, chunk or unbind")
 
 
 def _check_scales(x: Tensor, result: Tensor, factors: Any) -> None:

@@ -96,6 +96,24 @@ def check_a_view_of_an_argument_that_overlaps_a_changed_one(device):
         agrees(function, lambda: [whole := rnd(2, 3).to(device), whole[1]], fallback=True)
 
 
+def check_writes_that_tracing_would_lose(device):
+    def to_a_part(x):
+        x += 1
+        return x.unbind()[1]
+
+    def to_a_tensor_with_gaps(x):
+        return x.slice_scatter(x[:1] * 2, 0, 0, 1).relu_()
+
+    def to_a_number(total, x):
+        total.add_(x.sum().cpu())
+
+    with warnings.catch_warnings(action="ignore"):
+        x = rnd(3, 4).to(device).requires_grad_().clone()
+        assert compiled(to_a_part, fallback=True)(x).data_ptr() == x[1].data_ptr()
+        agrees(to_a_tensor_with_gaps, lambda: [rnd(6, 4).to(device)[::2]], fallback=True)
+        agrees(to_a_number, lambda: [torch.tensor(1.5, dtype=torch.float64), rnd(4).to(device)], fallback=True)
+
+
 def check_a_bad_index_changes_no_argument(device):
     def after_a_product(state, table, i):
         state.add_(table[i] @ table)
