@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch import config
 from torch._ops import HigherOrderOperator
-from torch._subclasses.functional_tensor import FunctionalTensor
+from torch._subclasses.functional_tensor import FunctionalTensor, disable_functional_mode
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -50,11 +51,14 @@ def corrected(root: GraphModule) -> Iterator[None]:
         node.op, node.target = "call_function", corrector.around(target)
     output = root.graph.output_node()
     with root.graph.inserting_before(output):
-        link = root.graph.call_function(corrector.ending(), (output.args, root.graph.find_nodes(op="placeholder")))
+        link = root.graph.call_function(_end_of_graph, (output.args, root.graph.find_nodes(op="placeholder")))
     try:
         for module in modules:
             module.recompile()
-        yield
+        # A gradient would be copied into the strides of its output, and windows may overlap.
+        has_windows = any(_name(target) in _WINDOWS for _, target in calls.values())
+        with config.patch({"guess_tangent_strides_as_outputs": False} if has_windows else {}):
+            yield
     finally:
         root.graph.erase_node(link)
         for node, call in calls.items():
@@ -75,6 +79,10 @@ def _is_tensor_call(node: Node) -> bool:
     if node.op not in ("call_function", "call_method") or isinstance(node.target, HigherOrderOperator):
         return False
     return any(isinstance(operand.meta.get("val", traced(operand)), Tensor) for operand in node.all_input_nodes)
+
+
+def _name(target: Any) -> str:
+    return target if isinstance(target, str) else getattr(target, "__name__", "").partition(".")[0]
 
 
 @cache
@@ -107,16 +115,23 @@ def _repeats_elements(tensor: Tensor) -> bool:
     )
 
 
-def _has_gaps(tensor: Tensor) -> bool:
-    span = 1 + sum((extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return statically_known_true(span > tensor.numel()) and not statically_known_true(tensor.numel() == 0)
+def _keep_strides(tensor: Any) -> None:
+    """Tracing makes a write a new value, with the strides of the op that is not in place: `tril_` becomes `tril`."""
+    new = tensor.from_functional()
+    steps = zip(tensor.shape, tensor.stride(), new.stride(), strict=True)
+    if any(statically_known_true(extent > 1) and not statically_known_true(a == b) for extent, a, b in steps):
+        shape, strides = tensor.shape, tensor.stride()
+        with disable_functional_mode():
+            kept = torch.ops.aten.copy(new.new_empty_strided(shape, strides), new)
+        tensor.replace_(kept)
+        tensor.commit_update()
+        tensor.sync()
 
 
 class _Corrector:
     def __init__(self) -> None:
         # Views whose new values tracing would not put back into their base as eager does, and the views of those.
         self._unwritable = WeakIdKeyDictionary()
-        self._written: list[Tensor] = []  # the bases of the tensors that have been written to
 
     def around(self, target: Any) -> Callable[..., Any]:
         def corrected_call(*args: Any, **kwargs: Any) -> Any:
@@ -124,18 +139,10 @@ class _Corrector:
 
         return corrected_call
 
-    def ending(self) -> Callable[..., None]:
-        def end(results: Any, arguments: Any) -> None:
-            written, self._written = self._written, []  # AOTAutograd traces the graph twice
-            _check_writes(written, *([*filter(_is_ordinary, _tensors(each))] for each in (results, arguments)))
-            link_gradients(results, arguments)
-
-        return end
-
     def call(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         is_method, operands = isinstance(target, str), _tensors((args, kwargs))
         function = _method(target) if is_method else target
-        name = target if is_method else getattr(target, "__name__", "").partition(".")[0]
+        name = _name(target)
         if not operands or not all(map(_is_ordinary, operands)):
             return function(*args, **kwargs)
         is_foreach_write = name.startswith("_foreach_") and name.endswith("_")
@@ -147,9 +154,11 @@ class _Corrector:
         writes = [*map(_write_count, operands)]
         result = function(*args, **kwargs)
         written = {_memory(each) for each, count in zip(operands, writes, strict=True) if _write_count(each) != count}
-        self._written += [each if each._base is None else each._base for each in operands if _memory(each) in written]
         if not written.isdisjoint(map(_memory, unwritable)):
             raise Untraceable(f"{name} writes through a view from unfold, expand or as_strided")
+        for each in operands:
+            if _memory(each) in written:
+                _keep_strides(each if each._base is None else each._base)
         if not (results := _tensors(result)) or not all(map(_is_ordinary, results)):
             return result
         if name == "interpolate":
@@ -177,15 +186,18 @@ def _element(argument: Any, position: int) -> Any:
     return argument[position : position + 1] if is_listed else argument
 
 
-def _check_writes(written: Sequence[Tensor], results: Sequence[Tensor], arguments: Sequence[Tensor]) -> None:
-    given = {*map(_memory, arguments)}
-    changed = given.intersection(map(_memory, written))
-    if any(_memory(each) not in given and _has_gaps(each) for each in written):
-        raise Untraceable("it writes to a new tensor that has gaps between its elements, which tracing would close")
-    for result in results:
-        if result.requires_grad and result._is_view() and _memory(result) in changed:
-            if torch._C._autograd._get_creation_meta(result) == torch._C._autograd.CreationMeta.MULTI_OUTPUT_NODE:
-                raise Untraceable("it changes an argument, and returns a part of it from split, chunk or unbind")
+def _end_of_graph(results: Any, arguments: Any) -> None:
+    changed = {_memory(each) for each in _tensors(arguments) if _is_ordinary(each) and _write_count(each)}
+    parts = [each for each in _tensors(results) if _is_ordinary(each) and _is_one_of_several_views(each)]
+    if not changed.isdisjoint(map(_memory, parts)):
+        raise Untraceable("it changes an argument, and returns a part of it from split, chunk or unbind")
+    link_gradients(results, arguments)
+
+
+def _is_one_of_several_views(tensor: Tensor) -> bool:
+    """Such a result, as of `split`, AOTAutograd does not take for a view if it needs a gradient."""
+    several = torch._C._autograd.CreationMeta.MULTI_OUTPUT_NODE
+    return tensor.requires_grad and tensor._is_view() and torch._C._autograd._get_creation_meta(tensor) == several
 
 
 def _check_scales(x: Tensor, result: Tensor, factors: Any) -> None:

@@ -59,34 +59,33 @@ class _OverlapGuard:
         self._written = written
         self._positions = [position for position, argument in enumerate(traced) if is_plain(argument)]
         examples = [node.meta.get("example_value") for node in graph.find_nodes(op="placeholder")]
-        symbolic = [
-            position
-            for position in self._positions
-            if examples[position] is not None and has_free_symbols(examples[position])
-        ]
-        self._lengths = {p: _length(traced[p]) for p in self._positions if p not in symbolic}
-        self._is_static = not symbolic
+        symbolic = {p for p in self._positions if examples[p] is not None and has_free_symbols(examples[p])}
+        self._lengths = [(p, 0 if p in symbolic else _length(traced[p])) for p in self._positions]
         self._expected = self._overlaps(traced, _place_in_storage)
-        self._passed: list[int] = []  # the addresses of the last call that passed, if they alone decide
 
     def fails(self, arguments: Sequence[Any]) -> bool:
         if self._positions and type(arguments[self._positions[0]]) is FakeTensor:  # Dynamo's DDP optimizer runs it so
             return False
-        addresses = [arguments[position].data_ptr() for position in self._positions]
-        if addresses == self._passed:
-            return False
-        if found := self._overlaps(arguments, _place_in_memory):
-            return len(found) != len(self._expected) or self._overlaps(arguments, _place_in_storage) != self._expected
-        if self._is_static and not self._expected:
-            self._passed = addresses
-        return bool(self._expected)
+        # The usual call has no overlap at all. A length that varies is at most that of the storage.
+        spans = [(arguments[p].data_ptr(), n or arguments[p].untyped_storage().nbytes()) for p, n in self._lengths]
+        spans.sort()
+        end = 0
+        for start, length in spans:
+            if start < end:
+                break
+            end = start + length
+        else:
+            return bool(self._expected)
+        if len(found := self._overlaps(arguments, _place_in_memory)) != len(self._expected):
+            return True
+        return bool(found) and self._overlaps(arguments, _place_in_storage) != self._expected
 
     def _overlaps(self, arguments: Sequence[Any], place: Callable[[Any], tuple[int, int]]) -> set[tuple[int, ...]]:
         """The positions and the starts of each two tensors whose bytes may meet, where one of them is written."""
         found: set[tuple[int, ...]] = set()
         reaching: list[tuple[tuple[int, int], int, int]] = []
-        for (space, start), position in sorted([(place(arguments[p]), p) for p in self._positions]):
-            if length := self._lengths.get(position) or _length(arguments[position]):
+        for (space, start), position, fixed in sorted((place(arguments[p]), p, n) for p, n in self._lengths):
+            if length := fixed or _length(arguments[position]):
                 reaching = [earlier for earlier in reaching if earlier[0] > (space, start)]
                 for _, other_start, other in reaching:
                     if position in self._written or other in self._written:

@@ -42,14 +42,14 @@ class Layout:
 
     def shrunk(self, limit: int) -> "Layout":
         """With no axis longer than `limit`, in the same order, and with a gap wherever this layout has one."""
-        shape, strides = tuple(min(extent, limit) for extent in self.shape), [0] * len(self.shape)
+        shape, strides = tuple(min(extent, limit) for extent in self.shape), {0: 0}  # each stride, and its new value
         span = shrunk_span = 1
         for axis in reversed(self.order):
             if stride := self.strides[axis]:
-                strides[axis] = shrunk_span * (1 if stride == span else 2)
+                new = strides.setdefault(stride, shrunk_span * (1 if stride == span else 2))
                 if shape[axis] > 1:
-                    span, shrunk_span = stride * self.shape[axis], strides[axis] * shape[axis]
-        return Layout(shape, tuple(strides), self.dtype, self.device)
+                    span, shrunk_span = stride * self.shape[axis], max(shrunk_span, new * shape[axis])
+        return Layout(shape, tuple(strides[stride] for stride in self.strides), self.dtype, self.device)
 
 
 def layout_of(tensor: torch.Tensor, operand: int | None = None) -> Layout:

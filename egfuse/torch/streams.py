@@ -33,7 +33,7 @@ def _object(number: int) -> Any:
     """Dynamo may hold a GPU's stream as a `torch.Stream`, whose methods silently ignore a `torch.cuda.Event`."""
     found = get_external_object_by_index(number)
     if type(found) is torch.Stream and found.device.type == "cuda":
-        return torch.cuda.Stream(
+        return torch.cuda.Stream(  # type: ignore[no-untyped-call]
             stream_id=found.stream_id, device_index=found.device_index, device_type=found.device_type
         )
     return found

@@ -214,11 +214,14 @@ def without_zeros(forward: Callable[..., Any], written: Sequence[int]) -> Callab
     def run(*arguments: Any) -> Any:
         first = sequence_number()
         outputs = forward(*arguments)
-        steps = [getattr(each, "grad_fn", None) for each in outputs]
-        for position in written:
-            steps.append(getattr(arguments[position], "grad_fn", None))
+        for output in outputs:
+            # An older step belongs to an argument that is passed through.
+            if isinstance(step := getattr(output, "grad_fn", None), BackwardCFunction) and step._sequence_nr() >= first:
+                step.set_materialize_grads(False)
+                return outputs
+        # The results are views of what the graph gave, or it was copied into arguments.
+        steps = [getattr(each, "grad_fn", None) for each in (*outputs, *(arguments[p] for p in written))]
         for step in steps:
-            # An older step belongs to an argument. A newer one is the graph's, or a view or a copy of its result.
             if step is not None and step._sequence_nr() >= first:
                 if isinstance(step, BackwardCFunction):
                     step.set_materialize_grads(False)

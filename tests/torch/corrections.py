@@ -31,6 +31,13 @@ def check_results_have_eager_s_strides(device):
         )
 
 
+def check_a_write_keeps_the_strides(device):
+    def function(x):
+        return x.slice_scatter(x[:1] * 2, 0, 0, 1).relu_(), (x.T * 2).tril_()[1:]
+
+    agrees(function, lambda: [rnd(6, 4).to(device)[::2]])
+
+
 def check_an_op_that_returns_its_operand_makes_no_copy(device):
     def function(x):
         F.dropout(x, training=False).mul_(3)
@@ -101,16 +108,12 @@ def check_writes_that_tracing_would_lose(device):
         x += 1
         return x.unbind()[1]
 
-    def to_a_tensor_with_gaps(x):
-        return x.slice_scatter(x[:1] * 2, 0, 0, 1).relu_()
-
     def to_a_number(total, x):
         total.add_(x.sum().cpu())
 
     with warnings.catch_warnings(action="ignore"):
         x = rnd(3, 4).to(device).requires_grad_().clone()
         assert compiled(to_a_part, fallback=True)(x).data_ptr() == x[1].data_ptr()
-        agrees(to_a_tensor_with_gaps, lambda: [rnd(6, 4).to(device)[::2]], fallback=True)
         agrees(to_a_number, lambda: [torch.tensor(1.5, dtype=torch.float64), rnd(4).to(device)], fallback=True)
 
 
@@ -182,6 +185,10 @@ def check_an_unused_output_adds_nothing_to_a_gradient(device):
         results = torch.compile(function, backend="egfuse")(changed := x.clone(), y.clone())
         (results[0] if results else changed * 3).sum().backward()
         assert x.grad.tolist() == [6] * 3 and y.grad is None
+
+
+def check_the_gradient_of_windows_that_overlap(device):
+    gradients_agree(lambda x, y: (x * y).unfold(0, 2, 1), torch.sin, device)
 
 
 def check_a_gradient_that_is_known_to_be_zero(device):

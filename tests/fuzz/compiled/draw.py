@@ -59,6 +59,7 @@ UPDATES = """
     torch.add({x}, {y}, out={x}); {x}.index_fill_({d}, torch.arange(1, device={x}.device), {c})
     {x}[torch.arange(2, device={x}.device)] = {c}
     {x}.index_add_({d}, torch.arange({n}, device={x}.device) // 2, {x} * 2); {x}.detach().mul_(2)
+    {x}.mT.triu_(); {x}.addcmul_({y}, {y}); {x}.index_copy_({d}, torch.arange({n}, device={x}.device).flip(0), {x} * 2)
 """
 DISCONTINUOUS_UPDATES = "{x}.relu_(); {x}.clamp_(min={c}); {x}.masked_fill_({y} > 0, {c}); {x}[{x} > 0] = {c}"
 WEIGHTS = {VIEWS: 5, EXACT: 6, DISCONTINUOUS: 3, SMOOTH: 2, UPDATES: 5, DISCONTINUOUS_UPDATES: 1}
@@ -123,7 +124,10 @@ def _statement(rng, templates, values):
     names = list(values)
     x = rng.choice(names + names[-2:])
     others = [name for name in names if _broadcasts(values[name].shape, values[x].shape)]
-    if templates is UPDATES and "_foreach_" not in template:
+    if "_foreach_" in template and values[x].requires_grad:
+        # Eager's gradient counts only one of the writes to a tensor that is listed twice.
+        others = [name for name in others if not share_memory(values[name], values[x])] or ["None"]
+    elif templates is UPDATES and "_foreach_" not in template:
         # Eager's result is undefined if an op reads elements that it is writing at other positions.
         others = [x] + [name for name in others if not share_memory(values[name], values[x])]
     d, e = (rng.randrange(max(1, values[x].dim())) for _ in range(2))
