@@ -5,7 +5,7 @@ memory beside `x`. A gather clamps its pick to the extent that the rule names, s
 """
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -41,10 +41,11 @@ def require_in_bounds(matched: Sequence[Term], right: Term, names_maps: bool) ->
     Unless the rule `names_maps` itself, array functions made them, and have proved them for all symbolic sizes.
     """
     symbols, safe = symbols_in(matched), {_access(term) for term in matched}
+    extents = {extent for term in matched for extent in term.shape if extent != 0}
     for term in walk([right]):
         if _access(term) in safe:
             continue
-        _require_well_formed(term, symbols)
+        _require_well_formed(term, symbols, extents)
         for sizes in edge_sizes(symbols):
             try:
                 require_in_range(term, sizes)
@@ -84,8 +85,15 @@ def _reads(term: Term) -> list[tuple[IndexMap, Shape, Index, Shape]]:
     return []
 
 
-def _require_well_formed(term: Term, symbols: Sequence[Symbol]) -> None:
-    """Extents are integers over the fusion's symbols. Indices may use the coordinates of their box too."""
+def _require_well_formed(term: Term, symbols: Sequence[Symbol], extents: Container[Index]) -> None:
+    """Extents are integers over the fusion's symbols, and indices may use the coordinates of their box too.
+
+    The graph has promised that its own `extents` are positive.
+    """
+
+    def is_positive(i: Index) -> bool:
+        return i in extents or is_nonnegative(i - 1)
+
     if not all(isinstance(i, int | Expr) for i in _indices(term.head)):
         raise Error(f"its extents and indices must be integers, in {term.head}")
     box = next((box for _, box, _, _ in _reads(term)), term.shape)
@@ -93,9 +101,9 @@ def _require_well_formed(term: Term, symbols: Sequence[Symbol]) -> None:
     if any(variables(e) - set(symbols) for e in box) or any(variables(i) - known for i in _indices(term.head)):
         raise Error(f"it uses an extent or a coordinate that the match does not have, in {term.head}")
     require_shape(box)
-    if not all(isinstance(extent, int) or is_nonnegative(extent - 1) for extent in box):
+    if not all(isinstance(extent, int) or is_positive(extent) for extent in box):
         raise Unproved(f"an extent of {list(box)} may be 0 or less")
-    if 0 not in box and not all(is_nonnegative(d - 1) for i in _indices(term.head) for d in _divisors(i)):
+    if 0 not in box and not all(is_positive(d) for i in _indices(term.head) for d in _divisors(i)):
         raise Unproved(f"a divisor may be 0 or less, in {term.head}")
 
 
@@ -107,7 +115,7 @@ def _leaves_at_an_edge(mapping: IndexMap, box: Shape, condition: Index, source: 
         return np.asarray(index.evaluate(i, given))
 
     border = abs(int(at_points(condition, [0] * len(box))))
-    grid = np.ix_(*(np.array(sorted({0, min(border, n - 1), n - 1}), object) for n in values_of(box, sizes)))
+    grid = np.ix_(*(sorted({0, min(border, n - 1), n - 1}) for n in values_of(box, sizes)))
     reads = zip((at_points(i, grid) for i in mapping.index), values_of(source, sizes), strict=True)
     return any((((i < 0) | (i >= extent)) & (at_points(condition, grid) >= 0)).any() for i, extent in reads)
 

@@ -178,6 +178,10 @@ def before_the_start(x, m: Map):
     return view(x, m), view(x, shifted(m, -2))
 
 
+def wraps_too_late(x, m: Map):
+    return view(x, m), view(x, shifted(m, m.index[0] % 7))
+
+
 def shorter_source(x, m: Map):
     return view(x, m), view(x[:3], m)
 
@@ -199,7 +203,10 @@ def swapped_sides(test: Expression, a, then: Map, b, otherwise: Map):
 @pytest.mark.parametrize(
     ("equation", "function"),
     [
-        *((equation, lambda x, i: x[1:]) for equation in (past_the_end, before_the_start, shorter_source)),
+        *(
+            (equation, lambda x, i: x[1:])
+            for equation in (wraps_too_late, past_the_end, before_the_start, shorter_source)
+        ),
         (wider_clamp, lambda x, i: eg.take(x, i)),
         *((equation, lambda x, i: eg.concat([x, -x])) for equation in (moved_border, swapped_sides)),
     ],
