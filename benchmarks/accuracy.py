@@ -9,8 +9,8 @@ import numpy as np
 
 from benchmarks.pointwise import Map
 from egfuse.codegen.math import compute, doubles
-from egfuse.graph.dtypes import float32, float64
-from egfuse.graph.ops import OPS
+from egfuse.ir.dtypes import float32, float64
+from egfuse.ir.ops import OPS
 
 FUNCTIONS = """divide reciprocal sqrt rsqrt exp exp2 expm1 log log2 log10 log1p sigmoid tanh erf sin cos tan
 asin acos atan atan2 sinh cosh asinh acosh atanh hypot pow""".split()  # noqa: SIM905

@@ -8,7 +8,7 @@ import inspect
 import re
 from pathlib import Path
 
-from egfuse.extract.machine import Machine
+from egfuse.extract.machines.description import Machine
 from egfuse.runtime.targets import target_named
 from egfuse.tune import fitting, records
 

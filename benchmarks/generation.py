@@ -15,7 +15,7 @@ import torch
 import transformers
 
 import egfuse.torch
-from egfuse.pipeline import Pipeline
+from egfuse.compiler.pipeline import Pipeline
 
 
 def main():

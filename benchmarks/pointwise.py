@@ -10,7 +10,7 @@ from egfuse.codegen.builder import Builder
 from egfuse.codegen.cuda import print_cuda
 from egfuse.codegen.llvm import print_llvm
 from egfuse.codegen.shared import shared_bytes
-from egfuse.graph.dtypes import DTYPES
+from egfuse.ir.dtypes import DTYPES
 from egfuse.runtime.compilers import llvm
 
 THREADS = 32

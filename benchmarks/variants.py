@@ -8,8 +8,8 @@ from functools import cache
 import torch
 
 import egfuse.torch
+from egfuse.compiler.pipeline import assemble
 from egfuse.graph.variants import declared_layouts
-from egfuse.pipeline import assemble
 from egfuse.runtime.executable import decode, encode
 from egfuse.runtime.targets import target_named
 from egfuse.tune import building, trials

@@ -2,8 +2,15 @@
 
 import typing as _typing
 
+from egfuse.compiler.pipeline import compile
+from egfuse.compiler.program import Program, synchronize
 from egfuse.graph import functions as _functions
-from egfuse.graph.dtypes import (
+from egfuse.graph.files import load
+from egfuse.graph.functions import *  # noqa: F403
+from egfuse.graph.fusion import Fusion
+from egfuse.graph.reference import reference
+from egfuse.graph.tensor import Tensor
+from egfuse.ir.dtypes import (
     DType,
     bfloat16,
     float8_e4m3fn,
@@ -17,18 +24,11 @@ from egfuse.graph.dtypes import (
     int64,
     uint8,
 )
-from egfuse.graph.dtypes import bool_ as bool
-from egfuse.graph.errors import Error
-from egfuse.graph.files import load
-from egfuse.graph.functions import *  # noqa: F403
-from egfuse.graph.fusion import Fusion
-from egfuse.graph.reference import reference
-from egfuse.graph.tensor import Tensor
+from egfuse.ir.dtypes import bool_ as bool
 from egfuse.jit.jitted import jit
-from egfuse.pipeline import compile
-from egfuse.program import Program, synchronize
 from egfuse.rules.check.checker import UnsoundRule, check_rule
 from egfuse.rules.definition import rule
+from egfuse.support.errors import Error
 from egfuse.validation import Mismatch, validate
 
 __all__ = [

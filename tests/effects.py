@@ -3,7 +3,7 @@
 import numpy as np
 
 import egfuse as eg
-from egfuse.graph.dtypes import convert, float64
+from egfuse.ir.dtypes import convert, float64
 from egfuse.runtime.transfer import to_numpy
 
 

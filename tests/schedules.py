@@ -3,16 +3,16 @@
 from dataclasses import MISSING, dataclass, fields
 
 import egfuse as eg
-from egfuse.extract.body import Refusal
+from egfuse.compiler.options import parse_options
+from egfuse.compiler.pipeline import Pipeline, assemble
+from egfuse.compiler.program import Program, Request
+from egfuse.extract.loops.body import Refusal
 from egfuse.extract.plan import Plan
-from egfuse.extract.schedule import Schedule
+from egfuse.extract.schedule.simt.schedule import SimtSchedule
 from egfuse.graph.variants import bind, declared_layouts
-from egfuse.options import parse_options
-from egfuse.pipeline import Pipeline, assemble
-from egfuse.program import Program, Request
 from egfuse.runtime.targets import target_named
 
-OPTIONAL = {f.name: f.default for f in fields(Schedule) if f.default is not MISSING}
+OPTIONAL = {f.name: f.default for f in fields(SimtSchedule) if f.default is not MISSING}
 
 
 def softmax(axis):

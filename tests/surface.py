@@ -14,11 +14,12 @@ from pathlib import Path
 import numpy as np
 
 import egfuse as eg
-from egfuse import cli, nvfuser, options
+from egfuse import cli, nvfuser
+from egfuse.compiler import options
 from egfuse.explanation import Explanation
 from egfuse.export import export
-from egfuse.graph.index import Expr
 from egfuse.graph.schedules import Loops
+from egfuse.ir.index import Expr
 from egfuse.nvfuser.ops import OPS
 from egfuse.nvfuser.schedules import IterDomain, Scheduler
 from egfuse.torch import report

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import egfuse as eg
-from egfuse.extract.body import Apply, Read
+from egfuse.extract.loops.body import Apply, Read
 from egfuse.simulator.regions import GlobalMemory
 from tests.founding import compiled, example
 

@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 
 import egfuse as eg
-from egfuse.graph.dtypes import DTYPES
 from egfuse.graph.functions.calls import FUNCTIONS
-from egfuse.graph.ops import OPS, PUBLIC_OPS
-from egfuse.graph.terms import Pointwise, walk
+from egfuse.ir.dtypes import DTYPES
+from egfuse.ir.ops import OPS, PUBLIC_OPS
+from egfuse.ir.terms import Pointwise, walk
 from tests.fuzz.campaign import Campaign
 from tests.fuzz.case import Call, Case, Place, Settings
 from tests.fuzz.check import check
@@ -83,7 +83,7 @@ def test_a_planted_fault_is_found_and_shrunk(monkeypatch, tmp_path):
     smallest.save(tmp_path)
     assert ops_of(fusion := eg.load(tmp_path / "fusion.json")) == ["tanh"] and len(walk(fusion.roots)) == 2
     loaded = Case.load(tmp_path)
-    assert loaded.settings == Settings(dice=case.settings.dice) and len(loaded.calls) == 1
+    assert loaded.settings == Settings(choice_seed=case.settings.choice_seed) and len(loaded.calls) == 1
     assert loaded.arguments[0].size < 100 and fails(loaded)
     monkeypatch.undo()
     check(loaded, "cpu")

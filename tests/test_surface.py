@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from egfuse.graph.ops import PUBLIC_OPS
+from egfuse.ir.ops import PUBLIC_OPS
 from tests import surface
 from tests.test_docs import EXAMPLES, ROOT, python_of
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from egfuse.cli import cache, explain, export, rules, run, tune
-from egfuse.graph.errors import Error
+from egfuse.support.errors import Error
 
 __all__ = ["main"]
 

@@ -4,8 +4,8 @@ import argparse
 from contextlib import suppress
 from typing import Any
 
-from egfuse.graph.errors import Error
 from egfuse.runtime import cache
+from egfuse.support.errors import Error
 
 
 def add_to(commands: Any) -> None:

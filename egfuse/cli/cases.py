@@ -12,18 +12,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
-from egfuse.graph.errors import Error
+from egfuse.compiler.pipeline import compile
+from egfuse.compiler.program import Program, symbols_of
 from egfuse.graph.files import load
 from egfuse.graph.fusion import Fusion
-from egfuse.graph.index import Symbol
-from egfuse.graph.signature import Numerics
+from egfuse.ir.graph import Numerics
+from egfuse.ir.index import Symbol
 from egfuse.jit.jitted import Jitted
-from egfuse.pipeline import compile
-from egfuse.program import Program, symbols_of
 from egfuse.rules.catalog import load_rules
 from egfuse.rules.language.rule import Rule
 from egfuse.runtime import driver
 from egfuse.runtime.targets import Emit
+from egfuse.support.errors import Error
 
 _EXAMPLE = "example_arguments"
 

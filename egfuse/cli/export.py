@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from egfuse.cli import cases
-from egfuse.graph.atomic import write_files
-from egfuse.graph.errors import Error
 from egfuse.graph.sizes import measure
+from egfuse.support.atomic import write_files
+from egfuse.support.errors import Error
 
 
 def add_to(commands: Any) -> None:

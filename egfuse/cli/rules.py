@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from egfuse.cli.cases import rules_in
-from egfuse.graph.errors import Error
 from egfuse.rules.catalog import all_rules
 from egfuse.rules.check.checker import check_rule
 from egfuse.rules.language.rule import Rule
+from egfuse.support.errors import Error
 
 
 def add_to(commands: Any) -> None:

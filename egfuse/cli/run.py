@@ -10,17 +10,17 @@ from typing import Any
 import numpy as np
 
 from egfuse.cli import cases
+from egfuse.compiler.pipeline import compile
+from egfuse.compiler.program import Program, symbols_of
+from egfuse.compiler.random_inputs import make_inputs
 from egfuse.extract.buffers import Buffer
-from egfuse.graph.errors import Error
 from egfuse.graph.fusion import is_scalar
 from egfuse.graph.reference import reference
 from egfuse.graph.sizes import require_count
-from egfuse.inputs import make_inputs
-from egfuse.pipeline import compile
-from egfuse.program import Program, symbols_of
 from egfuse.runtime import driver, timing
 from egfuse.runtime.arguments import Operand
 from egfuse.runtime.transfer import to_gpu, to_numpy
+from egfuse.support.errors import Error
 from egfuse.validation import is_ordinary, results_of, validate
 from egfuse.validation.rounding import distance
 

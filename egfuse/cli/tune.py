@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from egfuse.cli import cases
-from egfuse.graph.errors import Error
 from egfuse.runtime import driver
+from egfuse.support.errors import Error
 
 _BUDGET = 90.0
 

@@ -10,19 +10,20 @@ from typing import Any
 
 import numpy as np
 
-from egfuse import dumps, tuning
 from egfuse.cli import cases
-from egfuse.graph.errors import Error
+from egfuse.compiler import dumps
+from egfuse.compiler.program import symbols_of
+from egfuse.compiler.tuning import file as tuning
 from egfuse.graph.files import load
 from egfuse.graph.fusion import Fusion, is_scalar
 from egfuse.graph.sizes import measure, require_count
-from egfuse.graph.terms import Input
 from egfuse.graph.variants import Layout, declared_layouts
-from egfuse.program import symbols_of
+from egfuse.ir.terms import Input
 from egfuse.rules.catalog import all_rules
 from egfuse.runtime.arguments import Operand
 from egfuse.runtime.targets import Target, target_named
 from egfuse.runtime.transfer import to_numpy
+from egfuse.support.errors import Error
 from egfuse.tune.probes import probes
 from egfuse.tune.session import Task
 from egfuse.tune.subject import Subject

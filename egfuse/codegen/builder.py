@@ -7,8 +7,8 @@ from functools import lru_cache
 from typing import Any, TypeVar
 
 from egfuse.codegen import ir
-from egfuse.graph.dtypes import DType, Number, bool_
-from egfuse.graph.ops import OPS
+from egfuse.ir.dtypes import DType, Number, bool_
+from egfuse.ir.ops import OPS
 
 T = TypeVar("T")
 

@@ -14,8 +14,8 @@ from egfuse.codegen import ir
 from egfuse.codegen.legalize.assembly import CONSTRAINTS, Effect, Instruction, Statement
 from egfuse.codegen.legalize.gpu import legalize_for_gpu
 from egfuse.codegen.shared import ALIGNMENT, offsets
-from egfuse.graph.dtypes import DType, bool_, float32, float64, int8, int16, int32, int64, uint8
-from egfuse.graph.ops import OPS, entry
+from egfuse.ir.dtypes import DType, bool_, float32, float64, int8, int16, int32, int64, uint8
+from egfuse.ir.ops import OPS, entry
 
 _TYPES = {
     bool_: "bool", uint8: "unsigned char", int8: "signed char", int16: "short", int32: "int", int64: "long long",

@@ -1,14 +1,16 @@
 """The families of schedules. To add one, give its three functions here."""
 
 from egfuse.codegen.lower.cpu.core import lower as lower_cpu
-from egfuse.codegen.lower.team import lower as lower_simt
-from egfuse.extract import bound, cost, listing
-from egfuse.extract.cpu import cost as cpu_cost
-from egfuse.extract.cpu import search as cpu_search
-from egfuse.extract.family import Family
+from egfuse.codegen.lower.simt.team import lower as lower_simt
+from egfuse.extract.schedule import by_hand
+from egfuse.extract.schedule.cpu.candidates import candidates as cpu_candidates
+from egfuse.extract.schedule.cpu.cost import estimate as estimate_cpu
+from egfuse.extract.schedule.family import Family
+from egfuse.extract.schedule.simt.candidates import candidates as simt_candidates
+from egfuse.extract.schedule.simt.cost import estimate as estimate_simt
 
 FAMILIES = (
-    Family(listing.candidates, cost.estimate, lower_simt),
-    Family(cpu_search.candidates, cpu_cost.estimate, lower_cpu),
-    Family(bound.candidates, bound.estimate, lower_simt),
+    Family(simt_candidates, estimate_simt, lower_simt),
+    Family(cpu_candidates, estimate_cpu, lower_cpu),
+    Family(by_hand.candidates, by_hand.estimate, lower_simt),
 )

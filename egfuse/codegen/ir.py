@@ -15,8 +15,8 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from egfuse.extract.buffers import Buffer
-from egfuse.graph.dtypes import DType, Number
-from egfuse.graph.index import Index
+from egfuse.ir.dtypes import DType, Number
+from egfuse.ir.index import Index
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from egfuse.codegen import ir
-from egfuse.graph.dtypes import int64
+from egfuse.ir.dtypes import int64
 
 ALIGNMENT = 16
 

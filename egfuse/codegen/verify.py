@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 
 from egfuse.codegen import ir
-from egfuse.graph.dtypes import DType, bool_, int32, int64
-from egfuse.graph.ops import OPS
+from egfuse.ir.dtypes import DType, bool_, int32, int64
+from egfuse.ir.ops import OPS
 
 _RESERVED = frozenset(
     """alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t char32_t class

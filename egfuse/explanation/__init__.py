@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from egfuse.graph.atomic import write_files
-from egfuse.graph.errors import Error
+from egfuse.support.atomic import write_files
+from egfuse.support.errors import Error
 
 if TYPE_CHECKING:
     from egfuse.explanation.report import Report

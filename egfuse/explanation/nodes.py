@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from egfuse.extract.plan import Plan
-from egfuse.graph.errors import visible
-from egfuse.graph.index import Index
-from egfuse.graph.terms import (
+from egfuse.ir.index import Index
+from egfuse.ir.terms import (
     Cast,
     Component,
     Copy,
@@ -24,6 +23,7 @@ from egfuse.graph.terms import (
     View,
     walk,
 )
+from egfuse.support.errors import visible
 
 Role: TypeAlias = Literal["input", "op", "output", "check"]
 

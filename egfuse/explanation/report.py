@@ -7,11 +7,10 @@ from itertools import pairwise
 from egfuse.explanation.nodes import Node, nodes_of
 from egfuse.extract.buffers import Buffer
 from egfuse.extract.plan import Plan, PlannedKernel
-from egfuse.graph.errors import visible
-from egfuse.graph.terms import Term
 from egfuse.graph.variants import SizeClass, Variant
+from egfuse.ir.terms import Term
 from egfuse.rules.language.rule import Rule
-from egfuse.tuning import Entry
+from egfuse.support.errors import visible
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ def report(
     sources: Sequence[str],
     rules: Sequence[Rule],
     variant: Variant,
-    tuned: Entry | None,
+    tuned: str,
 ) -> Report:
     """`roots` are the terms chosen for those of the graph, and `others` the plans of other choices."""
     kernels = [
@@ -62,7 +61,7 @@ def report(
         sum(kernel.traffic_bytes for kernel in plan.kernels),
         nodes_of(plan, roots),
         kernels,
-        [_size(name, size_class) for name, size_class in variant.classes] + ([_measured(tuned)] if tuned else []),
+        [_size(name, size_class) for name, size_class in variant.classes] + ([visible(tuned)] if tuned else []),
         views,
         sorted(_boundaries(plan)),
         [(visible(r.name), visible(r.family), _summary(r)) for r in rules if r.name in plan.rules],
@@ -88,12 +87,6 @@ def _size(name: str, sizes: SizeClass) -> str:
         return f"this plan is for {name} = {low:,}"
     scaled = f" in steps of {sizes.multiple}, which it writes as {sizes.extent(name)}" * (sizes.multiple > 1)
     return f"this plan is for {name} from {low:,} to {high:,}{scaled}"
-
-
-def _measured(entry: Entry) -> str:
-    default = f"the default plan took {entry.default_us:,.1f} us"
-    outcome = default if entry.tuned_us < entry.default_us else "no plan was faster than this, the default"
-    return visible(f"tuned on {entry.key.device} as {entry.name}: it took {entry.tuned_us:,.1f} us, and {outcome}")
 
 
 def _writes(kernel: PlannedKernel) -> list[Buffer]:

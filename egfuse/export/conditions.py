@@ -7,19 +7,12 @@ gets the same tests as expressions over the sizes that its caller passes.
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from egfuse.graph.extents import Condition, names_in, no_overlap, value_of, values_of
 from egfuse.graph.fusion import Fusion
-from egfuse.graph.index import (
-    Index,
-    Symbol,
-    atom_of,
-    is_nonnegative,
-    substitute,
-    variables,
-)
-from egfuse.graph.safety import range_conditions
-from egfuse.graph.terms import walk
 from egfuse.graph.variants import SizeClass, Variant
+from egfuse.ir.bounds import range_conditions
+from egfuse.ir.extents import Condition, names_in, no_overlap, value_of, values_of
+from egfuse.ir.index import Index, Symbol, atom_of, is_nonnegative, substitute, variables
+from egfuse.ir.terms import walk
 
 _STRIDE_SLACK = 16  # no class of strides reaches further above one of its members
 

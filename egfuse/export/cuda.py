@@ -11,20 +11,9 @@ from importlib.resources import files
 from egfuse.codegen.cuda import print_cuda
 from egfuse.codegen.shared import shared_bytes
 from egfuse.export.package import Exported, Launch, Package, Parameter, Scratch
-from egfuse.graph.dtypes import DType, bool_, float32, float64
-from egfuse.graph.extents import Condition
-from egfuse.graph.index import (
-    Atom,
-    Index,
-    Minimum,
-    Quotient,
-    Variable,
-    atom_of,
-    interval,
-    polynomial,
-    row_major,
-    terms_of,
-)
+from egfuse.ir.dtypes import DType, bool_, float32, float64
+from egfuse.ir.extents import Condition
+from egfuse.ir.index import Atom, Index, Minimum, Quotient, Variable, atom_of, interval, polynomial, row_major, terms_of
 from egfuse.runtime.arguments import ALIGNMENT
 
 _TYPES = {bool_: "bool", float32: "float", float64: "double"}

@@ -10,23 +10,23 @@ from egfuse.codegen import ir
 from egfuse.codegen.lower import lower
 from egfuse.codegen.shared import shared_bytes
 from egfuse.codegen.verify import verify
+from egfuse.compiler.options import parse_options
+from egfuse.compiler.pipeline import Pipeline
+from egfuse.compiler.program import Request, symbols_of
 from egfuse.export.conditions import Domain, Range, undecided
 from egfuse.extract.buffers import Buffer
-from egfuse.extract.machine import Machine
+from egfuse.extract.machines.description import Machine
 from egfuse.extract.plan import Plan
-from egfuse.graph.dtypes import DType, int32
-from egfuse.graph.errors import Error
-from egfuse.graph.extents import Condition, value_of
 from egfuse.graph.fusion import Fusion, is_scalar
-from egfuse.graph.index import Index, ceil_divide, maximum, minimum, row_major, terms_of, total
-from egfuse.graph.limits import MAX_INTEGER
 from egfuse.graph.variants import Variant, bind, declared_layouts
-from egfuse.options import parse_options
-from egfuse.pipeline import Pipeline
-from egfuse.program import Request, symbols_of
+from egfuse.ir.dtypes import DType, int32
+from egfuse.ir.extents import Condition, value_of
+from egfuse.ir.index import Index, ceil_divide, maximum, minimum, row_major, terms_of, total
+from egfuse.ir.limits import MAX_INTEGER
 from egfuse.runtime.attributes import function_attributes
 from egfuse.runtime.calls import MAX_BLOCKS
 from egfuse.runtime.targets import target_named
+from egfuse.support.errors import Error
 
 _SCRATCH_ALIGNMENT = 256
 

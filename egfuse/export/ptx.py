@@ -7,7 +7,7 @@ from egfuse.codegen import ir
 from egfuse.codegen.llvm import print_llvm
 from egfuse.codegen.shared import shared_bytes
 from egfuse.export.package import Exported, Launch, Package, Parameter, Scratch
-from egfuse.graph.index import Index
+from egfuse.ir.index import Index
 
 _VERSION = 1
 

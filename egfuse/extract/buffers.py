@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from egfuse.graph.dtypes import DType
-from egfuse.graph.index import Index
+from egfuse.ir.dtypes import DType
+from egfuse.ir.index import Index
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,11 +12,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
-from egfuse.extract.seeds import SMALLER, connected, size
-from egfuse.extract.storage import Storage
-from egfuse.extract.structure import digest, structure
-from egfuse.graph.signature import Argument, Graph, Output
-from egfuse.graph.terms import Input, Term, View, walk
+from egfuse.extract.partition.roots import SMALLER, connected, size
+from egfuse.extract.partition.storage import Storage
+from egfuse.extract.partition.structure import digest, structure
+from egfuse.ir.graph import Argument, Graph, Output
+from egfuse.ir.terms import Input, Term, View, walk
 from egfuse.rules.egraph import EClass, EGraph, ENode
 
 FEWEST_OPS, MOST_OPS = 48, 128  # in a piece of a long part

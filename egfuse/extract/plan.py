@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from egfuse.extract.body import Body
 from egfuse.extract.buffers import Buffer, Result
-from egfuse.extract.family import Candidate
-from egfuse.extract.machine import Machine
-from egfuse.graph.signature import Graph
-from egfuse.graph.terms import Term
+from egfuse.extract.loops.body import Body
+from egfuse.extract.machines.description import Machine
+from egfuse.extract.schedule.family import Candidate
+from egfuse.ir.graph import Graph
+from egfuse.ir.terms import Term
 
 
 @dataclass(frozen=True)

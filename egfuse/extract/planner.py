@@ -12,19 +12,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from egfuse.extract.body import Refusal
-from egfuse.extract.choice import Chooser
-from egfuse.extract.dice import Dice
-from egfuse.extract.family import Family
-from egfuse.extract.groups import Known
-from egfuse.extract.machine import Machine
+from egfuse.extract.decisions import EVERYWHERE, Decisions, LocalDecisions, Rewrite, is_named_by
+from egfuse.extract.graph_variant import GraphVariant
+from egfuse.extract.loops.body import Refusal
+from egfuse.extract.machines.description import Machine
 from egfuse.extract.neighbourhoods import Neighbourhood, Neighbourhoods
-from egfuse.extract.outline import EVERYWHERE, Decisions, LocalDecisions, Rewrite, is_named_by
-from egfuse.extract.stages import Unbindable
-from egfuse.extract.variant import GraphVariant
-from egfuse.graph.errors import Error
-from egfuse.graph.signature import Numerics
+from egfuse.extract.partition.groups import Known
+from egfuse.extract.partition.hand_stages import Unbindable
+from egfuse.extract.random_choices import RandomChoices
+from egfuse.extract.schedule.family import Family
+from egfuse.extract.terms.choice import Chooser
+from egfuse.ir.graph import Numerics
 from egfuse.rules.egraph import EGraph
+from egfuse.support.errors import Error
 
 MOST_TRIALS = 24  # in one neighbourhood
 MOST_TERMS_TRIED = 2000  # so a large neighbourhood gets fewer trials
@@ -33,9 +33,14 @@ AT_FLOOR = 1.06  # no other variant could gain more than the model's error
 
 class Planner:
     def __init__(
-        self, egraph: EGraph, machine: Machine, families: Sequence[Family], numerics: Numerics, dice: Dice | None = None
+        self,
+        egraph: EGraph,
+        machine: Machine,
+        families: Sequence[Family],
+        numerics: Numerics,
+        choices: RandomChoices | None = None,
     ) -> None:
-        self._variants_of = partial(Variants, known=Known(machine, families), numerics=numerics, dice=dice)
+        self._variants_of = partial(Variants, known=Known(machine, families), numerics=numerics, choices=choices)
         self.variants = self._variants_of(egraph)
         self._neighbourhoods = Neighbourhoods(egraph, self.variants.chooser.choose().terms)
         self.variants.chooser.neighbourhoods = self._neighbourhoods.keys()
@@ -71,9 +76,9 @@ class Planner:
     def exactly(self, decisions: Decisions) -> GraphVariant:
         """`following`, but it also raises if a schedule is not on offer."""
         variant = self.following(decisions)
-        found = {kernel.seeds: kernel.schedule for kernel in variant.decisions().kernels}
+        found = {kernel.roots: kernel.schedule for kernel in variant.decisions().kernels}
         for number, kernel in enumerate(decisions.kernels, 1):
-            if not is_named_by(found[tuple(sorted(kernel.seeds))], kernel.schedule):
+            if not is_named_by(found[tuple(sorted(kernel.roots))], kernel.schedule):
                 raise Refusal(f"the schedule of its kernel {number} is no longer on offer")
         return variant
 
@@ -91,15 +96,15 @@ class Planner:
 class Variants:
     """The variants of one e-graph, by the rewrites that they take."""
 
-    def __init__(self, egraph: EGraph, known: Known, numerics: Numerics, dice: Dice | None) -> None:
+    def __init__(self, egraph: EGraph, known: Known, numerics: Numerics, choices: RandomChoices | None) -> None:
         self.chooser = Chooser(egraph, numerics)
         self.made: dict[tuple[Rewrite, ...], GraphVariant] = {}
-        self._make = partial(GraphVariant, egraph, known, numerics, dice=dice)
-        self._rolls = random.Random(dice.seed) if dice and dice.terms else None
+        self._make = partial(GraphVariant, egraph, known, numerics, choices=choices)
+        self._rng = random.Random(choices.seed) if choices and choices.terms else None
 
     def __getitem__(self, taken: tuple[Rewrite, ...]) -> GraphVariant:
         if taken not in self.made:
-            choice = self.chooser.choose(taken, self._rolls)
+            choice = self.chooser.choose(taken, self._rng)
             same = (variant for variant in self.made.values() if variant.choice.terms == choice.terms)
             try:
                 self.made[taken] = next(same, None) or self._make(choice)
@@ -111,7 +116,7 @@ class Variants:
 
     def adding(self, variant: GraphVariant, rewrite: Rewrite) -> list[GraphVariant]:
         """Of two rewrites that disagree the later wins, so `rewrite` is tried as the first and as the last."""
-        if self._rolls:
+        if self._rng:
             return []
         kept = [other for other in variant.choice.taken if other.reductions != rewrite.reductions]
         return [self[rewrite, *kept], self[*kept, rewrite]]
@@ -123,7 +128,7 @@ class Variants:
         tried, gaining = [first], list[Rewrite]()
 
         def is_over() -> bool:
-            return bool(self._rolls) or len(tried) > most or best.boundaries.is_within(AT_FLOOR)
+            return bool(self._rng) or len(tried) > most or best.boundaries.is_within(AT_FLOOR)
 
         def is_better(variant: GraphVariant) -> bool:
             if variant in tried:

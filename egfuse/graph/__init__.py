@@ -1,1 +1,1 @@
-"""User calls to a `Fusion`: ops, types, extents, terms, the NumPy reference and JSON."""
+"""From a user's calls to a `Fusion`, and from that to a graph of terms: tensors, array functions, files."""

@@ -7,15 +7,15 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from egfuse.graph.atomic import write_files
-from egfuse.graph.dtypes import as_dtype
-from egfuse.graph.errors import Error, located, within
-from egfuse.graph.extents import Constraint, as_indices, is_negative, overlaps, require_shape
-from egfuse.graph.index import Index, is_nonnegative, row_major
 from egfuse.graph.schedules import Loops, Step, replay, scheduled_part
-from egfuse.graph.signature import Argument, Check, Output
 from egfuse.graph.tensor import Tensor
-from egfuse.graph.terms import Input, Shape, Term
+from egfuse.ir.dtypes import as_dtype
+from egfuse.ir.extents import Constraint, as_indices, is_negative, overlaps, require_shape
+from egfuse.ir.graph import Argument, Check, Output
+from egfuse.ir.index import Index, is_nonnegative, row_major
+from egfuse.ir.terms import Input, Shape, Term
+from egfuse.support.atomic import write_files
+from egfuse.support.errors import Error, located, within
 
 
 class Fusion:

@@ -8,17 +8,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from egfuse.graph import index
-from egfuse.graph.dtypes import DTYPES, DType, convert, numpy_name
-from egfuse.graph.errors import Error, OutOfRange
-from egfuse.graph.extents import value_of, values_of
 from egfuse.graph.fusion import Fusion, is_scalar
-from egfuse.graph.index import Coordinate, Index, Variable, variables
-from egfuse.graph.monoids import MONOIDS
-from egfuse.graph.ops import OPS
-from egfuse.graph.signature import Argument
 from egfuse.graph.sizes import measure, require_count
-from egfuse.graph.terms import (
+from egfuse.ir import index
+from egfuse.ir.dtypes import DTYPES, DType, convert, numpy_name
+from egfuse.ir.extents import value_of, values_of
+from egfuse.ir.graph import Argument
+from egfuse.ir.index import Coordinate, Index, Variable, variables
+from egfuse.ir.monoids import MONOIDS
+from egfuse.ir.ops import OPS
+from egfuse.ir.terms import (
     Cast,
     Component,
     Copy,
@@ -36,6 +35,7 @@ from egfuse.graph.terms import (
     View,
     walk,
 )
+from egfuse.support.errors import Error, OutOfRange
 
 Array = NDArray[Any]
 Value = Any  # an array, or a tuple of them for a reduction whose monoid has several values

@@ -8,9 +8,9 @@ blocks are short where elements are many, and long at the levels above, to keep 
 from functools import partial, reduce
 
 from egfuse.graph.functions.calls import pointwise, replaced, view
-from egfuse.graph.index import Index, ceil_divide, exact_quotient, interval, minimum, product, typical
-from egfuse.graph.monoids import MONOIDS
-from egfuse.graph.terms import IndexMap, Iota, Reduce, Scan, Select, Term, coordinates, full
+from egfuse.ir.index import Index, ceil_divide, exact_quotient, interval, minimum, product, typical
+from egfuse.ir.monoids import MONOIDS
+from egfuse.ir.terms import IndexMap, Iota, Reduce, Scan, Select, Term, coordinates, full
 
 _SHORTEST, _LONGEST = 8, 512  # blocks; a GPU does the additions of the shortest while it waits for memory
 _FREE_ADDITIONS = 1 << 20  # that take about as long as a launch

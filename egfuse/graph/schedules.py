@@ -7,16 +7,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from egfuse.graph.axes import Axis, Inner, Merge, Outer, Root, Split, compose, decompose
-from egfuse.graph.bindings import BINDINGS, Binding, BoundLoop, arrangements, require_bindable
-from egfuse.graph.dtypes import Number
-from egfuse.graph.errors import Error, located
-from egfuse.graph.extents import as_axes, as_axis, as_int
-from egfuse.graph.index import Expr, interval, terms_of
-from egfuse.graph.limits import MAX_FACTOR, MAX_INTEGER, MAX_RANK, MAX_STEPS
-from egfuse.graph.monoids import MONOIDS
-from egfuse.graph.signature import Bound, Pin
-from egfuse.graph.terms import (
+from egfuse.ir.axes import Axis, Inner, Merge, Outer, Root, Split, compose, decompose
+from egfuse.ir.bindings import BINDINGS, Binding, BoundLoop, arrangements, require_bindable
+from egfuse.ir.dtypes import Number
+from egfuse.ir.extents import as_axes, as_axis, as_int
+from egfuse.ir.graph import Bound, Pin
+from egfuse.ir.index import Expr, interval, terms_of
+from egfuse.ir.limits import MAX_FACTOR, MAX_INTEGER, MAX_RANK, MAX_STEPS
+from egfuse.ir.monoids import MONOIDS
+from egfuse.ir.terms import (
     Cast,
     Component,
     IndexMap,
@@ -31,6 +30,7 @@ from egfuse.graph.terms import (
     walk,
     whole_of,
 )
+from egfuse.support.errors import Error, located
 
 if TYPE_CHECKING:
     from egfuse.graph.fusion import Fusion

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
-from egfuse.graph.errors import Error
-from egfuse.graph.extents import names_in, overlaps, require_reach, value_of, values_of
 from egfuse.graph.fusion import Fusion
-from egfuse.graph.index import Symbol, atom_of
-from egfuse.graph.safety import require_in_range
+from egfuse.ir.bounds import require_in_range
+from egfuse.ir.extents import names_in, overlaps, require_reach, value_of, values_of
+from egfuse.ir.index import Symbol, atom_of
+from egfuse.support.errors import Error
 
 
 def require_count(fusion: Fusion, count: int) -> None:

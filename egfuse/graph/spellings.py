@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from egfuse.graph.errors import Error, user_line
-from egfuse.graph.ops import PUBLIC_OPS
+from egfuse.ir.ops import PUBLIC_OPS
+from egfuse.support.errors import Error, user_line
 
 _SYNONYMS = {op.numpy.__name__: op.name for op in PUBLIC_OPS if isinstance(op.numpy, np.ufunc)} | {
     "amax": "max", "amin": "min", "cat": "concat", "clamp": "clip", "concatenate": "concat", "cumsum": "cumulative_sum",

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from egfuse.graph.dtypes import DType, bool_
-from egfuse.graph.errors import Error, user_line
-from egfuse.graph.extents import Constraint
-from egfuse.graph.index import Expr, Index, product
-from egfuse.graph.signature import Check
 from egfuse.graph.spellings import NoAttributeError, advice, own_name
-from egfuse.graph.terms import Shape, Term
+from egfuse.ir.dtypes import DType, bool_
+from egfuse.ir.extents import Constraint
+from egfuse.ir.graph import Check
+from egfuse.ir.index import Expr, Index, product
+from egfuse.ir.terms import Shape, Term
+from egfuse.support.errors import Error, user_line
 
 if TYPE_CHECKING:
     from egfuse.graph.fusion import Fusion

@@ -9,15 +9,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 
-from egfuse.graph.errors import Error, within
-from egfuse.graph.extents import as_int, names_in, require_reach, require_shape, value_of, values_of
 from egfuse.graph.fusion import Fusion
-from egfuse.graph.index import Expr, Index, Symbol, Variable, row_major, substitute, variables
 from egfuse.graph.scans import running
 from egfuse.graph.schedules import pin
-from egfuse.graph.signature import Argument, Check, Graph, Output, Update
 from egfuse.graph.sizes import measure
-from egfuse.graph.terms import Reduce, Scan, Shape, Term, map_indices, walk
+from egfuse.ir.extents import as_int, names_in, require_reach, require_shape, value_of, values_of
+from egfuse.ir.graph import Argument, Check, Graph, Output, Update
+from egfuse.ir.index import Expr, Index, Symbol, Variable, row_major, substitute, variables
+from egfuse.ir.terms import Reduce, Scan, Shape, Term, map_indices, walk
+from egfuse.support.errors import Error, within
 
 # The ratio between the ends of a class. A plan depends most on the axis that vectors and lanes run along.
 _FASTEST, _REDUCED, _OTHER = 2, 4, 16

@@ -15,15 +15,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from egfuse.graph import functions
-from egfuse.graph.dtypes import float64, int64
-from egfuse.graph.errors import Error, user_line
 from egfuse.graph.functions.calls import replaced, view
 from egfuse.graph.functions.promotion import stretches
 from egfuse.graph.functions.views import reshaped
-from egfuse.graph.index import Coordinate, Index, maximum, product, terms_of, variables
 from egfuse.graph.tensor import Tensor
-from egfuse.graph.terms import Gather, IndexMap, Input, Scatter, Select, Term, View, at, coordinates, full
+from egfuse.ir.dtypes import float64, int64
+from egfuse.ir.index import Coordinate, Index, maximum, product, terms_of, variables
+from egfuse.ir.terms import Gather, IndexMap, Input, Scatter, Select, Term, View, at, coordinates, full
 from egfuse.jit.dialects import refusal
+from egfuse.support.errors import Error, user_line
 
 
 @dataclass(frozen=True)

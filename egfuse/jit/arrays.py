@@ -13,20 +13,20 @@ from typing import Any
 import numpy as np
 
 from egfuse.graph import functions
-from egfuse.graph.dtypes import bool_
-from egfuse.graph.errors import Error, OutOfRange, located, user_line
 from egfuse.graph.functions.calls import Call, as_operand, flattened
 from egfuse.graph.functions.promotion import require_stretches
 from egfuse.graph.fusion import Fusion
-from egfuse.graph.index import Expr
 from egfuse.graph.tensor import OPERATORS, Tensor
-from egfuse.graph.terms import Gather, Term
 from egfuse.graph.type_tests import is_type_test, is_users
+from egfuse.ir.dtypes import bool_
+from egfuse.ir.index import Expr
+from egfuse.ir.terms import Gather, Term
 from egfuse.jit import aliasing, layouts, promotion
 from egfuse.jit.aliasing import Path, Step, Storage
 from egfuse.jit.constants import Constant, mapped, replay
 from egfuse.jit.dialects import NUMPY, Dialect, Kind, refusal
 from egfuse.jit.layouts import Strides
+from egfuse.support.errors import Error, OutOfRange, located, user_line
 
 VIEWS = {"broadcast_to", "expand_dims", "squeeze", "permute_dims", "matrix_transpose", "moveaxis", "flip", "reshape"}
 ELEMENTWISE = {*promotion.PROMOTING, "positive", "logical_and", "logical_or", "logical_xor", "logical_not"}

@@ -13,11 +13,11 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from egfuse.graph.dtypes import DType, as_dtype
 from egfuse.graph.functions.calls import flattened
 from egfuse.graph.tensor import Tensor
-from egfuse.graph.terms import postorder
 from egfuse.graph.type_tests import is_subscript
+from egfuse.ir.dtypes import DType, as_dtype
+from egfuse.ir.terms import postorder
 
 
 class Recipe(NamedTuple):

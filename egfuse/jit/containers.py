@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from egfuse import nesting
 from egfuse.graph.tensor import Tensor
-from egfuse.nesting import Structure
+from egfuse.jit import nesting
+from egfuse.jit.nesting import Structure
 
 Changed = tuple[tuple[int, Structure], ...]  # a position among the containers, and the structure of its new items
 

@@ -16,9 +16,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from egfuse.graph.dtypes import DTYPES, DType, numpy_name
-from egfuse.graph.errors import Error, user_line
 from egfuse.graph.functions.promotion import own_dtype
+from egfuse.ir.dtypes import DTYPES, DType, numpy_name
+from egfuse.support.errors import Error, user_line
 
 
 @dataclass(frozen=True)

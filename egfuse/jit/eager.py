@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 
-from egfuse.graph.errors import Error, user_line
 from egfuse.graph.functions import calls
 from egfuse.graph.functions.calls import FUNCTIONS, flattened
 from egfuse.graph.fusion import Fusion
@@ -29,6 +28,7 @@ from egfuse.runtime.arguments import Operand
 from egfuse.runtime.arrays import library_of
 from egfuse.runtime.arrays.library import NativeLibrary
 from egfuse.runtime.transfer import to_numpy
+from egfuse.support.errors import Error, user_line
 
 TRACING: ContextVar[Recorder | None] = ContextVar("tracing", default=None)
 

@@ -10,13 +10,13 @@ from functools import cache
 
 import numpy as np
 
-from egfuse.graph.errors import Error
-from egfuse.graph.extents import values_of
 from egfuse.graph.fusion import Fusion
-from egfuse.graph.index import Index, Loop, Symbol, substitute, variables
 from egfuse.graph.reference import evaluate_term
 from egfuse.graph.sizes import measure
-from egfuse.graph.terms import Cast, Full, IndexMap, Iota, Pointwise, Term, View, at, full, map_indices, walk
+from egfuse.ir.extents import values_of
+from egfuse.ir.index import Index, Loop, Symbol, substitute, variables
+from egfuse.ir.terms import Cast, Full, IndexMap, Iota, Pointwise, Term, View, at, full, map_indices, walk
+from egfuse.support.errors import Error
 
 _MIRRORED = {
     "less": "greater", "less_equal": "greater_equal", "greater": "less", "greater_equal": "less_equal",

@@ -12,10 +12,11 @@ from dataclasses import dataclass, field, replace
 from types import MethodType
 from typing import Any, overload
 
-from egfuse import nesting
-from egfuse.graph.errors import Error
+from egfuse.compiler.options import parse_options
+from egfuse.compiler.program import Program
 from egfuse.graph.fusion import Fusion
 from egfuse.graph.tensor import Tensor
+from egfuse.jit import nesting
 from egfuse.jit.captured import Captured
 from egfuse.jit.guards import Guard, Site
 from egfuse.jit.leaves import (
@@ -29,16 +30,15 @@ from egfuse.jit.leaves import (
     static,
     with_symbols,
 )
+from egfuse.jit.nesting import Structure
 from egfuse.jit.overlap import has_repeats, into, overlap
 from egfuse.jit.programs import Programs
 from egfuse.jit.tracing import Trace, Tracer, agrees
-from egfuse.nesting import Structure
-from egfuse.options import parse_options
-from egfuse.program import Program
 from egfuse.runtime.calls import MISS, miss
 from egfuse.runtime.compiling import keeping_interrupts
 from egfuse.runtime.launchers import Call
 from egfuse.runtime.memo import Memo
+from egfuse.support.errors import Error
 
 _MOST_ENTRIES, _MOST_PROGRAMS = 4096, 1024  # of one function; many shapes may share a program
 

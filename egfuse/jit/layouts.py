@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from egfuse.graph.functions.views import matching_runs
-from egfuse.graph.index import Index, row_major, typical
-from egfuse.graph.terms import Shape
+from egfuse.ir.index import Index, row_major, typical
+from egfuse.ir.terms import Shape
 
 Strides = tuple[Index, ...]
 

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from egfuse.graph.dtypes import DTYPES, DType, float64, int64, is_dtype
-from egfuse.graph.errors import Error
+from egfuse.ir.dtypes import DTYPES, DType, float64, int64, is_dtype
 from egfuse.jit.dialects import Kind
 from egfuse.runtime.arguments import Operand
 from egfuse.runtime.arrays import DLPACK, library_of
+from egfuse.support.errors import Error
 
 # A mutable object could change behind a compiled program's back.
 _STATIC = (int, str, bytes, type, enum.Enum, types.NoneType, types.EllipsisType, types.FunctionType, np.ufunc)

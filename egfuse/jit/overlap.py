@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from egfuse import nesting
-from egfuse.graph.errors import Error
+from egfuse.jit import nesting
 from egfuse.jit.leaves import is_number
 from egfuse.runtime import destinations
 from egfuse.runtime.arguments import Operand
 from egfuse.runtime.arrays import library_of
+from egfuse.support.errors import Error
 
 
 def _is_array(leaf: object) -> bool:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from egfuse.graph.fusion import Fusion
-from egfuse.graph.terms import Full, IndexMap, Term, View, walk
+from egfuse.ir.terms import Full, IndexMap, Term, View, walk
 from egfuse.jit.results import TracedProgram
 from egfuse.runtime.memo import Memo
 

@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 
 from egfuse.graph import functions
-from egfuse.graph.dtypes import DType, bool_, int8, uint8
-from egfuse.graph.errors import Error
 from egfuse.graph.functions.calls import as_operand, cast, fits
-from egfuse.graph.ops import FLOAT, OPS
 from egfuse.graph.tensor import Tensor
+from egfuse.ir.dtypes import DType, bool_, int8, uint8
+from egfuse.ir.ops import FLOAT, OPS
 from egfuse.jit.dialects import Dialect, dtype_of
+from egfuse.support.errors import Error
 
 PROMOTING = {*OPS, "clip", "erfinv", "erfcinv"}
 CREATING = {"arange", "full", "zeros", "ones"}

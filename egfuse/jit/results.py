@@ -10,16 +10,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from egfuse.graph.extents import value_of, values_of
+from egfuse.compiler.options import Options
+from egfuse.compiler.pipeline import Pipeline
+from egfuse.compiler.program import Program, Request
 from egfuse.graph.fusion import Fusion
 from egfuse.graph.sizes import measure
 from egfuse.graph.tensor import Tensor
+from egfuse.ir.extents import value_of, values_of
 from egfuse.jit.aliasing import Path, window_of
 from egfuse.jit.arrays import TracedArray
 from egfuse.jit.layouts import Strides
-from egfuse.options import Options
-from egfuse.pipeline import Pipeline
-from egfuse.program import Program, Request
 from egfuse.runtime.arguments import Home, Operand
 from egfuse.runtime.arrays import library_of
 from egfuse.runtime.arrays.library import NativeLibrary

@@ -5,7 +5,7 @@ from types import BuiltinFunctionType, FunctionType, NoneType
 
 import numpy as np
 
-from egfuse.graph.dtypes import DType
+from egfuse.ir.dtypes import DType
 
 # Their attributes are taken to be constant. Each is still judged for itself.
 MODULES = {"math", "cmath", "operator", "itertools", "functools", "numbers", "numpy", "ml_dtypes", "torch", "egfuse"}
@@ -26,6 +26,7 @@ _VALUES = (
     DType,
 )
 _WHOLE_MODULES = {"math", "cmath", "_operator", "itertools", "numbers", "collections.abc", "ml_dtypes"}
+_OWN = ("egfuse.graph.", "egfuse.ir.", "egfuse.support.errors")
 _BY_NAME = {
     "builtins": """abs all any bool bytes callable chr complex dict divmod enumerate filter float format frozenset
         getattr hasattr int isinstance issubclass iter len list map max min next object ord pow range repr reversed
@@ -64,7 +65,7 @@ def is_stateless(value: object) -> bool:
     ):
         return True
     module = str(value.__globals__.get("__name__") if isinstance(value, FunctionType) else value.__module__)
-    if module in _WHOLE_MODULES or (module.startswith("egfuse.graph.") and not module.startswith("egfuse.graph.files")):
+    if module in _WHOLE_MODULES or (module.startswith(_OWN) and not module.startswith("egfuse.graph.files")):
         return True
     return any(
         name in names.split() and getattr(sys.modules.get(home), name, None) is value

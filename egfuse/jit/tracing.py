@@ -9,14 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from egfuse import nesting
-from egfuse.graph.dtypes import int64
-from egfuse.graph.errors import Error
+from egfuse.compiler.options import Options
 from egfuse.graph.fusion import Fusion
-from egfuse.graph.index import Expr
-from egfuse.graph.lazy import lazy
 from egfuse.graph.tensor import Tensor
-from egfuse.graph.terms import full
+from egfuse.ir.dtypes import int64
+from egfuse.ir.index import Expr
+from egfuse.ir.terms import full
+from egfuse.jit import nesting
 from egfuse.jit.arrays import Recorder, TracedArray
 from egfuse.jit.containers import Changed, Same, changes, containers, contents, store
 from egfuse.jit.dialects import NUMPY
@@ -32,9 +31,10 @@ from egfuse.jit.leaves import (
     leaf_of,
     static,
 )
+from egfuse.jit.nesting import Structure
 from egfuse.jit.results import Alias, TracedProgram, aliases_of
-from egfuse.nesting import Structure
-from egfuse.options import Options
+from egfuse.support.errors import Error
+from egfuse.support.lazy import cached_property
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Trace:
     written: tuple[int, ...]  # the leaves that it changes with in-place operators or item assignment
     changed: Changed  # the lists and dicts that it changes; their leaves follow those of its result in `returned`
 
-    @lazy
+    @cached_property
     def _returns_only_outputs(self) -> bool:
         return not self.changed and all(isinstance(leaf, Tensor) for leaf in self.returned)
 

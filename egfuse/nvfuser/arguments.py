@@ -6,16 +6,16 @@ from typing import Any, get_args
 
 import numpy as np
 
-from egfuse.graph.dtypes import DType
-from egfuse.graph.errors import Error
-from egfuse.graph.extents import as_axis
 from egfuse.graph.tensor import Tensor
+from egfuse.ir.dtypes import DType
+from egfuse.ir.extents import as_axis
 from egfuse.nvfuser.building import Builder, Operand, Quantity
 from egfuse.nvfuser.checks import is_integer, is_list
 from egfuse.nvfuser.enums import DataType, own_dtype
 from egfuse.nvfuser.errors import BadArgument
 from egfuse.nvfuser.ops.table import Axes, Extent, Flags, Integers, Op, Vector
 from egfuse.nvfuser.values import Scalar, TensorView, Val
+from egfuse.support.errors import Error
 
 # Keywords that other versions of nvFuser have, and what they are called here.
 _KEYWORDS = {

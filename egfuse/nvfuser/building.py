@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from egfuse.graph import functions
-from egfuse.graph.dtypes import DType, Number, convert, float64, int64
-from egfuse.graph.errors import Error
-from egfuse.graph.extents import Constraint, Requirements, symbol
 from egfuse.graph.fusion import Fusion
-from egfuse.graph.index import Expr, Index, Symbol, atom_of
 from egfuse.graph.tensor import Tensor
-from egfuse.graph.terms import Input, Shape, Term, full
+from egfuse.ir.dtypes import DType, Number, convert, float64, int64
+from egfuse.ir.extents import Constraint, Requirements, symbol
+from egfuse.ir.index import Expr, Index, Symbol, atom_of
+from egfuse.ir.terms import Input, Shape, Term, full
+from egfuse.support.errors import Error
 
 
 @dataclass(frozen=True, eq=False)

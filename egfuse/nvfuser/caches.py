@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-from egfuse.graph.atomic import write_files
+from egfuse.compiler.options import parse_options
 from egfuse.nvfuser.errors import Refused
 from egfuse.nvfuser.executor import FusionExecutorCache
 from egfuse.nvfuser.record import Fusion
-from egfuse.options import parse_options
 from egfuse.runtime.memo import Memo
+from egfuse.support.atomic import write_files
 
 _FORMAT = {"format": "egfuse definition ids", "version": 1}
 

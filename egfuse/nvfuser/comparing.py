@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 
 from egfuse.graph.fusion import Fusion
-from egfuse.graph.index import product, typical
-from egfuse.graph.terms import Reduce, walk
+from egfuse.ir.index import product, typical
+from egfuse.ir.terms import Reduce, walk
 from egfuse.nvfuser.errors import Differs
 
 

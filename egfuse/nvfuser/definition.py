@@ -5,8 +5,8 @@ from typing import Any, NoReturn, Self
 
 import torch
 
-from egfuse.graph.errors import Error
-from egfuse.graph.extents import as_axis
+from egfuse.compiler.options import parse_options
+from egfuse.ir.extents import as_axis
 from egfuse.nvfuser import comparing, layouts, printing
 from egfuse.nvfuser.caches import FusionCache
 from egfuse.nvfuser.checks import is_integer, is_list
@@ -18,7 +18,7 @@ from egfuse.nvfuser.pytorch_utils import torch_dtype_to_nvfuser_dtype
 from egfuse.nvfuser.record import Declaration, Fusion
 from egfuse.nvfuser.schedules import Scheduler
 from egfuse.nvfuser.values import Scalar, TensorView
-from egfuse.options import parse_options
+from egfuse.support.errors import Error
 from egfuse.validation import validate
 
 

@@ -2,7 +2,7 @@
 
 from enum import Enum
 
-from egfuse.graph.dtypes import DTYPES, DType
+from egfuse.ir.dtypes import DTYPES, DType
 from egfuse.nvfuser.errors import Unsupported
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from egfuse.graph.errors import Error, OutOfRange, user_line
+from egfuse.support.errors import Error, OutOfRange, user_line
 from egfuse.validation import Mismatch
 
 

@@ -5,20 +5,20 @@ from typing import Any
 
 import torch
 
-from egfuse.graph.errors import Error
-from egfuse.graph.extents import symbol, values_of
-from egfuse.graph.index import Index
+from egfuse.compiler.program import Program
+from egfuse.ir.extents import symbol, values_of
+from egfuse.ir.index import Index
 from egfuse.nvfuser import layouts
 from egfuse.nvfuser.errors import BadArgument, Unsupported, refusing
 from egfuse.nvfuser.record import Fusion
 from egfuse.nvfuser.running import Compiled, Run, Watcher
 from egfuse.nvfuser.stages import Array, Known, build
 from egfuse.nvfuser.values import Scalar
-from egfuse.program import Program
 from egfuse.runtime.calls import MISS, miss
 from egfuse.runtime.launchers import Call
 from egfuse.runtime.memo import Memo
 from egfuse.runtime.scalars import accepts
+from egfuse.support.errors import Error
 
 Form = tuple[Known, ...]
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Container, Sequence
 
-from egfuse.graph.extents import as_axes
 from egfuse.graph.fusion import Fusion
-from egfuse.graph.index import Index, typical, variables
-from egfuse.graph.terms import Cast, Component, Gather, Input, Pointwise, Reduce, Select, Term, View, coordinates, walk
+from egfuse.ir.extents import as_axes
+from egfuse.ir.index import Index, typical, variables
+from egfuse.ir.terms import Cast, Component, Gather, Input, Pointwise, Reduce, Select, Term, View, coordinates, walk
 from egfuse.nvfuser.errors import Refused
 
 Ranks = tuple[int, ...]  # for each axis: 0 if the elements repeat along it, and else more for a slower axis

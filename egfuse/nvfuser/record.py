@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from egfuse.graph.dtypes import convert, int64
-from egfuse.graph.errors import Error, user_line
 from egfuse.graph.tensor import Tensor
-from egfuse.graph.terms import postorder
+from egfuse.ir.dtypes import convert, int64
+from egfuse.ir.terms import postorder
 from egfuse.nvfuser import arguments, printing
 from egfuse.nvfuser.building import Draft, Operand, Quantity
 from egfuse.nvfuser.enums import DataType, own_dtype
@@ -21,6 +20,7 @@ from egfuse.nvfuser.ops.table import Op
 from egfuse.nvfuser.pytorch_utils import python_scalar_to_nvfuser_dtype
 from egfuse.nvfuser.schedules import Schedule
 from egfuse.nvfuser.values import Scalar, TensorView, Val
+from egfuse.support.errors import Error, user_line
 
 
 @dataclass(eq=False)

@@ -6,18 +6,18 @@ from typing import Any
 
 import torch
 
-from egfuse.graph.errors import Error
-from egfuse.graph.extents import values_of
+from egfuse.compiler.pipeline import compile
+from egfuse.compiler.program import Program
 from egfuse.graph.fusion import Fusion
 from egfuse.graph.sizes import measure
+from egfuse.ir.extents import values_of
 from egfuse.nvfuser.building import LibraryCall
 from egfuse.nvfuser.ops.creation import OFFSET_STEP
 from egfuse.nvfuser.schedules import left_open
 from egfuse.nvfuser.stages import Whole, cut
-from egfuse.pipeline import compile
-from egfuse.program import Program
 from egfuse.runtime.calls import MISS, miss
 from egfuse.runtime.launchers import Call
+from egfuse.support.errors import Error
 
 Watcher = Callable[[Program, Mapping[str, Any], Sequence[Any]], object]  # sees a program, its options and arguments
 WATCHERS: list[Watcher] = []  # of each call with new arguments

@@ -8,17 +8,17 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from egfuse.graph import functions
-from egfuse.graph.bindings import Binding
-from egfuse.graph.errors import Error
-from egfuse.graph.extents import as_axes, as_axis
 from egfuse.graph.fusion import Fusion
-from egfuse.graph.index import Expr
 from egfuse.graph.schedules import Loop, Loops, scheduled_part
 from egfuse.graph.tensor import Tensor
-from egfuse.graph.terms import Reduce
+from egfuse.ir.bindings import Binding
+from egfuse.ir.extents import as_axes, as_axis
+from egfuse.ir.index import Expr
+from egfuse.ir.terms import Reduce
 from egfuse.nvfuser.checks import is_list
 from egfuse.nvfuser.enums import ParallelType
 from egfuse.nvfuser.errors import BadArgument, Unsupported, refusing
+from egfuse.support.errors import Error
 
 if TYPE_CHECKING:
     from egfuse.nvfuser import record

@@ -12,11 +12,11 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import egfuse.nvfuser
-from egfuse.graph.errors import Error
+from egfuse.compiler.program import Program
 from egfuse.nvfuser import nvfuser_version, pytorch_utils
 from egfuse.nvfuser.caches import FusionCache
 from egfuse.nvfuser.running import WATCHERS
-from egfuse.program import Program
+from egfuse.support.errors import Error
 
 _MODULES = (
     dict.fromkeys(["nvfuser", "nvfuser._C", "nvfuser_direct", "nvfuser_direct._C_DIRECT"], egfuse.nvfuser)

@@ -6,20 +6,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from egfuse.compiler.pipeline import compile
 from egfuse.graph import functions
-from egfuse.graph.dtypes import Number, bool_
-from egfuse.graph.errors import Error
-from egfuse.graph.extents import names_in, symbol
 from egfuse.graph.fusion import Fusion, is_scalar
-from egfuse.graph.index import Expr, Index, row_major
-from egfuse.graph.signature import Argument, Check
 from egfuse.graph.tensor import Tensor
-from egfuse.graph.terms import Cast, Input, Shape, Term, View, walk
+from egfuse.ir.dtypes import Number, bool_
+from egfuse.ir.extents import names_in, symbol
+from egfuse.ir.graph import Argument, Check
+from egfuse.ir.index import Expr, Index, row_major
+from egfuse.ir.terms import Cast, Input, Shape, Term, View, walk
 from egfuse.nvfuser import arguments, layouts
 from egfuse.nvfuser.building import Builder, LibraryCall, Operand, Quantity
 from egfuse.nvfuser.errors import refusing
 from egfuse.nvfuser.values import Scalar, Val
-from egfuse.pipeline import compile
+from egfuse.support.errors import Error
 
 if TYPE_CHECKING:
     from egfuse.nvfuser import record

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from egfuse.graph.errors import user_line
 from egfuse.graph.tensor import Tensor
 from egfuse.nvfuser.building import Operand, Quantity
 from egfuse.nvfuser.enums import DataType
 from egfuse.nvfuser.errors import Refused
 from egfuse.nvfuser.schedules import Schedulable
+from egfuse.support.errors import user_line
 
 if TYPE_CHECKING:
     from egfuse.nvfuser.record import Fusion, Statement

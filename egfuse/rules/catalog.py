@@ -8,10 +8,10 @@ from importlib.metadata import entry_points
 from types import ModuleType
 from typing import Any
 
-from egfuse.graph.errors import Error
-from egfuse.graph.signature import Numerics
+from egfuse.ir.graph import Numerics
 from egfuse.rules.families import arith, domain, gather, index, peel, reduce, rfactor, view
 from egfuse.rules.language.rule import MODES, Rule
+from egfuse.support.errors import Error
 
 FAMILIES = (peel, view, gather, domain, rfactor, reduce, arith, index)
 

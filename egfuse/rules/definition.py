@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any, TypeAlias, overload
 
-from egfuse.graph.signature import Numerics
+from egfuse.ir.graph import Numerics
 from egfuse.rules.check.samples import Sampler
 from egfuse.rules.language.rule import Rule
 

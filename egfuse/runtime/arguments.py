@@ -5,12 +5,12 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from egfuse.graph.errors import Error
-from egfuse.graph.terms import Input
 from egfuse.graph.variants import Layout
+from egfuse.ir.terms import Input
 from egfuse.runtime import driver, scalars
 from egfuse.runtime.arrays import DLPACK, NUMPY, cupy_library, library_of, torch_library
 from egfuse.runtime.arrays.library import Array, Description, Library, NativeLibrary, device_name
+from egfuse.support.errors import Error
 
 ALIGNMENT = 16
 

@@ -16,8 +16,8 @@ from pathlib import Path
 
 import platformdirs
 
-from egfuse.graph.atomic import write_files
 from egfuse.runtime.executable import Executable, decode, encode
+from egfuse.support.atomic import write_files
 
 # Each of the 256 subfolders is bounded by itself, so that a write looks at few files.
 SHARD_BYTES = 4 << 20

@@ -25,9 +25,8 @@ from functools import lru_cache, partial
 from typing import Any
 
 from egfuse.extract.buffers import Buffer, Result
-from egfuse.graph.dtypes import uint8
-from egfuse.graph.errors import Error
-from egfuse.graph.index import Index
+from egfuse.ir.dtypes import uint8
+from egfuse.ir.index import Index
 from egfuse.runtime import driver, scalars
 from egfuse.runtime.arguments import ALIGNMENT, Home, Operand
 from egfuse.runtime.arrays import DLPACK, NUMPY
@@ -37,6 +36,7 @@ from egfuse.runtime.executable import Executable
 from egfuse.runtime.launchers import MISS, Body, Call, Launcher
 from egfuse.runtime.launchers.cpu import CpuLauncher
 from egfuse.runtime.launchers.cuda import CudaLauncher
+from egfuse.support.errors import Error
 
 __all__ = ["MAX_BLOCKS", "MISS", "miss", "prepare"]
 

@@ -13,13 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from egfuse.graph.errors import Error
-from egfuse.graph.extents import overlaps
+from egfuse.ir.extents import overlaps
 from egfuse.runtime import driver
 from egfuse.runtime.arguments import ALIGNMENT, Operand
 from egfuse.runtime.arrays import DEVICE, DLPACK
 from egfuse.runtime.arrays.library import Description, NativeLibrary, allocation_failure, row_major
 from egfuse.runtime.transfer import overwrite, to_numpy
+from egfuse.support.errors import Error
 
 _OVERLAP_WORK: Any = 10_000  # candidate solutions; the problem is NP-complete
 

@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from egfuse.extract.machine import host_cpu
-from egfuse.graph.errors import Error
+from egfuse.extract.machines.cpu import host_cpu
 from egfuse.runtime import driver
 from egfuse.runtime.driver import STREAM
+from egfuse.support.errors import Error
 
 ALIGNMENT = 512
 

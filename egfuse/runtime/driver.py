@@ -12,9 +12,10 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-from egfuse.extract.machine import Machine, gpu
-from egfuse.graph.errors import Error
+from egfuse.extract.machines.description import Machine
+from egfuse.extract.machines.gpus import gpu
 from egfuse.runtime.forks import holding_off_forks
+from egfuse.support.errors import Error
 
 STREAM = 1  # CUDA's legacy default stream, to DLPack and to the driver alike
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from egfuse.codegen import ir
 from egfuse.extract.buffers import Buffer, Result
-from egfuse.graph.dtypes import DTYPES
-from egfuse.graph.index import Atom, Expr, Index, Minimum, Quotient, Remainder, Symbol, polynomial
+from egfuse.ir.dtypes import DTYPES
+from egfuse.ir.index import Atom, Expr, Index, Minimum, Quotient, Remainder, Symbol, polynomial
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from importlib import import_module
 from threading import get_ident
 
-from egfuse.graph.errors import Error
+from egfuse.support.errors import Error
 
 PATIENCE_S = 10.0
 _POLL_S = 0.002
@@ -59,7 +59,7 @@ def _in_child() -> None:
 
 # Hooks run before a fork from the last registered to the first. These modules' hooks take locks that the work needs.
 import_module("logging")
-import_module("egfuse.graph.terms")
+import_module("egfuse.ir.terms")
 os.register_at_fork(
     before=_wait_for_other_threads, after_in_parent=lambda: _forking.pop(get_ident(), None), after_in_child=_in_child
 )

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from egfuse.graph.dtypes import DTYPES, DType, float32, float64
-from egfuse.graph.errors import Error
+from egfuse.ir.dtypes import DTYPES, DType, float32, float64
+from egfuse.support.errors import Error
 
 _NUMPY_KINDS = {dtype.numpy.type: dtype.number_kind for dtype in DTYPES.values()}
 _KINDS: tuple[tuple[Any, str], ...] = (

@@ -8,11 +8,13 @@ from typing import Literal
 
 from egfuse.codegen import ir
 from egfuse.codegen.shared import shared_bytes
-from egfuse.extract.machine import GPUS, SIMULATED, Machine, gpu, host_cpu
-from egfuse.graph.errors import Error
+from egfuse.extract.machines.cpu import host_cpu
+from egfuse.extract.machines.description import Machine
+from egfuse.extract.machines.gpus import GPUS, SIMULATED, gpu
 from egfuse.runtime import driver
 from egfuse.runtime.executable import Binary
 from egfuse.runtime.parallel import interruptible, map_distinct
+from egfuse.support.errors import Error
 
 Emit = Literal["cuda", "ptx"]
 _ARCHITECTURES = sorted(GPUS)  # a GPU that is in the machine may be a later one

@@ -2,7 +2,7 @@
 
 from typing import Literal, TypeAlias
 
-from egfuse.graph.errors import Error
+from egfuse.support.errors import Error
 
 Kind: TypeAlias = Literal[
     "race", "unwritten", "unfinished copy", "out of bounds", "misaligned", "divergence", "hang", "mailbox", "launch"

@@ -10,8 +10,8 @@ from typing import assert_never
 import numpy as np
 
 from egfuse.codegen import ir
-from egfuse.graph.dtypes import DType, Number, bool_, convert
-from egfuse.graph.ops import OPS
+from egfuse.ir.dtypes import DType, Number, bool_, convert
+from egfuse.ir.ops import OPS
 from egfuse.simulator.batch import Access, Array, Batch
 from egfuse.simulator.faults import SimulationError
 from egfuse.simulator.regions import GlobalMemory, Region

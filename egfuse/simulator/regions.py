@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from egfuse.graph.dtypes import DType
+from egfuse.ir.dtypes import DType
 from egfuse.simulator.batch import Access, Array
 from egfuse.simulator.faults import SimulationError
 from egfuse.simulator.races import FIRST_EPOCH, RaceDetector

@@ -10,9 +10,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
 import egfuse as eg
-from egfuse.graph.errors import Error, located
-from egfuse.graph.extents import overlaps
 from egfuse.graph.fusion import Fusion
+from egfuse.ir.extents import overlaps
+from egfuse.support.errors import Error, located
 from egfuse.torch.decompositions import decompositions
 from egfuse.torch.nodes import base_of, drop_assertions, example, examples, op_name, writes_in_place
 from egfuse.torch.ops import dtype_of

@@ -17,7 +17,7 @@ from torch._decomp import get_decompositions
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._pytree import tree_map_only
 
-from egfuse.graph.errors import Error
+from egfuse.support.errors import Error
 from egfuse.torch.nodes import examples
 from egfuse.torch.ops import dtype_of
 

@@ -12,9 +12,10 @@ from torch._dynamo.exc import TorchDynamoException, exceptions_allowed_to_be_fal
 from torch._guards import TracingContext
 from torch.fx import Graph, GraphModule, Node
 
-from egfuse.graph.errors import Error
-from egfuse.options import parse_options
+from egfuse.compiler.options import parse_options
+from egfuse.compiler.workers import Workers
 from egfuse.runtime.launchers.threads import thread_count
+from egfuse.support.errors import Error
 from egfuse.torch.corrections import Untraceable, corrected
 from egfuse.torch.counts import count
 from egfuse.torch.decompositions import decompositions
@@ -43,7 +44,6 @@ from egfuse.torch.streams import run_on_streams, uses_streams
 from egfuse.torch.tangents import by_pattern, likely_pattern, pruned, without_zeros
 from egfuse.torch.translation import Judge
 from egfuse.torch.wrapper import wrap
-from egfuse.workers import Workers
 
 _FEWEST_WORKERS, _MOST_WORKERS = 3, 16
 _NODES_A_WORKER = 12  # of Dynamo's graph

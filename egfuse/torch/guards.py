@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from torch.fx import Graph, GraphModule
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
-from egfuse.graph.errors import Error
+from egfuse.support.errors import Error
 from egfuse.torch.nodes import is_plain
 from egfuse.torch.probing import hint
 

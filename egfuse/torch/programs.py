@@ -12,20 +12,20 @@ from typing import Any
 import torch
 
 import egfuse as eg
-from egfuse.dumps import Calls
-from egfuse.graph.errors import Error, OutOfRange
+from egfuse.compiler.dumps import Calls
+from egfuse.compiler.options import parse_options
+from egfuse.compiler.program import Program, symbols_of
+from egfuse.compiler.workers import Job, Workers
 from egfuse.graph.fusion import Fusion
-from egfuse.options import parse_options
-from egfuse.program import Program, symbols_of
 from egfuse.runtime import driver
 from egfuse.runtime.memo import Memo
 from egfuse.runtime.parallel import map_distinct
 from egfuse.runtime.targets import target_named
+from egfuse.support.errors import Error, OutOfRange
 from egfuse.torch.nodes import op_name, user_line
 from egfuse.torch.regions import Region
 from egfuse.torch.sizes import LocalSizes, Sizes
 from egfuse.torch.translation import Translation, structure, translate
-from egfuse.workers import Job, Workers
 
 
 @dataclass(frozen=True)

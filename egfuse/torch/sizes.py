@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from egfuse.graph import index
-from egfuse.graph.index import Index, Symbol
+from egfuse.ir import index
+from egfuse.ir.index import Index, Symbol
 from egfuse.torch.nodes import examples
 
 

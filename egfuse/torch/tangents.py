@@ -18,7 +18,7 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.utils._pytree import tree_leaves
 
-from egfuse.graph.errors import Error
+from egfuse.support.errors import Error
 from egfuse.torch.nodes import example, examples, family_of, is_view, op_name, writes_in_place
 from egfuse.torch.sizes import Sizes
 

@@ -9,13 +9,13 @@ from torch.fx import Node, map_arg
 from torch.utils._python_dispatch import _disable_current_modes
 
 import egfuse as eg
-from egfuse.graph.errors import Error
-from egfuse.graph.extents import names_in
 from egfuse.graph.fusion import Fusion
-from egfuse.graph.index import Index, Symbol, atom_of
-from egfuse.graph.signature import Check
 from egfuse.graph.tensor import Tensor
-from egfuse.graph.terms import Term, coordinates
+from egfuse.ir.extents import names_in
+from egfuse.ir.graph import Check
+from egfuse.ir.index import Index, Symbol, atom_of
+from egfuse.ir.terms import Term, coordinates
+from egfuse.support.errors import Error
 from egfuse.torch.nodes import device_of, example, examples, is_item, is_update, is_view, op_name
 from egfuse.torch.ops import Result, dtype_of, row_for
 from egfuse.torch.ops.scattering import origin

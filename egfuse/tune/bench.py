@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from egfuse.compiler.random_inputs import draw, index_limits
 from egfuse.extract.buffers import Buffer
-from egfuse.graph.errors import Error
 from egfuse.graph.fusion import is_scalar
 from egfuse.graph.sizes import measure
-from egfuse.graph.terms import Term
-from egfuse.inputs import draw, index_limits
+from egfuse.ir.terms import Term
 from egfuse.runtime.devices import ALIGNMENT, Block, Device
 from egfuse.runtime.executable import Executable
 from egfuse.runtime.scalars import packer
+from egfuse.support.errors import Error
 from egfuse.tune.comparing import POISON, Standard, padded
 from egfuse.tune.running import Place, Run, Stopwatch, byte_range, nothing, rounded_up
 from egfuse.tune.subject import Subject

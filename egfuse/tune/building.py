@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
 
-from egfuse.extract.body import Refusal
-from egfuse.extract.family import Candidate
-from egfuse.extract.outline import Decisions, Fields
+from egfuse.compiler.pipeline import assemble
+from egfuse.extract.decisions import Decisions, Fields
+from egfuse.extract.graph_variant import GraphVariant
+from egfuse.extract.loops.body import Refusal
 from egfuse.extract.planner import Planner
-from egfuse.extract.variant import GraphVariant
-from egfuse.graph.index import typical
-from egfuse.pipeline import assemble
+from egfuse.extract.schedule.family import Candidate
+from egfuse.ir.index import typical
 from egfuse.runtime.executable import encode
 from egfuse.runtime.targets import Emit
 from egfuse.tune.subject import Subject

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from egfuse.compiler.tuning.file import RATES, rate_range
 from egfuse.tune import fitting, records
 from egfuse.tune.session import Session, Settings, Show, Task
-from egfuse.tuning import RATES, rate_range
 
 _MOST_POINTS = 40  # of one kernel: more would only make the fit slow
 

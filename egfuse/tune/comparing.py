@@ -5,10 +5,10 @@ from functools import cache
 import numpy as np
 
 import egfuse as eg
-from egfuse.graph.dtypes import DType, convert, float64, uint8
 from egfuse.graph.fusion import Fusion
-from egfuse.graph.rounding import limits
-from egfuse.graph.terms import Cast, Term, walk
+from egfuse.ir.dtypes import DType, convert, float64, uint8
+from egfuse.ir.rounding import limits
+from egfuse.ir.terms import Cast, Term, walk
 from egfuse.runtime.devices import Block, Device
 from egfuse.runtime.scalars import packer
 from egfuse.tune.running import Run, own_program, rounded_up

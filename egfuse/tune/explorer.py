@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from egfuse.extract.outline import Decisions, KernelDecision
+from egfuse.extract.decisions import Decisions, KernelDecision
 from egfuse.tune.building import Built, Option
 
 # Standard deviations of the logarithm of a time.
@@ -113,7 +113,7 @@ class Explorer:
 
 
 def _structure(decisions: Decisions) -> Decisions:
-    groups = sorted((replace(group, schedule=()) for group in decisions.kernels), key=lambda group: group.seeds)
+    groups = sorted((replace(group, schedule=()) for group in decisions.kernels), key=lambda group: group.roots)
     return Decisions((), decisions.terms, tuple(groups))
 
 
@@ -125,7 +125,7 @@ def _features(decisions: Decisions, chosen: Sequence[Option]) -> Features:
     """Each is scaled by the deviation of its effect, and a group's by its share of the time."""
     total, features = _estimate(chosen), {"": _SCALE}
     for group, option in zip(decisions.kernels, chosen, strict=True):
-        place, share = f"{decisions.terms} {group.seeds}", option.estimate_us / total
+        place, share = f"{decisions.terms} {group.roots}", option.estimate_us / total
         features[place] = _STRUCTURE * share
         for trait in option.traits:
             features[f"{place} {trait}"] = _TRAIT * share
@@ -147,22 +147,22 @@ def neighbours(decisions: Decisions, shared: Sequence[int]) -> Iterator[Decision
     groups = decisions.kernels
 
     def changed(old: Sequence[KernelDecision], *new: Sequence[int], flipped: int | None = None) -> Decisions:
-        recomputed = {seed for group in old for seed in group.recomputed} ^ {flipped}
+        recomputed = {root for group in old for root in group.recomputed} ^ {flipped}
         made = [
-            KernelDecision(tuple(sorted(seeds)), tuple(sorted(n for n in seeds if n in recomputed)))
-            for seeds in new
-            if seeds
+            KernelDecision(tuple(sorted(roots)), tuple(sorted(n for n in roots if n in recomputed)))
+            for roots in new
+            if roots
         ]
         return replace(decisions, kernels=(*(group for group in groups if group not in old), *made))
 
     for n, group in enumerate(groups):
         for other in groups[n + 1 : n + 3]:
-            yield changed([group, other], group.seeds + other.seeds)
-        for cut in range(1, len(group.seeds)):
-            yield changed([group], group.seeds[:cut], group.seeds[cut:])
-        for seed in (seed for seed in group.seeds if seed in shared and len(groups) > 1):
-            yield changed([group], [other for other in group.seeds if other != seed])
-            yield changed([group], group.seeds, flipped=seed)  # a root must stay in its group
-    for seed in (seed for seed in shared if all(seed not in group.seeds for group in groups)):
-        yield changed([], [seed])
-        yield from (changed([group], [seed, *group.seeds]) for group in groups if group.seeds[-1] > seed)
+            yield changed([group, other], group.roots + other.roots)
+        for cut in range(1, len(group.roots)):
+            yield changed([group], group.roots[:cut], group.roots[cut:])
+        for root in (root for root in group.roots if root in shared and len(groups) > 1):
+            yield changed([group], [other for other in group.roots if other != root])
+            yield changed([group], group.roots, flipped=root)  # an output must stay in its group
+    for root in (root for root in shared if all(root not in group.roots for group in groups)):
+        yield changed([], [root])
+        yield from (changed([group], [root, *group.roots]) for group in groups if group.roots[-1] > root)

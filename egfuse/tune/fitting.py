@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from egfuse.dumps import layouts_from
-from egfuse.extract.body import Refusal
-from egfuse.extract.machine import Machine
-from egfuse.extract.outline import Decisions, Fields, KernelDecision
+from egfuse.compiler.dumps import layouts_from
+from egfuse.compiler.tuning.file import RATES
+from egfuse.compiler.tuning.plans import read_plan
+from egfuse.extract.decisions import Decisions, Fields, KernelDecision
+from egfuse.extract.loops.body import Refusal
+from egfuse.extract.machines.description import Machine
 from egfuse.runtime.targets import Target
 from egfuse.tune.building import planner_of
 from egfuse.tune.records import Row
 from egfuse.tune.subject import Subject
-from egfuse.tuning import RATES
-from egfuse.tuning_plans import read_plan
 
 _PRIOR_WEIGHT = 0.1  # of the logarithm of a rate's change: the timed schedules are mostly good, and tell not all
 _REGRET_WEIGHT = 15
@@ -42,7 +42,7 @@ def kernels_in(rows: Iterable[Row], target: Target) -> list[Kernel]:
             partition = planner_of(subject)[0].following(decisions).partition
         except Refusal:
             return {}
-        return {partition.decision(group).seeds: group.search for group in partition.groups}
+        return {partition.decision(group).roots: group.search for group in partition.groups}
 
     trials = []
     for row in rows:
@@ -54,14 +54,14 @@ def kernels_in(rows: Iterable[Row], target: Target) -> list[Kernel]:
     for row in sorted(trials, key=lambda row: row["key"]):
         subject, decisions = subjects[*row["key"]], read_plan(row["plan"])
         bare = replace(
-            decisions, kernels=tuple(KernelDecision(group.seeds, group.recomputed) for group in decisions.kernels)
+            decisions, kernels=tuple(KernelDecision(group.roots, group.recomputed) for group in decisions.kernels)
         )
         times = {kernel["schedule"]: kernel["us"] for kernel in row["kernels"] if "us" in kernel}
         for group in decisions.kernels:
-            search = searches(subject, bare).get(group.seeds)
+            search = searches(subject, bare).get(group.roots)
             candidate = search and search.find(group.schedule)
             if search and candidate and (us := times.get(candidate.schedule.describe(search.body))):
-                body = subject, decisions.terms, group.seeds
+                body = subject, decisions.terms, group.roots
                 found.setdefault(body, {}).setdefault(group.schedule, (search.estimator(candidate), us))
     return [list(points.values()) for points in found.values()]
 

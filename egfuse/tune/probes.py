@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 
 import egfuse as eg
-from egfuse.graph.dtypes import DType
 from egfuse.graph.fusion import Fusion
 from egfuse.graph.tensor import Tensor
+from egfuse.ir.dtypes import DType
 
 
 def _softmax(x: Tensor, axis: int) -> Tensor:

@@ -8,10 +8,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from egfuse import tuning
-from egfuse.graph.atomic import append_lines, write_files
-from egfuse.graph.errors import Error
-from egfuse.tuning import Entry, Tuning
+from egfuse.compiler.tuning import file as tuning
+from egfuse.compiler.tuning.file import Entry, Tuning
+from egfuse.support.atomic import append_lines, write_files
+from egfuse.support.errors import Error
 
 Row = dict[str, Any]
 _FORMAT = {"version": tuning.VERSION}  # of the plans in a log

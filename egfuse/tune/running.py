@@ -8,10 +8,9 @@ from numpy.typing import NDArray
 
 import egfuse as eg
 from egfuse.extract.buffers import Buffer
-from egfuse.graph.extents import value_of, values_of
 from egfuse.graph.fusion import Fusion
-from egfuse.graph.lazy import cached_property
 from egfuse.graph.variants import declared_layouts
+from egfuse.ir.extents import value_of, values_of
 from egfuse.runtime.arrays import NUMPY
 from egfuse.runtime.arrays.library import Description
 from egfuse.runtime.devices import ALIGNMENT, Block, Device
@@ -20,6 +19,7 @@ from egfuse.runtime.executable import Executable
 from egfuse.runtime.launchers.cpu import CpuLauncher
 from egfuse.runtime.launchers.cuda import CudaLauncher
 from egfuse.runtime.targets import target_named
+from egfuse.support.lazy import cached_property
 from egfuse.tune.subject import Subject
 
 Place = tuple[str, int]  # the role and the position of a buffer that is not scratch

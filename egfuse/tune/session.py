@@ -9,17 +9,17 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from egfuse.extract.outline import Decisions
-from egfuse.processes import Failure, Pool, Process
+from egfuse.compiler.tuning.file import Entry, Key, plan_digest
+from egfuse.compiler.tuning.plans import read_plan, write_plan
+from egfuse.extract.decisions import Decisions
 from egfuse.runtime.launchers.threads import thread_count
+from egfuse.support.processes import Failure, Pool, Process
 from egfuse.tune import building, records, trials
 from egfuse.tune.building import Built, Option
 from egfuse.tune.explorer import Explorer
 from egfuse.tune.records import Row
 from egfuse.tune.subject import Subject
 from egfuse.tune.trials import Round, Timing
-from egfuse.tuning import Entry, Key, plan_digest
-from egfuse.tuning_plans import read_plan, write_plan
 
 AT_FLOOR = 1.01
 _GPU_BATCH, _CPU_BATCH = 15, 6

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
-from egfuse import tuning
+from egfuse.compiler.options import parse_options
+from egfuse.compiler.pipeline import Pipeline
+from egfuse.compiler.program import Request
+from egfuse.compiler.tuning import file as tuning
 from egfuse.graph.files import from_json
 from egfuse.graph.fusion import Fusion
 from egfuse.graph.variants import Layout, bind
-from egfuse.options import parse_options
-from egfuse.pipeline import Pipeline
-from egfuse.program import Request
 from egfuse.runtime.targets import Target
 
 

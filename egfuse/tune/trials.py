@@ -13,11 +13,11 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from egfuse.processes import announce
 from egfuse.runtime import driver
 from egfuse.runtime.devices import Device, Host, gpu_device
 from egfuse.runtime.executable import decode
 from egfuse.runtime.targets import Target
+from egfuse.support.processes import announce
 from egfuse.tune.bench import Bench
 from egfuse.tune.running import Stopwatch
 from egfuse.tune.subject import Subject

@@ -6,16 +6,16 @@ from typing import Any, Literal
 
 import numpy as np
 
-from egfuse.graph.dtypes import DType, convert
-from egfuse.graph.errors import Error
+from egfuse.compiler.program import Program, synchronize
 from egfuse.graph.fusion import is_scalar
-from egfuse.graph.rounding import limits
-from egfuse.graph.signature import Output
 from egfuse.graph.sizes import measure, require_count
-from egfuse.graph.terms import Scatter, walk
-from egfuse.program import Program, synchronize
+from egfuse.ir.dtypes import DType, convert
+from egfuse.ir.graph import Output
+from egfuse.ir.rounding import limits
+from egfuse.ir.terms import Scatter, walk
 from egfuse.runtime import destinations
 from egfuse.runtime.transfer import to_numpy
+from egfuse.support.errors import Error
 from egfuse.validation.bounds import bounded
 from egfuse.validation.rounding import Array, Bounded, distance
 

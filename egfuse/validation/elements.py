@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from egfuse.graph.dtypes import DType, bool_, convert, float64
-from egfuse.graph.ops import Op
-from egfuse.graph.terms import Term
+from egfuse.ir.dtypes import DType, bool_, convert, float64
+from egfuse.ir.ops import Op
+from egfuse.ir.terms import Term
 from egfuse.validation.rounding import EITHER_ZERO, Array, Bounded, anything, distance, either_zero, exact, rounded
 
 _ULPS = 6  # of the computed type, for one op

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from egfuse.graph.dtypes import DType, convert, float64
-from egfuse.graph.errors import Error
 from egfuse.graph.reference import evaluate_term, scatter_arrays
-from egfuse.graph.rounding import sum_ulps, ulp
-from egfuse.graph.terms import Reduce, Scan, Scatter, Term
+from egfuse.ir.dtypes import DType, convert, float64
+from egfuse.ir.rounding import sum_ulps, ulp
+from egfuse.ir.terms import Reduce, Scan, Scatter, Term
+from egfuse.support.errors import Error
 from egfuse.validation.rounding import EITHER_ZERO, Array, Bounded, anything, distance, either_zero, exact, rounded
 
 _SCAN_CHAIN = 2048  # additions that lead to one element of a running sum, over all its levels

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from egfuse.graph.dtypes import DType, bool_, convert, float64
-from egfuse.graph.rounding import limits
+from egfuse.ir.dtypes import DType, bool_, convert, float64
+from egfuse.ir.rounding import limits
 
 Array = NDArray[Any]
 EITHER_ZERO = 1e-320  # less than any error: the bound of a zero whose sign is open

@@ -8,7 +8,7 @@ import pytest
 
 import egfuse as eg
 from egfuse.cli import main
-from egfuse.inputs import make_inputs
+from egfuse.compiler.random_inputs import make_inputs
 from egfuse.rules.catalog import all_rules
 from tests.founding import EXAMPLES
 

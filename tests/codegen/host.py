@@ -11,7 +11,7 @@ import numpy as np
 
 from egfuse.codegen import ir
 from egfuse.codegen.cuda import print_cuda
-from egfuse.graph.dtypes import bfloat16, convert, float8_e4m3fn, float8_e5m2, float16, float32
+from egfuse.ir.dtypes import bfloat16, convert, float8_e4m3fn, float8_e5m2, float16, float32
 
 _NARROW = {"bf16": bfloat16, "f16": float16, "e4m3": float8_e4m3fn, "e5m2": float8_e5m2}
 _PRELUDE = """

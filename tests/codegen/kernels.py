@@ -6,7 +6,7 @@ import numpy as np
 
 from egfuse.codegen import ir
 from egfuse.codegen.builder import Builder, constant
-from egfuse.graph.dtypes import DTYPES, bfloat16, bool_, convert, float16, float32, float64, int32, int64
+from egfuse.ir.dtypes import DTYPES, bfloat16, bool_, convert, float16, float32, float64, int32, int64
 
 
 @dataclass

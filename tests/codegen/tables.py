@@ -9,8 +9,8 @@ import numpy as np
 from benchmarks.pointwise import Map
 from egfuse.codegen.builder import constant
 from egfuse.codegen.math import compute, formula
-from egfuse.graph.dtypes import DTYPES, bool_, convert, float32, float64
-from egfuse.graph.ops import OPS, PUBLIC_OPS
+from egfuse.ir.dtypes import DTYPES, bool_, convert, float32, float64
+from egfuse.ir.ops import OPS, PUBLIC_OPS
 
 SIZE = 8192
 COMPUTED = [dtype for dtype in DTYPES.values() if not dtype.is_narrow]

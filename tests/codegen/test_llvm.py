@@ -17,7 +17,7 @@ from egfuse.codegen.builder import constant
 from egfuse.codegen.llvm import print_llvm
 from egfuse.codegen.llvm.cpu import print_cpu
 from egfuse.codegen.math import compute
-from egfuse.graph.dtypes import DTYPES, bool_, float32, float64
+from egfuse.ir.dtypes import DTYPES, bool_, float32, float64
 from egfuse.runtime.compilers.llvm import Processor, _module, compile_cpu, compile_ptx, load_cpu
 from egfuse.runtime.launchers import threads
 from tests.codegen.kernels import gpu_examples, independent_threads, mailboxes

@@ -10,8 +10,8 @@ from egfuse.codegen.builder import Builder
 from egfuse.codegen.llvm.cpu import print_cpu
 from egfuse.codegen.math import compute
 from egfuse.codegen.verify import verify
-from egfuse.graph.dtypes import float32, int32
-from egfuse.graph.ops import OPS, entry
+from egfuse.ir.dtypes import float32, int32
+from egfuse.ir.ops import OPS, entry
 from egfuse.runtime.compilers.llvm import Processor, host
 from egfuse.simulator import Region, simulate
 from tests.codegen.kernels import gpu_examples

@@ -5,7 +5,7 @@ import pytest
 from egfuse.codegen import ir
 from egfuse.codegen.builder import constant
 from egfuse.codegen.verify import InvalidKernel, verify
-from egfuse.graph.dtypes import bfloat16, bool_, float32, int16, int32, int64
+from egfuse.ir.dtypes import bfloat16, bool_, float32, int16, int32, int64
 
 X, Y = ir.Global("x", float32), ir.Global("y", float32, written=True)
 FAULTS = ir.Global("faults", int32, written=True)

@@ -8,12 +8,12 @@ import subprocess
 import numpy as np
 
 import egfuse as eg
+from egfuse.compiler.random_inputs import make_inputs
 from egfuse.export import export
-from egfuse.graph.dtypes import DTYPES
-from egfuse.graph.extents import values_of
 from egfuse.graph.fusion import is_scalar
-from egfuse.graph.index import row_major
-from egfuse.inputs import make_inputs
+from egfuse.ir.dtypes import DTYPES
+from egfuse.ir.extents import values_of
+from egfuse.ir.index import row_major
 from egfuse.runtime.arrays.library import Description
 
 _SCALARS = {"bool": "?", "float32": "f", "float64": "d"}

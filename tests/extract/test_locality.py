@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import egfuse as eg
-from egfuse.extract import groups
+from egfuse.extract.partition import groups
 from egfuse.tune.building import planner_of
 from tests.tune.subjects import subject_of
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import egfuse as eg
-from egfuse.graph.terms import postorder
+from egfuse.ir.terms import postorder
 from tests.processes import peak_mb
 
 POINTWISE = [

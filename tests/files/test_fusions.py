@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import egfuse as eg
-from egfuse.graph import limits
 from egfuse.graph.variants import bind, declared_layouts
+from egfuse.ir import limits
 
 SAMPLE = Path(__file__).with_name("fusion_v1.json")
 TEXT = SAMPLE.read_text(encoding="utf-8")

@@ -15,13 +15,13 @@ from functools import cache
 import pytest
 
 import egfuse as eg
-from egfuse import tuning
-from egfuse.extract.outline import KernelDecision
-from egfuse.graph.extents import values_of
-from egfuse.graph.ops import OPS
-from egfuse.graph.terms import walk
-from egfuse.inputs import make_inputs
-from egfuse.program import symbols_of
+from egfuse.compiler.program import symbols_of
+from egfuse.compiler.random_inputs import make_inputs
+from egfuse.compiler.tuning import file as tuning
+from egfuse.extract.decisions import KernelDecision
+from egfuse.ir.extents import values_of
+from egfuse.ir.ops import OPS
+from egfuse.ir.terms import walk
 from egfuse.tune import building
 from tests.files.test_names import BAIT
 from tests.files.test_samples import FUSIONS, centred, tuning_for_this_machine
@@ -216,7 +216,7 @@ def mutate_rates(rng, document):
 
 def mutate_boundaries(rng, decisions, count):
     """Moves a term into another kernel or a new one, or has it computed again."""
-    groups = [(set(group.seeds), set(group.recomputed)) for group in decisions.kernels] + [(set(), set())]
+    groups = [(set(group.roots), set(group.recomputed)) for group in decisions.kernels] + [(set(), set())]
     for seed in rng.choices(range(count), k=rng.randint(1, 3)):
         for seeds, _ in groups:
             seeds.discard(seed)

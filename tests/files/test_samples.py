@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import egfuse as eg
-from egfuse import tuning
+from egfuse.compiler.tuning import file as tuning
 from egfuse.runtime.targets import target_named
 from egfuse.tune.building import planner_of
 from tests.tune.subjects import subject_of
@@ -94,9 +94,9 @@ def tuning_for_this_machine(version=2):
 
 def sentence(s):
     """A schedule as version 1 wrote it, but for the techniques that the sample does not use."""
-    rows, row = (" x ".join(str(loop.extent) for loop in loops) for loops in (s.tiled, s.owned))
+    rows, row = (" x ".join(str(loop.extent) for loop in loops) for loops in (s.parallel, s.reduction))
     facts = [
-        f"tiles {rows}, owns {row}; {s.blocks} blocks of {s.teams} x {s.lanes} threads",
+        f"tiles {rows}, owns {row}; {s.blocks} blocks of {s.teams} x {s.team_size} threads",
         f"vectors of {s.vector} along the {'tiled' if s.columns else 'owned'} loops; {s.chunks} x {s.unroll} steps",
     ]
     optional = {

@@ -7,10 +7,10 @@ import ml_dtypes
 import numpy as np
 
 import egfuse as eg
-from egfuse.graph.dtypes import convert
-from egfuse.graph.extents import value_of, values_of
 from egfuse.graph.fusion import is_scalar
 from egfuse.graph.variants import Layout, bind
+from egfuse.ir.dtypes import convert
+from egfuse.ir.extents import value_of, values_of
 from tests.fuzz.case import Call, Place
 
 # A later call that needs a variant of its own costs a compilation, and one that reuses the first costs nothing.

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from threading import Event, Lock
 
-from egfuse.graph.terms import walk
+from egfuse.ir.terms import walk
 from tests.fuzz.check import ROUTES
 from tests.fuzz.generate import draw
 from tests.fuzz.shrink import shrink

@@ -6,9 +6,9 @@ from dataclasses import asdict, dataclass, field
 import numpy as np
 
 import egfuse as eg
-from egfuse.graph.dtypes import DTYPES
 from egfuse.graph.files import from_json
 from egfuse.graph.sizes import measure
+from egfuse.ir.dtypes import DTYPES
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Settings:
     without: tuple = ()
     random_terms: bool = False  # any acyclic choice of e-nodes
     random_schedules: bool = False  # any legal boundaries and schedules
-    dice: int = 0  # the seed of those two
+    choice_seed: int = 0  # the seed of those two
     reloaded: bool = False  # the fusion comes back from its file, and the kernels from the disk cache
 
 

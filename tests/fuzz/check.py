@@ -4,14 +4,14 @@ import re
 from dataclasses import dataclass, replace
 
 import egfuse as eg
-from egfuse.extract.dice import Dice
-from egfuse.graph.extents import values_of
+from egfuse.compiler.options import parse_options
+from egfuse.compiler.pipeline import Pipeline, assemble
+from egfuse.compiler.program import Program
+from egfuse.extract.random_choices import RandomChoices
 from egfuse.graph.files import from_json
 from egfuse.graph.sizes import measure
-from egfuse.graph.terms import Scatter, walk
-from egfuse.options import parse_options
-from egfuse.pipeline import Pipeline, assemble
-from egfuse.program import Program
+from egfuse.ir.extents import values_of
+from egfuse.ir.terms import Scatter, walk
 from egfuse.runtime.compiling import compiling
 from egfuse.runtime.transfer import to_numpy
 from tests.fuzz.devices import OnGpu, OnHost
@@ -74,12 +74,14 @@ def _program(case, target, route, plans):
         {"target": target, "emit": route, "numerics": settings.numerics, "without": settings.without}
     )
     is_random = settings.random_terms or settings.random_schedules
-    dice = Dice(settings.dice, settings.random_terms, settings.random_schedules) if is_random else None
+    choices = (
+        RandomChoices(settings.choice_seed, settings.random_terms, settings.random_schedules) if is_random else None
+    )
     if not settings.reloaded:
-        return Program(_Uncached(fusion, options, dice, plans=plans))
+        return Program(_Uncached(fusion, options, choices, plans=plans))
     if (loaded := from_json(fusion.to_json())).to_json() != fusion.to_json():
         raise Failure("not saved", "the fusion is another after it is saved and loaded")
-    return Program(Pipeline(loaded, options, dice))
+    return Program(Pipeline(loaded, options, choices))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,8 +1,8 @@
 """The steps that compute. Each takes a draft and one of its tensors, and gives a new tensor, or None."""
 
 import egfuse as eg
-from egfuse.graph.dtypes import DTYPES
-from egfuse.graph.ops import PUBLIC_OPS
+from egfuse.ir.dtypes import DTYPES
+from egfuse.ir.ops import PUBLIC_OPS
 from tests.fuzz.draft import COMMON_DTYPES
 
 _COMMON = ["add", "subtract", "multiply", "divide", "maximum", "exp", "square", "tanh", "greater", "negative", "pow"]

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 
 import egfuse as eg
-from egfuse.graph.dtypes import DTYPES
-from egfuse.graph.extents import values_of
+from egfuse.ir.dtypes import DTYPES
+from egfuse.ir.extents import values_of
 
 SIZES = [1, 1, 2, 2, 3, 3, 4, 5, 6, 7, 8, 8, 12, 13, 16, 16, 31, 32, 64, 64, 67, 128, 200, 256, 1030]
 LARGE_SIZES = [2, 3, 8, 33, 64, 127, 256, 384, 768, 1021, 1024, 2048, 4096, 8191, 32768, 50257, 70001]

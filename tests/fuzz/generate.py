@@ -5,8 +5,8 @@ from contextlib import suppress
 
 import egfuse as eg
 from egfuse.graph.fusion import is_scalar
-from egfuse.graph.index import row_major
-from egfuse.graph.terms import Reduce, Scan, Scatter, walk
+from egfuse.ir.index import row_major
+from egfuse.ir.terms import Reduce, Scan, Scatter, walk
 from egfuse.rules.catalog import select_rules
 from tests.fuzz import computing, moving
 from tests.fuzz.calls import first_call, later_calls

@@ -5,13 +5,13 @@ from dataclasses import replace
 import numpy as np
 
 import egfuse as eg
-from egfuse.graph.extents import values_of
 from egfuse.graph.files import from_json
-from egfuse.graph.index import row_major
 from egfuse.graph.reference import evaluate
-from egfuse.graph.signature import Argument
 from egfuse.graph.sizes import measure
-from egfuse.graph.terms import Input, Term, map_indices, walk
+from egfuse.ir.extents import values_of
+from egfuse.ir.graph import Argument
+from egfuse.ir.index import row_major
+from egfuse.ir.terms import Input, Term, map_indices, walk
 from tests.fuzz.case import Call, Place, Settings
 from tests.fuzz.oracle import inputs_of
 
@@ -86,7 +86,7 @@ def _fewer_roots(case):
 
 def _plainer_settings(case):
     settings, plain = case.settings, Settings()
-    others = [replace(settings, **{name: getattr(plain, name)}) for name in vars(plain) if name != "dice"]
+    others = [replace(settings, **{name: getattr(plain, name)}) for name in vars(plain) if name != "choice_seed"]
     others += [replace(settings, without=_without(settings.without, k)) for k in range(len(settings.without))]
     return _each(lambda other: replace(case, settings=other), [other for other in others if other != settings])
 

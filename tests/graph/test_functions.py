@@ -11,9 +11,9 @@ import torch
 
 import egfuse as eg
 from egfuse.graph import functions
-from egfuse.graph.dtypes import DTYPES, convert
-from egfuse.graph.ops import OPS
-from egfuse.graph.terms import View
+from egfuse.ir.dtypes import DTYPES, convert
+from egfuse.ir.ops import OPS
+from egfuse.ir.terms import View
 
 RNG = np.random.default_rng(0)
 X = RNG.standard_normal((3, 4, 5)).astype(np.float32)

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 import egfuse as eg
-from egfuse.graph.dtypes import convert, float64
-from egfuse.graph.extents import value_of, values_of
-from egfuse.graph.index import variables
-from egfuse.graph.ops import OPS
 from egfuse.graph.reference import evaluate, evaluate_term
-from egfuse.graph.terms import Cast, Input, Pointwise, Scan, View, walk
 from egfuse.graph.variants import Layout, bind, specialize
+from egfuse.ir.dtypes import convert, float64
+from egfuse.ir.extents import value_of, values_of
+from egfuse.ir.index import variables
+from egfuse.ir.ops import OPS
+from egfuse.ir.terms import Cast, Input, Pointwise, Scan, View, walk
 from egfuse.validation.rounding import Bounded
 from tests.fuzz.case import Call, Case
 from tests.fuzz.generate import generate

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 import egfuse as eg
-from egfuse.graph.dtypes import DTYPES, convert
-from egfuse.graph.index import Symbol
 from egfuse.graph.reference import evaluate
-from egfuse.graph.terms import Component, IndexMap, Input, Iota, Reduce, Term, View, coordinates, full
+from egfuse.ir.dtypes import DTYPES, convert
+from egfuse.ir.index import Symbol
+from egfuse.ir.terms import Component, IndexMap, Input, Iota, Reduce, Term, View, coordinates, full
 
 
 def run(function, *arrays):

@@ -6,8 +6,8 @@ import pytest
 import egfuse as eg
 from egfuse.graph.reference import evaluate
 from egfuse.graph.schedules import pin
-from egfuse.graph.terms import Reduce, walk
 from egfuse.graph.variants import bind, declared_layouts, specialize
+from egfuse.ir.terms import Reduce, walk
 from tests.fuzz.schedules import random_steps
 
 

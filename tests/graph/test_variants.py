@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import egfuse as eg
-from egfuse.graph.index import exact_quotient, interval
 from egfuse.graph.variants import Layout, bind, declared_layouts, specialize
+from egfuse.ir.index import exact_quotient, interval
 
 
 def fusion_of(shape, function=eg.exp):

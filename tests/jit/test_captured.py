@@ -18,8 +18,8 @@ import numpy as np
 import pytest
 
 import egfuse as eg
+from egfuse.compiler.pipeline import Pipeline
 from egfuse.jit.tracing import Tracer
-from egfuse.pipeline import Pipeline
 
 X = np.arange(1.0, 7.0)
 GAIN = 2

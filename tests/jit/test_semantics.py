@@ -8,7 +8,7 @@ import torch
 from ml_dtypes import bfloat16
 
 import egfuse as eg
-from egfuse.pipeline import Pipeline
+from egfuse.compiler.pipeline import Pipeline
 from tests.fuzz.functions.__main__ import main as fuzz
 
 LIBRARIES = pytest.mark.parametrize("make", [np.asarray, torch.from_numpy])

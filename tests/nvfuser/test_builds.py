@@ -9,7 +9,7 @@ import torch
 
 import egfuse as eg
 from egfuse import nvfuser
-from egfuse.graph.extents import symbol, values_of
+from egfuse.ir.extents import symbol, values_of
 from egfuse.nvfuser.layouts import dense_strides
 from egfuse.nvfuser.stages import Array, build
 from egfuse.runtime.transfer import to_numpy

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import egfuse as eg
-from egfuse.graph.errors import OutOfRange, located, within
+from egfuse.support.errors import OutOfRange, located, within
 from tests.runtime.bad_indices import UPDATES, check_out, check_update
 
 

@@ -11,7 +11,7 @@ import pytest
 
 import egfuse as eg
 from egfuse.extract.buffers import Buffer, Result
-from egfuse.graph.index import Symbol, minimum
+from egfuse.ir.index import Symbol, minimum
 from egfuse.runtime import cache, targets
 from egfuse.runtime.compilers import llvm
 from egfuse.runtime.executable import Binary, Executable, Kernel, encode

@@ -9,11 +9,11 @@ import weakref
 import pytest
 
 import egfuse as eg
-from egfuse.graph.lazy import cached_property
 from egfuse.jit import jitted
 from egfuse.runtime import parallel
 from egfuse.runtime.compilers import llvm
 from egfuse.runtime.compiling import compiling
+from egfuse.support.lazy import cached_property
 from tests.processes import finish, run, start
 from tests.runtime import scenarios
 

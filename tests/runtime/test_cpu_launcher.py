@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import egfuse as eg
-from egfuse.extract.machine import host_cpu
+from egfuse.extract.machines.cpu import host_cpu
 from egfuse.runtime.arrays.library import OpenMp
 from egfuse.runtime.launchers.threads import ParallelRun, thread_count
 

@@ -20,7 +20,7 @@ from cuda.bindings import driver as bindings
 
 import egfuse as eg
 from egfuse.extract.buffers import Buffer, Result
-from egfuse.graph.index import Symbol
+from egfuse.ir.index import Symbol
 from egfuse.runtime import arrays, driver
 from egfuse.runtime.arguments import Operand, home_of
 from egfuse.runtime.calls import MISS, prepare

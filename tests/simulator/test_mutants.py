@@ -10,8 +10,8 @@ import pytest
 
 import egfuse as eg
 from egfuse.codegen import ir
-from egfuse.extract.dice import Dice
-from egfuse.pipeline import compile_with_dice
+from egfuse.compiler.pipeline import compile_at_random
+from egfuse.extract.random_choices import RandomChoices
 from egfuse.runtime.launchers import sim as launcher
 from egfuse.simulator import SimulationError, simulate
 
@@ -46,7 +46,7 @@ def good_program(seed):
     rows = fusion.input(x.shape, eg.float32)
     powers = eg.exp(rows - eg.max(rows, axis=1, keepdims=True))
     fusion.output(powers / eg.sum(powers, axis=1, keepdims=True))
-    program = compile_with_dice(fusion, Dice(seed, schedules=True), target="sim")
+    program = compile_at_random(fusion, RandomChoices(seed, schedules=True), target="sim")
     with patch.object(launcher, "simulate", wraps=simulate) as launches:
         np.testing.assert_allclose(program(x), np.exp(x) / np.exp(x).sum(axis=1, keepdims=True), rtol=1e-4)
     return lambda: program(x), [s for launch in launches.call_args_list for s in statements(launch.args[0].body)]

@@ -6,9 +6,9 @@ import pytest
 from egfuse.codegen import ir
 from egfuse.codegen.builder import Builder, constant
 from egfuse.codegen.verify import verify
-from egfuse.graph.dtypes import DTYPES, bfloat16, bool_, float32, int32, int64
-from egfuse.graph.errors import Error
+from egfuse.ir.dtypes import DTYPES, bfloat16, bool_, float32, int32, int64
 from egfuse.simulator import Region, SimulationError, simulate
+from egfuse.support.errors import Error
 
 
 def region(array, initialized=True):

@@ -4,7 +4,7 @@ from collections import Counter
 
 import torch
 
-from egfuse.pipeline import Pipeline
+from egfuse.compiler.pipeline import Pipeline
 from tests.torch.compiling import assert_like_eager, compiled, rnd
 
 

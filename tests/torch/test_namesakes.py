@@ -7,7 +7,7 @@ import torch
 
 import egfuse as eg
 import egfuse.torch
-from egfuse.graph.ops import PUBLIC_OPS
+from egfuse.ir.ops import PUBLIC_OPS
 
 VALUES = {
     "float": torch.tensor([0.0, -0.0, 0.5, -0.25, 1, -1, 2.5, -7.5, 30, math.inf, -math.inf, math.nan]),

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from egfuse.pipeline import Pipeline
+from egfuse.compiler.pipeline import Pipeline
 from egfuse.torch import dynamo
 from egfuse.torch.nodes import example, is_library_call, op_name
 from egfuse.torch.passes import editing, products

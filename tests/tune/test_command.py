@@ -13,10 +13,12 @@ from pathlib import Path
 import pytest
 
 import egfuse as eg
-from egfuse import dumps, processes, tuning
 from egfuse.cli import main
+from egfuse.compiler import dumps
+from egfuse.compiler.tuning import file as tuning
 from egfuse.graph.variants import Layout
 from egfuse.runtime.executable import decode, encode
+from egfuse.support import processes
 from egfuse.tune import fitting, records, session, trials
 from tests.tune.subjects import centre, entry_for, saved, subject_of
 
@@ -51,7 +53,7 @@ def tune(capsys, command, status=0):
 
 def test_what_torch_compile_dumped_is_tuned_when_it_runs_again(capsys, monkeypatch):
     torch = pytest.importorskip("torch")
-    from egfuse.pipeline import Pipeline
+    from egfuse.compiler.pipeline import Pipeline
     from tests.torch.compiling import compiled, rnd
 
     def model(x):

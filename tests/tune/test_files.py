@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import egfuse as eg
-from egfuse import tuning
 from egfuse.cli import main
-from egfuse.extract.outline import Reductions, Rewrite
+from egfuse.compiler.tuning import file as tuning
+from egfuse.extract.decisions import Reductions, Rewrite
 from egfuse.tune import building, records
 from tests.tune.subjects import centre, entry_for, saved, subject_of
 
@@ -59,7 +59,7 @@ STALE = {
     "other terms": lambda e: replace(e, plan=replace(e.plan, terms="0")),
     "no rule gives": lambda e: replace(e, plan=replace(e.plan, rewrites=(GONE,))),
     "no longer on offer": lambda e: replace(e, plan=changed_group(e, schedule=(("vector", 7),))),
-    "terms of its own": lambda e: replace(e, plan=changed_group(e, seeds=(1, 999))),
+    "terms of its own": lambda e: replace(e, plan=changed_group(e, roots=(1, 999))),
     "it is for another, and not": lambda e: replace(e, key=e.key._replace(device="another")),
     "it is for fast, and not for default": lambda e: replace(e, key=e.key._replace(numerics="fast")),
 }

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import egfuse as eg
-from egfuse.extract.body import Refusal
-from egfuse.extract.outline import Decisions, KernelDecision
-from egfuse.pipeline import assemble
+from egfuse.compiler.pipeline import assemble
+from egfuse.extract.decisions import Decisions, KernelDecision
+from egfuse.extract.loops.body import Refusal
 from egfuse.runtime.devices import Host
 from egfuse.runtime.executable import decode
 from egfuse.tune import building, fitting, trials

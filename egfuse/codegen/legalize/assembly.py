@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from egfuse.codegen import ir
-from egfuse.graph.dtypes import bool_, float32, float64, int32, int64
+from egfuse.ir.dtypes import bool_, float32, float64, int32, int64
 
 CONSTRAINTS = {bool_: "r", int32: "r", int64: "l", float32: "f", float64: "d"}
 

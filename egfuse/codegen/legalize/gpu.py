@@ -14,8 +14,8 @@ from egfuse.codegen.legalize.ops import expand_ops
 from egfuse.codegen.legalize.words import Words, word_count
 from egfuse.codegen.math.expression import BITS_OF_SIZE
 from egfuse.codegen.shared import barriers
-from egfuse.graph.dtypes import bfloat16, bool_, float8_e4m3fn, float8_e5m2, float16, float32, int32
-from egfuse.graph.ops import OPS
+from egfuse.ir.dtypes import bfloat16, bool_, float8_e4m3fn, float8_e5m2, float16, float32, int32
+from egfuse.ir.ops import OPS
 
 _FLOAT8_CAPABILITY = 89
 _VECTOR_ADD_CAPABILITY = 90

@@ -8,7 +8,7 @@ from egfuse.codegen.legalize.rewriter import Rewriter
 from egfuse.codegen.math import Emitter, formula
 from egfuse.codegen.math.casts import cast
 from egfuse.codegen.math.expression import Expression
-from egfuse.graph.dtypes import DType, bool_, uint8
+from egfuse.ir.dtypes import DType, bool_, uint8
 
 
 def expand_ops(kernel: ir.Kernel, gpu: bool, native: Collection[DType]) -> ir.Kernel:

@@ -10,7 +10,7 @@ from egfuse.codegen import ir
 from egfuse.codegen.builder import constant
 from egfuse.codegen.legalize.assembly import Effect, Instruction, Lane
 from egfuse.codegen.legalize.rewriter import Rewriter
-from egfuse.graph.dtypes import DType, bfloat16, bool_, float8_e4m3fn, float8_e5m2, float16, float32, int32
+from egfuse.ir.dtypes import DType, bfloat16, bool_, float8_e4m3fn, float8_e5m2, float16, float32, int32
 
 _PTX_TYPES = {bfloat16: "bf16", float16: "f16", float8_e4m3fn: "e4m3", float8_e5m2: "e5m2"}
 _HALVES = "{ .reg .b16 low, high; mov.b32 {low, high}, %1; "

@@ -10,7 +10,7 @@ from egfuse.codegen.builder import constant
 from egfuse.codegen.legalize.assembly import Lane, Statement
 from egfuse.codegen.legalize.ops import expand_ops
 from egfuse.codegen.llvm.printer import Printer, literal, overload, type_of
-from egfuse.graph.dtypes import DType, bool_, float16, int32, int64, uint8
+from egfuse.ir.dtypes import DType, bool_, float16, int32, int64, uint8
 
 _CACHE_LINE = 64
 

@@ -13,8 +13,8 @@ from functools import cache, lru_cache
 from egfuse.codegen import ir
 from egfuse.codegen.ir import walk
 from egfuse.codegen.legalize.assembly import Statement
-from egfuse.graph.dtypes import DType, bool_, float16, float32, float64
-from egfuse.graph.ops import OPS, entry
+from egfuse.ir.dtypes import DType, bool_, float16, float32, float64
+from egfuse.ir.ops import OPS, entry
 
 _FLOATS = {float32: "float", float64: "double"}
 

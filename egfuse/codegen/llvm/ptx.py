@@ -9,7 +9,7 @@ from egfuse.codegen.legalize.assembly import CONSTRAINTS, Effect, Instruction, S
 from egfuse.codegen.legalize.gpu import legalize_for_gpu
 from egfuse.codegen.llvm.printer import Printer, literal, type_of
 from egfuse.codegen.shared import ALIGNMENT, offsets
-from egfuse.graph.dtypes import bool_, int32, int64
+from egfuse.ir.dtypes import bool_, int32, int64
 
 _SHARED = "@shared_memory"
 _PURE = "nounwind willreturn memory(none)"

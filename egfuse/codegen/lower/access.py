@@ -11,7 +11,7 @@ from egfuse.codegen import ir
 from egfuse.codegen.builder import constant
 from egfuse.codegen.lower.context import Context
 from egfuse.codegen.lower.indices import Mask, is_multiple, split_constant
-from egfuse.graph.index import Index
+from egfuse.ir.index import Index
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from egfuse.codegen import ir
 from egfuse.codegen.builder import Builder
 from egfuse.codegen.lower.indices import Indices
 from egfuse.extract.buffers import Buffer
-from egfuse.extract.machine import Machine
-from egfuse.graph.dtypes import DType, int32
-from egfuse.graph.index import Index
+from egfuse.extract.machines.description import Machine
+from egfuse.ir.dtypes import DType, int32
+from egfuse.ir.index import Index
 
 
 class Context:

@@ -9,8 +9,8 @@ from egfuse.codegen.lower import access
 from egfuse.codegen.lower.access import contiguous
 from egfuse.codegen.lower.context import Context
 from egfuse.codegen.lower.indices import Mask
-from egfuse.graph.dtypes import DType, int32
-from egfuse.graph.index import Index, is_nonnegative
+from egfuse.ir.dtypes import DType, int32
+from egfuse.ir.index import Index, is_nonnegative
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 from egfuse.codegen import ir
 from egfuse.codegen.builder import Builder, constant
-from egfuse.graph.dtypes import DType, bool_, int32, int64
-from egfuse.graph.index import (
+from egfuse.ir.dtypes import DType, bool_, int32, int64
+from egfuse.ir.index import (
     Atom,
     Expr,
     Index,

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from egfuse.codegen import ir
 from egfuse.codegen.lower.context import Context
-from egfuse.extract.body import Combine, Fixed
 from egfuse.extract.buffers import Buffer
-from egfuse.extract.machine import Machine
+from egfuse.extract.loops.body import Combine, Fixed
+from egfuse.extract.machines.description import Machine
 from egfuse.extract.plan import Plan, PlannedKernel
-from egfuse.graph.dtypes import int32
-from egfuse.graph.index import Index, total
+from egfuse.ir.dtypes import int32
+from egfuse.ir.index import Index, total
 
 
 def lower(plan: Plan) -> tuple[ir.Launch, ...]:

@@ -8,12 +8,12 @@ from egfuse.codegen import ir
 from egfuse.codegen.builder import Builder, constant
 from egfuse.codegen.lower.context import Context
 from egfuse.codegen.lower.exchange import Peers, exchange, fold, fold_lanes
-from egfuse.codegen.lower.places import Slot
+from egfuse.codegen.lower.simt.places import Slot
 from egfuse.codegen.math import Accuracy, Emitter, compute, processor
 from egfuse.codegen.math.expression import Expression
-from egfuse.extract.body import Body, Combine, Field, Scalar
-from egfuse.graph.dtypes import Number
-from egfuse.graph.monoids import MONOIDS, Monoid
+from egfuse.extract.loops.body import Body, Combine, Field, Scalar
+from egfuse.ir.dtypes import Number
+from egfuse.ir.monoids import MONOIDS, Monoid
 
 LONGEST_CHAIN = 512  # chunks added into one accumulator; a longer sweep gets a second level, to keep sums accurate
 

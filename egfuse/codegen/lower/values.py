@@ -9,9 +9,9 @@ from egfuse.codegen.lower.access import Element, Vector
 from egfuse.codegen.lower.context import Context
 from egfuse.codegen.lower.exchange import fold_lanes
 from egfuse.codegen.lower.indices import Mask, simplify, split_constant
-from egfuse.codegen.lower.places import Slot
+from egfuse.codegen.lower.simt.places import Slot
 from egfuse.codegen.math import compute
-from egfuse.extract.body import (
+from egfuse.extract.loops.body import (
     PART,
     Apply,
     Convert,
@@ -25,9 +25,9 @@ from egfuse.extract.body import (
     Write,
     cone,
 )
-from egfuse.extract.schedule import Schedule
-from egfuse.graph.dtypes import bool_, int64
-from egfuse.graph.index import Index, Variable, substitute, terms_of, variables
+from egfuse.extract.loops.nest import Nest
+from egfuse.ir.dtypes import bool_, int64
+from egfuse.ir.index import Index, Variable, substitute, terms_of, variables
 
 Fetch = Callable[[Scalar, Sequence[Slot]], list[ir.Operand] | None]  # a read from a tile that is held, if it is
 Store = Callable[[Context, ir.Memory, Sequence[Vector], Sequence[ir.Operand]], bool]  # a better way, if it applies
@@ -36,20 +36,20 @@ Store = Callable[[Context, ir.Memory, Sequence[Vector], Sequence[ir.Operand]], b
 class Values:
     """Of one tile. What is the same throughout it is kept in the tile's slot, and computed once."""
 
-    def __init__(self, context: Context, schedule: Schedule, tile: Slot, fetch: Fetch = lambda *_: None) -> None:
+    def __init__(self, context: Context, nest: Nest, tile: Slot, fetch: Fetch = lambda *_: None) -> None:
         self.tile = tile
         self._context, self._builder, self._fetch = context, context.builder, fetch
-        self._owned, self._tiled = frozenset(schedule.owned), frozenset(schedule.tiled)
+        self._reduction, self._parallel = frozenset(nest.reduction), frozenset(nest.parallel)
 
     def of(self, scalar: Scalar, slot: Slot) -> ir.Operand:
-        return (slot if scalar.loops & self._owned else self.tile).values[scalar]
+        return (slot if scalar.loops & self._reduction else self.tile).values[scalar]
 
     def compute(self, roots: Sequence[Scalar], slots: Sequence[Slot] = ()) -> None:
         """All plain reads come first, so that they are in flight together. With no slots: what is in the tile's."""
         needed = cone(roots, lambda s: s in self.tile.values or (bool(slots) and all(s in k.values for k in slots)))
         needed.sort(key=lambda scalar: not isinstance(scalar.kind, Read) or bool(scalar.operands))
         for scalar in needed:
-            pending = [s for s in (slots if scalar.loops & self._owned else [self.tile]) if scalar not in s.values]
+            pending = [s for s in (slots if scalar.loops & self._reduction else [self.tile]) if scalar not in s.values]
             if pending:
                 for slot, value in zip(pending, self._compute(scalar, pending), strict=True):
                     slot.values[scalar] = value
@@ -61,7 +61,7 @@ class Values:
         vectors, kind = [], write.value.kind
         for slot in slots:
             spare = [-index for loop, index in slot.index.items() if loop not in write.loops]
-            mask = (*slot.in_tiled, *slot.in_owned, *spare, *only)
+            mask = (*slot.in_parallel, *slot.in_reduction, *spare, *only)
             if isinstance(kind, Scattered):
                 vector = self._picked_elements(write.value, slot, write.offset, (kind.guard,), mask)
                 vectors.append([vector[k % len(vector)] for k in range(slot.width)])
@@ -104,9 +104,9 @@ class Values:
 
     def read_elements(self, scalar: Scalar, slot: Slot) -> Vector:
         read = scalar.read
-        inside = (*slot.in_tiled * bool(scalar.loops & self._tiled), *slot.in_owned)
+        inside = (*slot.in_parallel * bool(scalar.loops & self._parallel), *slot.in_reduction)
         if self._context.memories[read.buffer].in_place:  # only the thread that will write an element may read it
-            inside = (*slot.in_tiled, *slot.in_owned, *slot.leader)
+            inside = (*slot.in_parallel, *slot.in_reduction, *slot.leader)
         return self._picked_elements(scalar, slot, read.offset, read.guards, inside)
 
     def _picked_elements(self, scalar: Scalar, slot: Slot, offset: Index, guards: Mask, inside: Mask) -> Vector:

@@ -8,8 +8,8 @@ from egfuse.codegen import ir
 from egfuse.codegen.builder import Builder, typed_operands
 from egfuse.codegen.math import doubles, hardware, portable, processor
 from egfuse.codegen.math.expression import Expression
-from egfuse.graph.dtypes import DType, Number, float32, float64
-from egfuse.graph.ops import OPS, entry
+from egfuse.ir.dtypes import DType, Number, float32, float64
+from egfuse.ir.ops import OPS, entry
 
 # exact: IEEE division and square root. single: a few float32 ulp. narrow: an error that vanishes in a 16-bit result.
 # weight: of an exponential that is at most 1, an error that vanishes in a float32 sum of at least 1.

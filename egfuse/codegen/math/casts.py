@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 
 from egfuse.codegen.math.expression import BITS_OF_SIZE, Expression
-from egfuse.graph.dtypes import DType, bfloat16, float8_e4m3fn, float8_e5m2, float16, float32, int16, int32
+from egfuse.ir.dtypes import DType, bfloat16, float8_e4m3fn, float8_e5m2, float16, float32, int16, int32
 
 _E4M3_LIMIT = 464.0  # halfway from the largest value to the next; the tie rounds down
 _E5M2_LIMIT = 61440.0  # here the tie rounds up

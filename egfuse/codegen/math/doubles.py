@@ -9,7 +9,7 @@ from collections.abc import Callable
 from egfuse.codegen.math import portable
 from egfuse.codegen.math.expression import Expression
 from egfuse.codegen.math.portable import LOG2_E, at_most
-from egfuse.graph.dtypes import float64
+from egfuse.ir.dtypes import float64
 
 _ROUNDER = 1.5 * 2**52  # adding this rounds to an integer, which then stands in the low bits of the sum
 _OFFSET = _ROUNDER + 1023

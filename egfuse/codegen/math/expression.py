@@ -7,8 +7,8 @@ from typing import Protocol, TypeAlias
 
 from egfuse.codegen import ir
 from egfuse.codegen.builder import Builder, constant
-from egfuse.graph.dtypes import DType, Number, int16, int32, int64, uint8
-from egfuse.graph.ops import OPS
+from egfuse.ir.dtypes import DType, Number, int16, int32, int64, uint8
+from egfuse.ir.ops import OPS
 
 BITS_OF_SIZE = {1: uint8, 2: int16, 4: int32, 8: int64}
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from egfuse.codegen.math.expression import Expression
 from egfuse.codegen.math.portable import LOG2_E, ROUNDER, SMALLEST_NORMAL, split
-from egfuse.graph.dtypes import float32
+from egfuse.ir.dtypes import float32
 
 # Nearer than this to a function's zero, its series is better than a difference of approximations. Both err by 2**-15.
 _NEAR = 2.0**-7

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 
 from egfuse.codegen.math.expression import Expression
-from egfuse.graph.dtypes import float32, float64, int32
+from egfuse.ir.dtypes import float32, float64, int32
 
 LOG2_E = 1 / math.log(2)
 SMALLEST_NORMAL = 2.0**-126

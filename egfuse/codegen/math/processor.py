@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from egfuse.codegen.math.expression import Expression
 from egfuse.codegen.math.hardware import ROUGH_ERFC
 from egfuse.codegen.math.portable import LOG2_E, ROUNDER
-from egfuse.graph.dtypes import float32, float64
+from egfuse.ir.dtypes import float32, float64
 
 # (2**x - 1) / x for |x| <= 0.5, to 1.5e-5 and to 1.1e-8
 _ROUGH_EXP2M1 = (0.6931369, 0.24023253, 0.05583729, 0.009618111)

@@ -10,10 +10,10 @@ import reprlib
 from functools import lru_cache
 from itertools import islice
 
-from egfuse.graph.errors import Error
-from egfuse.graph.extents import require_plain, symbol
-from egfuse.graph.index import Coordinate, Expr, Index, divide, interval, minimum, terms_of, total, variables
-from egfuse.graph.limits import MAX_DEPTH, MAX_LENGTH
+from egfuse.ir.extents import require_plain, symbol
+from egfuse.ir.index import Coordinate, Expr, Index, divide, interval, minimum, terms_of, total, variables
+from egfuse.ir.limits import MAX_DEPTH, MAX_LENGTH
+from egfuse.support.errors import Error
 
 _TOKEN = re.compile(r"\w+|//|\S", re.ASCII)
 _LARGEST = 2**63 - 1

@@ -7,22 +7,21 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from egfuse.graph.dtypes import DType, as_dtype, bool_, int64
-from egfuse.graph.errors import Error, within
-from egfuse.graph.extents import Constraint, names_in
 from egfuse.graph.files.expressions import parse, require_fit
 from egfuse.graph.files.records import Record, read_bytes, typed
 from egfuse.graph.files.writing import FORMAT, VERSION
 from egfuse.graph.fusion import Fusion
-from egfuse.graph.index import Index
-from egfuse.graph.limits import MAX_RANK
-from egfuse.graph.monoids import MONOIDS
-from egfuse.graph.ops import OPS
-from egfuse.graph.safety import require_in_range
 from egfuse.graph.schedules import Step, replay
-from egfuse.graph.signature import Check
 from egfuse.graph.tensor import Tensor
-from egfuse.graph.terms import (
+from egfuse.ir.bounds import require_in_range
+from egfuse.ir.dtypes import DType, as_dtype, bool_, int64
+from egfuse.ir.extents import Constraint, names_in
+from egfuse.ir.graph import Check
+from egfuse.ir.index import Index
+from egfuse.ir.limits import MAX_RANK
+from egfuse.ir.monoids import MONOIDS
+from egfuse.ir.ops import OPS
+from egfuse.ir.terms import (
     Cast,
     Component,
     Full,
@@ -39,6 +38,7 @@ from egfuse.graph.terms import (
     View,
     map_indices,
 )
+from egfuse.support.errors import Error, within
 
 # The others are for rules, whose operands meet conditions that no loader could check.
 _MONOIDS = ("sum", "prod", "max", "min", "argmax", "argmin")

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Self, TypeVar
 
-from egfuse.graph.errors import Error, within
-from egfuse.graph.limits import MAX_ENTRIES, MAX_FILE_BYTES
+from egfuse.ir.limits import MAX_ENTRIES, MAX_FILE_BYTES
+from egfuse.support.errors import Error, within
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from egfuse.graph.fusion import Fusion
-from egfuse.graph.terms import (
+from egfuse.ir.terms import (
     Cast,
     Component,
     Copy,

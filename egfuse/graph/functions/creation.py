@@ -3,14 +3,14 @@
 import math
 from typing import Any
 
-from egfuse.graph.dtypes import DType, as_dtype, float32, float64, int64
-from egfuse.graph.errors import Error
-from egfuse.graph.extents import as_indices
 from egfuse.graph.functions.calls import Call, Operand, as_operand, cast, pointwise, public, term_of
 from egfuse.graph.functions.promotion import conform, default_dtype
-from egfuse.graph.index import Expr, Index, ceil_divide, maximum
 from egfuse.graph.tensor import Tensor
-from egfuse.graph.terms import Iota, Shape, Term, coordinates
+from egfuse.ir.dtypes import DType, as_dtype, float32, float64, int64
+from egfuse.ir.extents import as_indices
+from egfuse.ir.index import Expr, Index, ceil_divide, maximum
+from egfuse.ir.terms import Iota, Shape, Term, coordinates
+from egfuse.support.errors import Error
 
 
 @public

@@ -6,13 +6,13 @@ from typing import Any
 
 import ml_dtypes
 
-from egfuse.graph.dtypes import DType, as_dtype, bool_, category, float32, float64, int64
-from egfuse.graph.errors import Error
 from egfuse.graph.functions.calls import Call, Operand, as_operand, cast, fits, pointwise, public, term_of
 from egfuse.graph.functions.promotion import common_dtype, common_shape, conform, is_weak, own_dtype
-from egfuse.graph.ops import FLOAT, OPS, PUBLIC_OPS, Op
 from egfuse.graph.tensor import Tensor
-from egfuse.graph.terms import Shape, Term
+from egfuse.ir.dtypes import DType, as_dtype, bool_, category, float32, float64, int64
+from egfuse.ir.ops import FLOAT, OPS, PUBLIC_OPS, Op
+from egfuse.ir.terms import Shape, Term
+from egfuse.support.errors import Error
 
 _ON_BOOL = {"add": "bitwise_or", "multiply": "bitwise_and"}
 

@@ -3,16 +3,16 @@
 from functools import reduce
 from typing import Any
 
-from egfuse.graph.dtypes import int64
-from egfuse.graph.errors import Error, OutOfRange
-from egfuse.graph.extents import as_axis, as_index, is_negative
 from egfuse.graph.functions.calls import Call, cast, fits, pointwise, public, replaced, term_of, view
 from egfuse.graph.functions.promotion import common_shape, stretch, stretches
 from egfuse.graph.functions.views import reshaped
-from egfuse.graph.index import Expr, Index, ceil_divide, maximum, minimum, product
-from egfuse.graph.limits import MAX_INTEGER
 from egfuse.graph.tensor import Tensor
-from egfuse.graph.terms import Gather, IndexMap, Term, coordinates
+from egfuse.ir.dtypes import int64
+from egfuse.ir.extents import as_axis, as_index, is_negative
+from egfuse.ir.index import Expr, Index, ceil_divide, maximum, minimum, product
+from egfuse.ir.limits import MAX_INTEGER
+from egfuse.ir.terms import Gather, IndexMap, Term, coordinates
+from egfuse.support.errors import Error, OutOfRange
 
 _ENDLESS = MAX_INTEGER // 4  # beyond any extent, and small enough to add to another
 

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from egfuse.graph.errors import Error
-from egfuse.graph.extents import as_axes, as_axis, as_index, as_indices, is_negative
 from egfuse.graph.functions.calls import Call, Operand, as_operand, cast, public, replaced, term_of, view
 from egfuse.graph.functions.promotion import common_dtype, common_extent, conform
 from egfuse.graph.functions.views import reshaped, with_unit_axes
-from egfuse.graph.index import Index, product, remainder
 from egfuse.graph.tensor import Tensor
-from egfuse.graph.terms import IndexMap, Select, Shape, Term, coordinates
+from egfuse.ir.extents import as_axes, as_axis, as_index, as_indices, is_negative
+from egfuse.ir.index import Index, product, remainder
+from egfuse.ir.terms import IndexMap, Select, Shape, Term, coordinates
+from egfuse.support.errors import Error
 
 
 def _promoted(arrays: Sequence[Tensor]) -> list[Term]:

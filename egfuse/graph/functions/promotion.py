@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from functools import reduce
 
-from egfuse.graph.dtypes import DType, bool_, category, float64, int64, promote
-from egfuse.graph.errors import Error
 from egfuse.graph.functions.calls import DEFAULT_DTYPES, Call, Operand, cast, view
-from egfuse.graph.index import Index, interval, minimum
 from egfuse.graph.tensor import Tensor
-from egfuse.graph.terms import Shape, Term, coordinates
+from egfuse.ir.dtypes import DType, bool_, category, float64, int64, promote
+from egfuse.ir.index import Index, interval, minimum
+from egfuse.ir.terms import Shape, Term, coordinates
+from egfuse.support.errors import Error
 
 
 def is_weak(operand: Operand) -> bool:

@@ -5,12 +5,12 @@ from typing import Any
 
 import ml_dtypes
 
-from egfuse.graph.dtypes import DType, as_dtype, float32, float64, int32, int64
-from egfuse.graph.errors import Error
 from egfuse.graph.functions.calls import Call, Operand, as_operand, cast, pointwise, public
 from egfuse.graph.functions.promotion import common_shape, conform, own_dtype
 from egfuse.graph.tensor import Tensor
-from egfuse.graph.terms import Term
+from egfuse.ir.dtypes import DType, as_dtype, float32, float64, int32, int64
+from egfuse.ir.terms import Term
+from egfuse.support.errors import Error
 
 _NEXT_DRAW = 0x2545F4914F6CDD1D  # added to the seed, for a number that needs more than 32 bits
 

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from egfuse.graph import index
-from egfuse.graph.dtypes import DType, as_dtype, bool_, float32, int64
-from egfuse.graph.errors import Error
-from egfuse.graph.extents import as_axes, as_axis
 from egfuse.graph.functions.calls import Call, as_operand, cast, pointwise, public, term_of, view
-from egfuse.graph.index import Expr, Index, flatten, product, row_major
 from egfuse.graph.tensor import Tensor
-from egfuse.graph.terms import Component, Iota, Reduce, Scan, Shape, Term, coordinates
+from egfuse.ir import index
+from egfuse.ir.dtypes import DType, as_dtype, bool_, float32, int64
+from egfuse.ir.extents import as_axes, as_axis
+from egfuse.ir.index import Expr, Index, flatten, product, row_major
+from egfuse.ir.terms import Component, Iota, Reduce, Scan, Shape, Term, coordinates
+from egfuse.support.errors import Error
 
 Axes = int | Sequence[int] | None
 

@@ -1,14 +1,14 @@
 """Functions that put values into a tensor: at indices, or into an input itself."""
 
-from egfuse.graph.dtypes import bool_, int32
-from egfuse.graph.errors import Error
-from egfuse.graph.extents import as_axis
 from egfuse.graph.functions.calls import Call, Operand, as_operand, cast, public, replaced, term_of
 from egfuse.graph.functions.indexing import check_picks
 from egfuse.graph.functions.promotion import conform, require_stretches, stretch
-from egfuse.graph.index import Index
 from egfuse.graph.tensor import Tensor
-from egfuse.graph.terms import IndexMap, Scatter, Term, coordinates
+from egfuse.ir.dtypes import bool_, int32
+from egfuse.ir.extents import as_axis
+from egfuse.ir.index import Index
+from egfuse.ir.terms import IndexMap, Scatter, Term, coordinates
+from egfuse.support.errors import Error
 
 
 def scattered(base: Term, picks: Term, values: Term, mapping: IndexMap, extent: Index, add: bool) -> Term:

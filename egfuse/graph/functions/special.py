@@ -2,10 +2,10 @@
 
 import math
 
-from egfuse.graph.dtypes import DType, float32, float64
 from egfuse.graph.functions.calls import Call, cast, pointwise, public, term_of
 from egfuse.graph.tensor import Tensor
-from egfuse.graph.terms import Term
+from egfuse.ir.dtypes import DType, float32, float64
+from egfuse.ir.terms import Term
 
 _WINITZKI = 0.147  # the constant of his closed form, which is within 0.2%
 

@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from egfuse.graph.errors import Error
-from egfuse.graph.extents import as_axes, as_indices
 from egfuse.graph.functions.calls import Call, public, replaced, term_of, view
 from egfuse.graph.functions.promotion import require_stretches, stretch
-from egfuse.graph.index import Index, flatten, product, row_major, unflatten
 from egfuse.graph.tensor import Tensor
-from egfuse.graph.terms import Shape, Term, coordinates
+from egfuse.ir.extents import as_axes, as_indices
+from egfuse.ir.index import Index, flatten, product, row_major, unflatten
+from egfuse.ir.terms import Shape, Term, coordinates
+from egfuse.support.errors import Error
 
 
 @public

@@ -3,13 +3,13 @@
 import math
 
 from egfuse.graph import functions as eg
-from egfuse.graph.dtypes import DType, category, float32, int64
-from egfuse.graph.errors import Error
-from egfuse.graph.index import flatten, row_major
 from egfuse.graph.tensor import Tensor
-from egfuse.graph.terms import Iota, Term, coordinates
+from egfuse.ir.dtypes import DType, category, float32, int64
+from egfuse.ir.index import flatten, row_major
+from egfuse.ir.terms import Iota, Term, coordinates
 from egfuse.nvfuser.building import Builder, Quantity, as_tensor
 from egfuse.nvfuser.ops.table import Extent, Vector, op
+from egfuse.support.errors import Error
 
 OFFSET_STEP = 0x1CE4E5B9F4A7C151  # each offset is another stream, whose seed is this much further on
 

@@ -3,13 +3,13 @@
 import math
 
 from egfuse.graph import functions as eg
-from egfuse.graph.dtypes import bool_, int64
-from egfuse.graph.errors import Error
-from egfuse.graph.extents import as_axis
 from egfuse.graph.tensor import Tensor
-from egfuse.graph.terms import Input
+from egfuse.ir.dtypes import bool_, int64
+from egfuse.ir.extents import as_axis
+from egfuse.ir.terms import Input
 from egfuse.nvfuser.building import Builder, Operand, Quantity, as_tensor
 from egfuse.nvfuser.ops.table import op
+from egfuse.support.errors import Error
 
 
 @op("index_select")

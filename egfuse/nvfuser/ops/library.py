@@ -3,10 +3,10 @@
 import torch
 
 from egfuse.graph import functions as eg
-from egfuse.graph.errors import Error
 from egfuse.graph.tensor import Tensor
 from egfuse.nvfuser.building import Builder
 from egfuse.nvfuser.ops.table import op
+from egfuse.support.errors import Error
 
 
 def _require_product(b: Builder, left: Tensor, right: Tensor, shared: int) -> None:

@@ -1,11 +1,11 @@
 """The older front end's `batch_norm`."""
 
 from egfuse.graph import functions as eg
-from egfuse.graph.errors import Error
 from egfuse.graph.tensor import Tensor
-from egfuse.graph.terms import Cast, Input
+from egfuse.ir.terms import Cast, Input
 from egfuse.nvfuser.building import Builder, Quantity, as_tensor
 from egfuse.nvfuser.ops.table import op
+from egfuse.support.errors import Error
 
 
 @op("batch_norm")

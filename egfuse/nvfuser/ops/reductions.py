@@ -1,12 +1,12 @@
 """Reductions and scans."""
 
 from egfuse.graph import functions as eg
-from egfuse.graph.dtypes import DType, bool_, float64, int32
-from egfuse.graph.errors import Error
-from egfuse.graph.index import product
 from egfuse.graph.tensor import Tensor
+from egfuse.ir.dtypes import DType, bool_, float64, int32
+from egfuse.ir.index import product
 from egfuse.nvfuser.building import Builder
 from egfuse.nvfuser.ops.table import Axes, op
+from egfuse.support.errors import Error
 
 
 def _axes(x: Tensor, dims: list[int] | None) -> list[int]:

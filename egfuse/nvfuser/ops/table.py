@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
-from egfuse.graph.index import Index
+from egfuse.ir.index import Index
 
 Integers = list[int]
 Axes = Annotated[list[int], "of the first operand"]

@@ -17,17 +17,17 @@ from typing import Any
 
 import numpy as np
 
-from egfuse.graph.dtypes import float32
-from egfuse.graph.errors import Error
-from egfuse.graph.extents import values_of
-from egfuse.graph.index import Expr
-from egfuse.graph.terms import Full, Term, walk
+from egfuse.ir.dtypes import float32
+from egfuse.ir.extents import values_of
+from egfuse.ir.index import Expr
+from egfuse.ir.terms import Full, Term, walk
 from egfuse.rules.check.comparison import Comparison
 from egfuse.rules.check.samples import SMALL_SHAPES, SYMBOLS, Sample, Sampler
 from egfuse.rules.check.shrinking import is_pointwise
 from egfuse.rules.check.values import REAL_STYLES, STYLES, draw
 from egfuse.rules.language.equation import Equation
 from egfuse.rules.language.rule import Rule
+from egfuse.support.errors import Error
 
 _ORDERED_ATTEMPTS = 1100  # enough for every set of axes of every small shape, or every map of those of two axes
 _SAMPLES = 48

@@ -12,8 +12,7 @@ from typing import Protocol
 
 import numpy as np
 
-from egfuse.graph.errors import Error
-from egfuse.graph.terms import Input, Reduce, Term, walk
+from egfuse.ir.terms import Input, Reduce, Term, walk
 from egfuse.rules.check.checker import UnsoundRule, check_sample, styles_of, try_generated, unsound
 from egfuse.rules.check.in_bounds import Unproved, edge_sizes, require_in_bounds, symbols_in
 from egfuse.rules.check.samples import RANGES, STATES, Sample, ranges_of
@@ -22,6 +21,7 @@ from egfuse.rules.language.conditions import Within
 from egfuse.rules.language.equation import Equation
 from egfuse.rules.language.ranges import ANYTHING, FINITE, NONNEGATIVE, Range, widest
 from egfuse.rules.language.rule import Rule
+from egfuse.support.errors import Error
 
 _SMALL = 1 << 16  # elements; a larger case is tried on fewer styles of value
 _LARGEST = 1 << 25

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from egfuse.graph import index
-from egfuse.graph.errors import Error
-from egfuse.graph.extents import require_shape, values_of
-from egfuse.graph.index import Coordinate, Expr, Index, Loop, Minimum, Symbol, is_nonnegative, is_within, variables
-from egfuse.graph.safety import require_in_range
-from egfuse.graph.terms import Gather, Head, IndexMap, Scatter, Select, Shape, Term, View, at, map_indices, walk
+from egfuse.ir import index
+from egfuse.ir.bounds import require_in_range
+from egfuse.ir.extents import require_shape, values_of
+from egfuse.ir.index import Coordinate, Expr, Index, Loop, Minimum, Symbol, is_nonnegative, is_within, variables
+from egfuse.ir.terms import Gather, Head, IndexMap, Scatter, Select, Shape, Term, View, at, map_indices, walk
+from egfuse.support.errors import Error
 
 
 class Unproved(Exception):

@@ -13,13 +13,12 @@ from functools import lru_cache
 from typing import Any, TypeVar
 
 from egfuse.graph import functions
-from egfuse.graph.dtypes import DTYPES, DType, bool_, float32, int32, int64
-from egfuse.graph.errors import Error
-from egfuse.graph.index import Coordinate, Index, Symbol, typical
-from egfuse.graph.monoids import MONOIDS
-from egfuse.graph.ops import OPS, PUBLIC_OPS
 from egfuse.graph.tensor import Tensor
-from egfuse.graph.terms import (
+from egfuse.ir.dtypes import DTYPES, DType, bool_, float32, int32, int64
+from egfuse.ir.index import Coordinate, Index, Symbol, typical
+from egfuse.ir.monoids import MONOIDS
+from egfuse.ir.ops import OPS, PUBLIC_OPS
+from egfuse.ir.terms import (
     Cast,
     Gather,
     IndexMap,
@@ -42,6 +41,7 @@ from egfuse.rules.language.equation import Equation, constructor_and_tag
 from egfuse.rules.language.patterns import HeadPattern, KeptAxes, Node, Operation, TensorPattern, bind
 from egfuse.rules.language.ranges import ANYTHING, FINITE, NONNEGATIVE, POSITIVE, Range, range_of, widest
 from egfuse.rules.language.variables import Constant
+from egfuse.support.errors import Error
 
 T = TypeVar("T")
 

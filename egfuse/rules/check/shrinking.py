@@ -4,7 +4,7 @@ An axis that both sides only carry along can have any extent: `max(x + c, axis=1
 over [2, 768]. So can one that they only reduce, if the count that a mean divides by follows. An axis that is sliced,
 reshaped or indexed keeps its extent.
 
->>> from egfuse.graph.dtypes import float32
+>>> from egfuse.ir.dtypes import float32
 >>> x = Term(Input(0, (100_000, 768), float32))
 >>> left, right = shrunk([Term(Reduce("max", (1,)), x), Term(Reduce("min", (1,)), x)], reduced_too=False)
 >>> left.operands[0].shape
@@ -17,8 +17,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from egfuse.graph.index import Coordinate, Index, Symbol, atom_of, substitute, typical, variables
-from egfuse.graph.terms import (
+from egfuse.ir.index import Coordinate, Index, Symbol, atom_of, substitute, typical, variables
+from egfuse.ir.terms import (
     Cast,
     Component,
     Full,

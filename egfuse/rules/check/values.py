@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from egfuse.graph.dtypes import DType, convert
-from egfuse.graph.rounding import limits
+from egfuse.ir.dtypes import DType, convert
+from egfuse.ir.rounding import limits
 from egfuse.rules.language.ranges import Range, kind_of, widest
 
 STYLES = ("special", "whole", "sparse", "ordinary", "offset", "huge", "tiny", "spread", "constants")

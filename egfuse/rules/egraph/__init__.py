@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from egfuse.graph.signature import Graph
-from egfuse.graph.terms import Head, Type
+from egfuse.ir.graph import Graph
+from egfuse.ir.terms import Head, Type
 
 
 @dataclass(frozen=True)

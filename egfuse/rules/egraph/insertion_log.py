@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
-from egfuse.graph.terms import Component, Full, Head, Reduce, Type
+from egfuse.ir.terms import Component, Full, Head, Reduce, Type
 from egfuse.rules.egraph import EClass, ENode
 from egfuse.rules.egraph.class_sizes import ClassSizes
 from egfuse.rules.egraph.engine import Row

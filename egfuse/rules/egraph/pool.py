@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from egfuse.processes import Process
 from egfuse.rules.egraph.engine import Engine, Row, Step
 from egfuse.rules.language.equation import Query
+from egfuse.support.processes import Process
 
 
 class RemoteEngine:

@@ -25,9 +25,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from egfuse.graph.discontinuities import exact_quotients
-from egfuse.graph.signature import Graph
-from egfuse.graph.terms import Head, Input, Reduce, Term, walk
+from egfuse.ir.discontinuities import exact_quotients
+from egfuse.ir.graph import Graph
+from egfuse.ir.terms import Head, Input, Reduce, Term, walk
 from egfuse.rules.check import first_use
 from egfuse.rules.egraph import EGraph, pool
 from egfuse.rules.egraph.insertion_log import InsertionLog

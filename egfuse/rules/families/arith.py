@@ -4,11 +4,11 @@ import math
 from typing import Any
 
 from egfuse.graph import functions as eg
-from egfuse.graph.dtypes import DType, Number, bool_, float32
 from egfuse.graph.reference import evaluate
-from egfuse.graph.rounding import limits
 from egfuse.graph.tensor import Tensor
-from egfuse.graph.terms import Term, map_indices, walk
+from egfuse.ir.dtypes import DType, Number, bool_, float32
+from egfuse.ir.rounding import limits
+from egfuse.ir.terms import Term, map_indices, walk
 from egfuse.rules.definition import Rewrite, Rewrites, rule
 from egfuse.rules.language.attributes import ElementType, computed
 from egfuse.rules.language.conditions import must_be_exact

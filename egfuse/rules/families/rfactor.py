@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from egfuse.graph.index import Symbol
 from egfuse.graph.tensor import Tensor
-from egfuse.graph.terms import Reduce, Shape
+from egfuse.ir.index import Symbol
+from egfuse.ir.terms import Reduce, Shape
 from egfuse.rules.definition import Rewrites, rule
 from egfuse.rules.language.attributes import NoMatch, computed
 from egfuse.rules.language.maps import count

@@ -15,8 +15,8 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeAlias
 
-from egfuse.graph.errors import Error
-from egfuse.graph.index import Expr, is_nonnegative
+from egfuse.ir.index import Expr, is_nonnegative
+from egfuse.support.errors import Error
 
 Bindings: TypeAlias = "dict[Pattern, Any]"
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from egfuse.graph.errors import Error
 from egfuse.rules.language.attributes import Attribute
 from egfuse.rules.language.patterns import TensorPattern
 from egfuse.rules.language.ranges import FINITE, NONNEGATIVE, POSITIVE, Range
+from egfuse.support.errors import Error
 
 
 class Fact(Attribute):

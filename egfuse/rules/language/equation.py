@@ -2,8 +2,8 @@
 
 The left side is flattened into slots, operands first. A match gives a head for each slot.
 
->>> from egfuse.graph.dtypes import float32
->>> from egfuse.graph.terms import Input
+>>> from egfuse.ir.dtypes import float32
+>>> from egfuse.ir.terms import Input
 >>> x = AnyTensor("x")
 >>> equation = Equation(abs(-x), abs(x))
 >>> [slot.pattern for slot in equation.slots]
@@ -22,9 +22,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from egfuse.graph.errors import Error
-from egfuse.graph.lazy import cached_property
-from egfuse.graph.terms import Cast, Full, Gather, Head, Pointwise, Reduce, Select, Term, View
+from egfuse.ir.terms import Cast, Full, Gather, Head, Pointwise, Reduce, Select, Term, View
 from egfuse.rules.language.attributes import (
     EQUALITY,
     Attribute,
@@ -40,6 +38,8 @@ from egfuse.rules.language.attributes import (
 from egfuse.rules.language.conditions import Fact, Present
 from egfuse.rules.language.patterns import Call, Count, HeadPattern, Node, Number, TensorPattern, as_tensor, bind
 from egfuse.rules.language.variables import AnyTensor, Argument
+from egfuse.support.errors import Error
+from egfuse.support.lazy import cached_property
 
 
 class Query(NamedTuple):

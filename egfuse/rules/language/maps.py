@@ -9,9 +9,9 @@ True
 from collections.abc import Sequence
 from functools import lru_cache
 
-from egfuse.graph import index
-from egfuse.graph.index import Coordinate, Expr, Index, Loop, Variable
-from egfuse.graph.terms import IndexMap, Shape, at
+from egfuse.ir import index
+from egfuse.ir.index import Coordinate, Expr, Index, Loop, Variable
+from egfuse.ir.terms import IndexMap, Shape, at
 from egfuse.rules.language.attributes import NoMatch, computed
 
 # Reshapes between transposes can double an expression's length at each step. Past this, two views are cheaper.

@@ -3,7 +3,7 @@
 A pattern means the term that `build` makes of it, on either side of a rule. So the left side matches a term exactly
 when building it, from the variables found there, gives that term back.
 
->>> from egfuse.graph.dtypes import float32
+>>> from egfuse.ir.dtypes import float32
 >>> from egfuse.rules.language.variables import AnyTensor
 >>> x = AnyTensor("x")
 >>> (pattern := functions.sum(x * 2, axis=1))
@@ -21,13 +21,13 @@ from typing import Any
 
 import numpy as np
 
-from egfuse.graph import functions, terms
-from egfuse.graph.dtypes import DType, bool_, int64
-from egfuse.graph.errors import Error
-from egfuse.graph.index import Expr
-from egfuse.graph.ops import OPS
+from egfuse.graph import functions
 from egfuse.graph.tensor import Tensor
-from egfuse.graph.terms import Cast, Iota, Pointwise, Reduce, Shape, Term, View
+from egfuse.ir import terms
+from egfuse.ir.dtypes import DType, bool_, int64
+from egfuse.ir.index import Expr
+from egfuse.ir.ops import OPS
+from egfuse.ir.terms import Cast, Iota, Pointwise, Reduce, Shape, Term, View
 from egfuse.rules.language import maps
 from egfuse.rules.language.attributes import (
     Attribute,
@@ -41,6 +41,7 @@ from egfuse.rules.language.attributes import (
     evaluate,
     parts_of,
 )
+from egfuse.support.errors import Error
 
 
 def _operator(op: str, swapped: bool = False) -> Any:

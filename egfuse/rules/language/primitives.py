@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from egfuse.graph.terms import Component, Gather, Iota, Reduce, Select, View
+from egfuse.ir.terms import Component, Gather, Iota, Reduce, Select, View
 from egfuse.rules.language.patterns import HeadPattern, Node
 
 

@@ -1,6 +1,6 @@
 """A sign analysis, for the conditions `positive`, `nonnegative` and `finite`: the kinds of value a tensor may hold.
 
->>> from egfuse.graph.dtypes import float32
+>>> from egfuse.ir.dtypes import float32
 >>> scalar = Type((), (float32,))
 >>> sorted(range_of(Pointwise("exp"), scalar, [(FINITE, scalar)]))
 ['0', 'inf', 'positive']
@@ -14,10 +14,10 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from egfuse.graph.dtypes import DType, convert
-from egfuse.graph.ops import OPS
-from egfuse.graph.rounding import limits
-from egfuse.graph.terms import Cast, Full, Gather, Head, Pointwise, Reduce, Select, Type, View
+from egfuse.ir.dtypes import DType, convert
+from egfuse.ir.ops import OPS
+from egfuse.ir.rounding import limits
+from egfuse.ir.terms import Cast, Full, Gather, Head, Pointwise, Reduce, Select, Type, View
 
 Kind: TypeAlias = Literal["nan", "-inf", "negative", "-0", "0", "positive", "inf"]
 Range: TypeAlias = frozenset[Kind]

@@ -20,12 +20,10 @@ from typing import Any, get_args
 
 import numpy as np
 
-from egfuse.graph.dtypes import DType
-from egfuse.graph.errors import Error
-from egfuse.graph.lazy import cached_property
-from egfuse.graph.signature import Numerics
 from egfuse.graph.tensor import Tensor
-from egfuse.graph.terms import Scan, Term, walk
+from egfuse.ir.dtypes import DType
+from egfuse.ir.graph import Numerics
+from egfuse.ir.terms import Scan, Term, walk
 from egfuse.rules.language.attributes import (
     Axes,
     Axis,
@@ -41,6 +39,8 @@ from egfuse.rules.language.attributes import (
 )
 from egfuse.rules.language.equation import Equation
 from egfuse.rules.language.variables import AnyTensor, Argument, Binary, Constant, Reduction, Unary
+from egfuse.support.errors import Error
+from egfuse.support.lazy import cached_property
 
 MODES: tuple[Numerics, ...] = get_args(Numerics)  # from the strictest
 _FAMILIES = "egfuse.rules.families."

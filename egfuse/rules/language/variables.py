@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from egfuse.graph.dtypes import DType
-from egfuse.graph.terms import Full, Pointwise, Reduce, Shape, Term
+from egfuse.ir.dtypes import DType
+from egfuse.ir.terms import Full, Pointwise, Reduce, Shape, Term
 from egfuse.rules.language.attributes import Bindings, Computed, Variable
 from egfuse.rules.language.patterns import Operation, TensorPattern
 

@@ -6,8 +6,8 @@ from functools import partial
 from operator import attrgetter
 from typing import Any
 
-from egfuse.graph.errors import Error
 from egfuse.runtime.arrays.library import Array, Description, NativeLibrary, dtype_named
+from egfuse.support.errors import Error
 
 cupy: Any = sys.modules["cupy"]
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from operator import attrgetter
 
-from egfuse.graph.dtypes import DType
+from egfuse.ir.dtypes import DType
 from egfuse.runtime.arrays.library import Array, Description, NativeLibrary
 from egfuse.runtime.devices import Block, gpu_device
 from egfuse.runtime.driver import default_stream

@@ -9,9 +9,9 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from operator import attrgetter
 
-from egfuse.graph.errors import Error
 from egfuse.runtime.arrays.library import Array, Description, Library, dtype_named, row_major
 from egfuse.runtime.driver import STREAM
+from egfuse.support.errors import Error
 
 _CPU, _CUDA, _CUDA_HOST, _CUDA_MANAGED = 1, 2, 3, 13
 _FAMILIES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}

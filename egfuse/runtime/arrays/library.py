@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeAlias
 
-from egfuse.graph.dtypes import DTYPES, DType
-from egfuse.graph.errors import Error, user_line
+from egfuse.ir.dtypes import DTYPES, DType
+from egfuse.support.errors import Error, user_line
 
 Array: TypeAlias = Any
 Ints: TypeAlias = tuple[int, ...]

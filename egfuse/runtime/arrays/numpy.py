@@ -8,8 +8,8 @@ from functools import partial
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from egfuse.graph.errors import Error
 from egfuse.runtime.arrays.library import Array, Description, NativeLibrary, dtype_named
+from egfuse.support.errors import Error
 
 _CACHE_LINE = 64
 # Below this, aligning to a cache line costs more than it gains, and malloc's 16 bytes do.

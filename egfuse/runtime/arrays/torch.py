@@ -6,9 +6,9 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
-from egfuse.graph.errors import Error
 from egfuse.runtime.arrays.library import Array, Description, NativeLibrary, OpenMp, dtype_named
 from egfuse.runtime.arrays.pages import with_huge_pages
+from egfuse.support.errors import Error
 
 torch: Any = sys.modules["torch"]
 _is_grad_enabled = torch.is_grad_enabled

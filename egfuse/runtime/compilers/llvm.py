@@ -12,8 +12,8 @@ from typing import Any
 
 from llvmlite import binding
 
-from egfuse.graph.errors import Error
 from egfuse.runtime.parallel import interruptible, stop_if_abandoned
+from egfuse.support.errors import Error
 
 _PTX_TRIPLE = "nvptx64-nvidia-cuda"
 # The architectures that PTX is written for, each with the first PTX ISA that has all we use. CUDA 13.0 takes up to 9.0.

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from egfuse.graph.errors import Error
 from egfuse.runtime.parallel import interruptible
+from egfuse.support.errors import Error
 
 try:
     from cuda.bindings import nvrtc

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any
 
-from egfuse.extract.machine import host_cpu
-from egfuse.graph.errors import OutOfRange
-from egfuse.graph.index import typical
+from egfuse.extract.machines.cpu import host_cpu
+from egfuse.ir.index import typical
 from egfuse.runtime.arrays.library import Library
 from egfuse.runtime.executable import Binary, Executable, Kernel
 from egfuse.runtime.launchers import Body, Call, Launch, Launcher, slots_format
 from egfuse.runtime.launchers.threads import ParallelRun, thread_count
+from egfuse.support.errors import OutOfRange
 
 _THREAD_US = 40.0  # of estimated work for each thread: two threads were measured to pay from 70 to 90 in all
 # A call releases the GIL. It has no `argtypes`, which double its time: ctypes already passes bytes and ints rightly.

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from egfuse.graph.errors import Error, OutOfRange
 from egfuse.runtime import driver
+from egfuse.support.errors import Error, OutOfRange
 
 _WORD_BYTES = 4
 _WORDS = 1 << 16

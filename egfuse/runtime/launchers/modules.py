@@ -13,12 +13,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from egfuse.graph.errors import Error
 from egfuse.runtime import driver
 from egfuse.runtime.attributes import function_attributes
 from egfuse.runtime.driver import STREAM, Context
 from egfuse.runtime.executable import Binary
 from egfuse.runtime.parallel import interruptible, map_distinct
+from egfuse.support.errors import Error
 
 
 @dataclass(eq=False)

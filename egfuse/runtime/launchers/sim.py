@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from egfuse.extract.buffers import Buffer
-from egfuse.graph.index import Index
+from egfuse.ir.index import Index
 from egfuse.runtime.arrays.library import Description
 from egfuse.runtime.executable import Executable, Kernel
 from egfuse.runtime.forks import holding_off_forks

@@ -10,8 +10,8 @@ from threading import Lock
 from time import perf_counter
 from typing import Any
 
-from egfuse.graph.errors import Error
 from egfuse.runtime.arrays.library import OpenMp
+from egfuse.support.errors import Error
 
 _PIECE_US = 10.0  # the least work that is worth taking at once
 _MOST_PIECES = 64  # for each thread

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import egfuse as eg
-from egfuse.graph.errors import Error
 from egfuse.graph.functions.calls import replaced
-from egfuse.graph.index import product
 from egfuse.graph.tensor import Tensor
-from egfuse.graph.terms import coordinates
+from egfuse.ir.index import product
+from egfuse.ir.terms import coordinates
+from egfuse.support.errors import Error
 from egfuse.torch.ops.table import Result, axis_of, flat_picks, row, viewed, with_an_axis, without_wrapping
 
 

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import egfuse as eg
-from egfuse.graph import index
-from egfuse.graph.errors import Error
 from egfuse.graph.functions.calls import replaced
-from egfuse.graph.index import Expr, Index
 from egfuse.graph.tensor import Tensor
-from egfuse.graph.terms import coordinates
+from egfuse.ir import index
+from egfuse.ir.index import Expr, Index
+from egfuse.ir.terms import coordinates
+from egfuse.support.errors import Error
 from egfuse.torch.ops.scattering import overwritten
 from egfuse.torch.ops.table import Result, axis_of, convert, row, viewed
 

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 import egfuse as eg
-from egfuse.graph.dtypes import DType
-from egfuse.graph.errors import Error
-from egfuse.graph.ops import PUBLIC_OPS, Op
 from egfuse.graph.tensor import Tensor
+from egfuse.ir.dtypes import DType
+from egfuse.ir.ops import PUBLIC_OPS, Op
+from egfuse.support.errors import Error
 from egfuse.torch.ops.table import ROWS, Result, Row, convert, dtype_of, row
 
 

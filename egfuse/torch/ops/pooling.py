@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import egfuse as eg
-from egfuse.graph import index
-from egfuse.graph.dtypes import DType
-from egfuse.graph.errors import Error
-from egfuse.graph.index import Index
 from egfuse.graph.tensor import Tensor
-from egfuse.graph.terms import Shape, coordinates
+from egfuse.ir import index
+from egfuse.ir.dtypes import DType
+from egfuse.ir.index import Index
+from egfuse.ir.terms import Shape, coordinates
+from egfuse.support.errors import Error
 from egfuse.torch.ops.movement import along
 from egfuse.torch.ops.table import Result, convert, row, viewed
 

@@ -3,11 +3,11 @@
 from typing import Any
 
 import egfuse as eg
-from egfuse.graph.dtypes import DType
-from egfuse.graph.errors import Error
-from egfuse.graph.index import flatten, row_major
 from egfuse.graph.tensor import Tensor
-from egfuse.graph.terms import Iota, Term, coordinates
+from egfuse.ir.dtypes import DType
+from egfuse.ir.index import flatten, row_major
+from egfuse.ir.terms import Iota, Term, coordinates
+from egfuse.support.errors import Error
 from egfuse.torch.ops.table import Result, convert, row
 
 

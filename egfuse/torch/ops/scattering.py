@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 import egfuse as eg
-from egfuse.graph.errors import Error
 from egfuse.graph.functions.calls import Call, replaced, view
 from egfuse.graph.functions.indexing import check_picks
 from egfuse.graph.functions.scattering import scattered
-from egfuse.graph.index import Index, product, unflatten
 from egfuse.graph.tensor import Tensor
-from egfuse.graph.terms import IndexMap, Scatter, Term, View, coordinates, full
+from egfuse.ir.index import Index, product, unflatten
+from egfuse.ir.terms import IndexMap, Scatter, Term, View, coordinates, full
+from egfuse.support.errors import Error
 from egfuse.torch.ops.table import Result, axis_of, convert, flat_picks, row, viewed, with_an_axis, without_wrapping
 
 

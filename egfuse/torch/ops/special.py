@@ -10,8 +10,8 @@ from itertools import accumulate
 from typing import Any
 
 import egfuse as eg
-from egfuse.graph.errors import Error
 from egfuse.graph.tensor import Tensor
+from egfuse.support.errors import Error
 from egfuse.torch.ops.table import Result, Row, convert, row
 
 _EULER = 0.5772156649015329

@@ -15,12 +15,12 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import _disable_current_modes
 
 import egfuse as eg
-from egfuse.graph.dtypes import DTYPES, DType
-from egfuse.graph.errors import Error
 from egfuse.graph.functions.calls import view
-from egfuse.graph.index import Index, product
 from egfuse.graph.tensor import Tensor
-from egfuse.graph.terms import Shape
+from egfuse.ir.dtypes import DTYPES, DType
+from egfuse.ir.index import Index, product
+from egfuse.ir.terms import Shape
+from egfuse.support.errors import Error
 
 Row = Callable[..., Any]
 Function = TypeVar("Function", bound=Row)

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 import egfuse as eg
+from egfuse.compiler.workers import Job
 from egfuse.rules import Axis, Constant, Expression, Extent, Map, computed, gather, positive, select, view
 from egfuse.rules.check import first_use
 from egfuse.runtime.targets import target_named
-from egfuse.workers import Job
 
 pytestmark = pytest.mark.filterwarnings("error")
 X = np.linspace(-1, 1, 64, dtype=np.float32)

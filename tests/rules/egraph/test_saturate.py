@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import egfuse as eg
-from egfuse.graph.signature import Pin
-from egfuse.graph.terms import Pointwise, Reduce, View, walk
 from egfuse.graph.variants import bind, declared_layouts, specialize
+from egfuse.ir.graph import Pin
+from egfuse.ir.terms import Pointwise, Reduce, View, walk
 from egfuse.rules.catalog import select_rules
 from egfuse.rules.egraph.saturate import Saturation, saturate
 from tests.fuzz.generate import generate

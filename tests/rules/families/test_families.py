@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import egfuse as eg
-from egfuse.graph.index import Symbol
-from egfuse.graph.terms import Full, Gather, Input, Reduce, View
+from egfuse.ir.index import Symbol
+from egfuse.ir.terms import Full, Gather, Input, Reduce, View
 from egfuse.rules.catalog import all_rules
 from tests.rules.graphs import assert_sound, heads, proves, saturated
 

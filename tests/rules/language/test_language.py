@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import egfuse as eg
-from egfuse.graph.ops import PUBLIC_OPS
 from egfuse.graph.reference import evaluate_term
-from egfuse.graph.terms import Input, Pointwise, Term, Type
+from egfuse.ir.ops import PUBLIC_OPS
+from egfuse.ir.terms import Input, Pointwise, Term, Type
 from egfuse.rules import Axis, Binary, Constant, Extent, positive, used_once
 from egfuse.rules.catalog import select_rules
 from egfuse.rules.check.values import special_values

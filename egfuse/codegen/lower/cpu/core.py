@@ -10,17 +10,17 @@ from egfuse.codegen.lower import states
 from egfuse.codegen.lower.context import Context
 from egfuse.codegen.lower.cpu.scratch import Cells, Total
 from egfuse.codegen.lower.cpu.transposed import load_transposed, store_transposed
-from egfuse.codegen.lower.places import Slot
+from egfuse.codegen.lower.simt.places import Slot
 from egfuse.codegen.lower.states import LONGEST_CHAIN, State
 from egfuse.codegen.lower.values import Values
-from egfuse.extract.accesses import Access
-from egfuse.extract.body import Body, Combine, Field, Pass, Read, Scalar, Scattered, Write
-from egfuse.extract.cpu.schedule import CoreSchedule
-from egfuse.extract.cpu.sweeps import Sweep, instructions, prefetched, sweeps_of
-from egfuse.extract.loops import index_at, multiple_of
-from egfuse.extract.nest import Nest
-from egfuse.graph.dtypes import int32
-from egfuse.graph.index import Index, Loop, Variable, ceil_divide, divide, interval, minimum, substitute
+from egfuse.extract.loops.accesses import Access
+from egfuse.extract.loops.body import Body, Combine, Field, Pass, Read, Scalar, Scattered, Write
+from egfuse.extract.loops.nest import nest_of
+from egfuse.extract.loops.space import index_at, multiple_of
+from egfuse.extract.schedule.cpu.schedule import CpuSchedule
+from egfuse.extract.schedule.cpu.sweeps import Sweep, instructions, prefetched, sweeps_of
+from egfuse.ir.dtypes import int32
+from egfuse.ir.index import Index, Loop, Variable, ceil_divide, divide, interval, minimum, substitute
 
 Totals = dict[Scalar, Total]
 
@@ -31,16 +31,16 @@ class _Slot(Slot):
     repeats: Index = 0  # its first lanes, which the vector before it had too
 
 
-def lower(context: Context, body: Body, schedule: CoreSchedule, block: Index) -> None:
+def lower(context: Context, body: Body, schedule: CpuSchedule, block: Index) -> None:
     Core(context, body, schedule, block).run()
 
 
 class Core:
-    def __init__(self, context: Context, body: Body, schedule: CoreSchedule, block: Index) -> None:
+    def __init__(self, context: Context, body: Body, schedule: CpuSchedule, block: Index) -> None:
         s = schedule
         self._context, self._builder, self._body, self._schedule = context, context.builder, body, s
         self._part, self._block = divide(block, s.tiles) if s.columns else divide(block, s.parts)[::-1]
-        self._nest, self._lane = Nest(body, s.tiled, s.owned), Loop("lane", s.vector)
+        self._nest, self._lane = nest_of(body, s.parallel, s.reduction), Loop("lane", s.vector)
         self._sweeps = sweeps_of(self._nest, s.along, s.keeps)
         self._wanted = {scalar for sweep in self._sweeps for scalar in sweep.fetched}
         self._longest = max(self._sweeps, key=lambda sweep: sum(map(instructions, sweep.computed)))
@@ -62,7 +62,7 @@ class Core:
         self._loop("turn", s.tiles, ceil_divide(s.tiles, s.persistent), self._block, carried, self._run_tile)
 
         self._builder.emit(ir.Comment("the block's share of the reductions over its tiles"))
-        values = Values(self._context, s, nowhere := _Slot({}, self._lane, 1, ()))
+        values = Values(self._context, self._nest, nowhere := _Slot({}, self._lane, 1, ()))
         for write in filter(body.is_carried, body.writes):
             with ExitStack() as loops:
                 combine, slot = write.value.operands[0], nowhere
@@ -116,13 +116,13 @@ class Core:
         s = self._schedule
         with ExitStack() as loops:
             if s.columns:
-                outer, number = divide(self._tile, ceil_divide(s.tiled[-1].extent, s.tile))
-                count = minimum(s.strips, ceil_divide(s.tiled[-1].extent, s.vector) - number * s.strips)
+                outer, number = divide(self._tile, ceil_divide(s.parallel[-1].extent, s.tile))
+                count = minimum(s.strips, ceil_divide(s.parallel[-1].extent, s.vector) - number * s.strips)
                 cell = loops.enter_context(self._context.repeat("strip", count if s.strips > 1 else 1, s.strips))
-                index, repeats = self._vector(s.tiled, outer, number * s.strips + cell)
+                index, repeats = self._vector(s.parallel, outer, number * s.strips + cell)
                 strip = _Slot(index, self._lane, s.vector, (), leader=(-self._part,), cell=cell, repeats=repeats)
             else:
-                strip = _Slot(index_at(s.tiled, self._tile), self._lane, 1, (), leader=(-self._part,))
+                strip = _Slot(index_at(s.parallel, self._tile), self._lane, 1, (), leader=(-self._part,))
             for scalar, home in self._settled.items():
                 strip.values[scalar] = home.get(strip.cell) if isinstance(home, Cells) else home
 
@@ -132,7 +132,7 @@ class Core:
                 vectors = [values.read_elements(read, slot) for slot in slots] if is_crossing else []
                 return load_transposed(self._context, memory, vectors) if vectors else None
 
-            yield strip, (values := Values(self._context, s, strip, fetch))
+            yield strip, (values := Values(self._context, self._nest, strip, fetch))
 
     def _vector(
         self, loops: Sequence[Loop], outer: Index, number: Index, is_inside: bool = False
@@ -146,10 +146,10 @@ class Core:
 
     def _step(self, strip: _Slot, outer: Index, number: Index, is_inside: bool = False) -> _Slot:
         s = self._schedule
-        if s.columns or not s.owned:
-            index, repeats = index_at(s.owned, number), strip.repeats
+        if s.columns or not s.reduction:
+            index, repeats = index_at(s.reduction, number), strip.repeats
         else:
-            index, repeats = self._vector(s.owned, outer, number, is_inside)
+            index, repeats = self._vector(s.reduction, outer, number, is_inside)
         cell = (outer * s.steps + number) * s.strips + strip.cell
         return replace(
             strip, index=strip.index | index, width=s.vector, leader=(), values={}, cell=cell, repeats=repeats
@@ -165,7 +165,7 @@ class Core:
         known = {
             scalar: None
             for scalar in body.scalars
-            if scalar.level == level and not scalar.loops & self._nest.owned_set
+            if scalar.level == level and not scalar.loops & self._nest.reduction_set
             if not isinstance(scalar.kind, Combine | Field) or scalar in strip.values
         }
         values.compute(list(known))
@@ -173,7 +173,7 @@ class Core:
             is_partial = isinstance(write.value.kind, Field) and body.is_divisible
             self._write(values, write, [strip], () if is_partial else strip.leader, self._part if is_partial else 0)
         later = {operand for scalar in body.scalars if scalar not in known for operand in scalar.operands}
-        later.update(v for w in body.writes if w.loops & self._nest.owned_set for v in (w.value, *w.value.operands))
+        later.update(v for w in body.writes if w.loops & self._nest.reduction_set for v in (w.value, *w.value.operands))
         for scalar in filter(later.__contains__, known):
             self._settled[scalar] = value = strip.values[scalar]
             if s.strips > 1 and isinstance(value, ir.Value):
@@ -248,7 +248,11 @@ class Core:
         line = context.machine.line_bytes // access.itemsize
         for place in range(0, len(slots) * s.vector, min(line, s.vector) if s.columns else line):
             step, lane = divmod(place, s.vector)
-            later = (s.owned, first + step + s.prefetch * s.unroll) if s.columns else (s.tiled, self._tile + s.prefetch)
+            later = (
+                (s.reduction, first + step + s.prefetch * s.unroll)
+                if s.columns
+                else (s.parallel, self._tile + s.prefetch)
+            )
             offset = substitute(substitute(access.offset, slots[step].index | index_at(*later)), {self._lane: lane})
             self._builder.emit(ir.Prefetch(context.indices.address(context.memories[access.buffer], offset)))
 

@@ -6,8 +6,8 @@ from egfuse.codegen import ir
 from egfuse.codegen.lower import states
 from egfuse.codegen.lower.context import Context
 from egfuse.codegen.lower.states import State
-from egfuse.extract.body import Scalar
-from egfuse.graph.index import Index, interval
+from egfuse.extract.loops.body import Scalar
+from egfuse.ir.index import Index, interval
 
 
 class Cells:

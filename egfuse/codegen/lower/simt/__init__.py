@@ -1,0 +1,1 @@
+"""Lowers the schedules for the threads of a GPU."""

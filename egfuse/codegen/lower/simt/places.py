@@ -1,0 +1,129 @@
+"""Where in a body's loops each thread works: the schedule, as index expressions."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from egfuse.codegen import ir
+from egfuse.codegen.lower.indices import Mask, simplify
+from egfuse.extract.loops.body import Scalar
+from egfuse.extract.loops.space import index_at, size_of
+from egfuse.extract.schedule.simt.schedule import SimtSchedule
+from egfuse.ir.index import Index, Loop, Variable, divide, polynomial, substitute, terms_of
+
+SKEW_ELEMENTS = 32  # a warp's worth, which is whole sectors in any dtype
+
+
+@dataclass(frozen=True, eq=False)
+class Slot:
+    """One vector of points in the loops. `lane` runs along it, in the index and in the masks."""
+
+    index: dict[Variable, Index]
+    lane: Loop
+    width: int
+    in_parallel: Mask  # where it is inside the parallel loops
+    in_reduction: Mask = ()
+    step: Index | None = None  # which of the thread's steps through a held tile this is
+    leader: Mask = ()  # of a tile: the one thread that makes the writes that are one for each tile
+    values: dict[Scalar, ir.Operand] = field(default_factory=dict)
+
+
+def _mask(lane: Loop, *conditions: Index) -> Mask:
+    return tuple(condition for given in conditions if (condition := simplify(given, lane)) != 0)
+
+
+def _to_multiple(start: Index, factor: int) -> Index:
+    """How far it is from `start` to the next multiple of `factor`."""
+    return polynomial({atoms: -scale % factor for atoms, scale in terms_of(start).items()}) % factor
+
+
+class Places:
+    def __init__(self, schedule: SimtSchedule, thread: Index, block: Index) -> None:
+        s = self._schedule = schedule
+        self._lane = Loop("lane", s.vector)
+        self._along: Index = self._lane.expr if s.vector > 1 else 0
+        self.lane, self.team = divide(thread, s.teams) if s.columns else divide(thread, s.team_size)[::-1]
+        # Neighbouring blocks take neighbouring memory, except that the blocks of a cluster must be neighbours.
+        tiles_first = s.columns and s.cluster == 1
+        self.part, self.block = divide(block, s.tiles) if tiles_first else divide(block, s.sharers)[::-1]
+        self.in_tile = self.team * s.vector + self._along if s.columns else self.team
+
+    def tile(self, number: Index, is_whole: bool = False) -> Slot:
+        """This team's share of a tile, which may be known to lie wholly inside the loops."""
+        s, width = self._schedule, self._schedule.vector if self._schedule.columns else 1
+        position = number * s.tile + self.in_tile
+        inside = () if is_whole else _mask(self._lane, size_of(s.parallel) - 1 - position)
+        return Slot(index_at(s.parallel, position), self._lane, width, inside, leader=(-self.lane, -self.part))
+
+    def chunk(self, tile: Slot, number: Index, also: Mask = ()) -> list[Slot]:
+        """This thread's steps in one of its block's chunks."""
+        s, size = self._schedule, size_of(self._schedule.reduction)
+        chunk = number * s.sharers + self.part if s.interleaved else self.part * s.chunks + number
+        head = self._head(tile)
+        slots = []
+        for step in range(s.unroll):
+            if s.columns:
+                position = last = chunk * s.chunk + self.in_chunk(step)
+            else:
+                first = ((chunk * s.unroll + step) * s.team_size + self.lane) * s.vector + head
+                position, last = first + self._along, first + s.vector - 1
+            inside = _mask(self._lane, size - 1 - last, *also)
+            reduction = index_at(s.reduction, position)
+            across = tile if s.skew is None else self._skewed(reduction)
+            step_number = number * s.unroll + step
+            slots.append(Slot(across.index | reduction, self._lane, s.vector, across.in_parallel, inside, step_number))
+        return slots
+
+    def row(self, slot: Slot) -> Index:
+        """In columns: where in the tile a slot starts."""
+        s = self._schedule
+        return (
+            self.team * s.vector if s.skew is None else self._turned({loop: slot.index[loop] for loop in s.reduction})
+        )
+
+    def _turned(self, reduction: dict[Variable, Index]) -> Index:
+        """This thread's place in the tile at one step, with the first thread at the first aligned element."""
+        s = self._schedule
+        start = substitute(s.skew or 0, index_at(s.parallel, self.block * s.tile) | reduction)
+        return (self.team + _to_multiple(start, SKEW_ELEMENTS)) % s.tile
+
+    def _skewed(self, reduction: dict[Variable, Index]) -> Slot:
+        s = self._schedule
+        position = self.block * s.tile + self._turned(reduction)
+        return Slot(
+            index_at(s.parallel, position), self._lane, 1, _mask(self._lane, size_of(s.parallel) - 1 - position)
+        )
+
+    def in_chunk(self, step: int) -> Index:
+        """In columns: where in a chunk this thread takes a step."""
+        run = self._schedule.run
+        return (step // run * self._schedule.team_size + self.lane) * run + step % run
+
+    def across(self, row: Index, column: Index) -> Slot:
+        """A vector along the reduction loops, in this block's tile and only chunk, whichever threads it belongs to."""
+        s = self._schedule
+        parallel, reduction = self.block * s.tile + row, self.part * s.chunk + column + self._along
+        inside = (
+            _mask(self._lane, size_of(s.parallel) - 1 - parallel),
+            _mask(self._lane, size_of(s.reduction) - 1 - reduction),
+        )
+        return Slot(index_at(s.parallel, parallel) | index_at(s.reduction, reduction), self._lane, s.vector, *inside)
+
+    def ends(self, tile: Slot) -> Iterator[tuple[Index, Index]]:
+        """The start and the length of each stretch of single elements that peeling leaves."""
+        s, head = self._schedule, self._head(tile)
+        if s.peel is not None:
+            size = size_of(s.reduction)
+            tail = (size - head) % s.vector
+            yield from ((start, length) for start, length in ((0, head), (size - tail, tail)) if length != 0)
+
+    def end(self, tile: Slot, start: Index, length: Index, number: Index) -> Slot:
+        """This thread's element in one turn of the team through such a stretch. The first block takes them all."""
+        step = number * self._schedule.team_size + self.lane
+        inside = _mask(self._lane, length - 1 - step, -self.part)
+        return Slot(
+            tile.index | index_at(self._schedule.reduction, start + step), self._lane, 1, tile.in_parallel, inside
+        )
+
+    def _head(self, tile: Slot) -> Index:
+        """Elements before the first aligned one."""
+        return _to_multiple(substitute(self._schedule.peel or 0, tile.index), self._schedule.vector)

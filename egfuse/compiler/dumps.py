@@ -1,0 +1,62 @@
+"""The calls of a fusion that `EGFUSE_DUMP` saved, where its file does not tell their sizes, strides or alignment.
+
+They are kept beside `NAME.json` as `NAME.calls`, one JSON object a line, so that `egfuse tune` can tune what ran.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from egfuse.compiler.program import symbols_of
+from egfuse.graph.fusion import Fusion
+from egfuse.graph.variants import Layout, Variant, bind, declared_layouts
+from egfuse.support.atomic import append_lines
+from egfuse.support.errors import Error
+
+VERSION = 1
+SUFFIX = ".calls"
+
+
+class Calls:
+    """Notes one call of each variant."""
+
+    def __init__(self, fusion: Fusion, path: Path) -> None:
+        self._fusion, self._path = fusion, path.with_suffix(SUFFIX)
+        self._declared = None if symbols_of(fusion) else bind(fusion, declared_layouts(fusion))[0]
+        self._calls: dict[Variant, Sequence[Layout]] = {}
+
+    def __call__(self, layouts: Sequence[Layout]) -> None:
+        if (variant := bind(self._fusion, layouts)[0]) in self._calls:
+            return
+        self._calls[variant] = layouts
+        if list(self._calls) == [self._declared]:
+            return
+        known = read_calls(self._fusion, self._path)
+        new = [call for call in map(tuple, list(self._calls.values())) if call not in known]
+        lines = [json.dumps({"version": VERSION, "arguments": list(map(asdict, call))}) for call in new]
+        try:
+            append_lines(self._path, lines)
+        except OSError as error:
+            raise Error(f"cannot save to {self._path}: {error.strerror}") from None
+
+
+def read_calls(fusion: Fusion, path: Path) -> list[tuple[Layout, ...]]:
+    """Those of the fusion that is saved at `path`."""
+    if not (path := path.with_suffix(SUFFIX)).exists():
+        return []
+    try:
+        calls = [json.loads(line) for line in path.read_text("utf-8-sig").splitlines() if line.strip()]
+        if any(call["version"] != VERSION for call in calls):
+            raise ValueError(f"this egfuse reads version {VERSION}")
+        found = [layouts_from(call["arguments"]) for call in calls]
+        for layouts in found:
+            bind(fusion, layouts)  # raises if they do not fit it
+    except (Error, OSError, ValueError, LookupError, TypeError) as error:
+        raise Error(f"cannot read {path}: {type(error).__name__}: {error}") from None
+    return found
+
+
+def layouts_from(items: Sequence[dict[str, Any]]) -> tuple[Layout, ...]:
+    return tuple(Layout(tuple(map(int, x["shape"])), tuple(map(int, x["strides"])), int(x["alignment"])) for x in items)

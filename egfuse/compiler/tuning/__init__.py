@@ -1,0 +1,1 @@
+"""Tuning files, which `egfuse tune` writes and the pipeline follows."""

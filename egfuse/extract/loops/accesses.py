@@ -1,0 +1,98 @@
+"""How one read or write moves through memory as the parallel and the reduction loops run."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from egfuse.extract.buffers import Buffer
+from egfuse.extract.loops.body import PART, Scalar, Scattered, Write
+from egfuse.extract.loops.space import multiple_of, size_of, strides_in
+from egfuse.ir.index import Index, Loop, Variable, product, substitute, typical, variables
+
+TANGLED_STRIDE = 1 << 12  # elements: assumed for a loop that moves an access by no fixed amount
+_VECTOR_BYTES, _SECTOR_BYTES = 16, 32
+
+
+@dataclass(frozen=True)
+class Along:
+    """How an access moves along some loops, flattened."""
+
+    stride: int  # elements, for a step of the innermost loop
+    run: int  # elements that are contiguous
+    width: int  # elements of the widest access that is contiguous and aligned at every step
+    peeled_width: int  # the same, were the loops to start at an aligned element
+    moves: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Access:
+    buffer: Buffer
+    offset: Index
+    loops: frozenset[Loop]
+    scalar: Scalar | None  # None: it is a store
+    reduction: Along
+    parallel: Along
+    footprint: int  # bytes
+    is_streamed: bool  # each element is used about once, in a sweep
+    is_partial: bool  # a store of partial results: each part makes it
+    passes: int  # that make it
+    itemsize: int
+    is_aligned: bool  # its contiguous runs start at whole vectors; those of a store, at whole sectors
+    addressing: int  # terms of its address and its guards that are worked out again at each step
+
+
+def access_of(what: Scalar | Write, parallel: Sequence[Loop], reduction: Sequence[Loop], passes: int) -> Access:
+    guards: tuple[Index, ...]
+    if isinstance(what, Write):
+        scalar, buffer, offset, guards = None, what.buffer, what.offset, ()
+        picks = what.value.operands[1:] if isinstance(what.value.kind, Scattered) else ()
+    else:
+        scalar, buffer, offset, guards = what, what.read.buffer, what.read.offset, what.read.guards
+        picks = what.operands
+    is_partial, offset = PART in variables(offset), substitute(offset, {PART: 0})
+    strides = strides_in(offset) | {loop: None for pick in picks for loop in pick.loops}
+    reach = typical(size_of(loop for loop in what.loops if loop in strides))
+    size = typical(product(n for n, stride in zip(buffer.shape, buffer.strides, strict=True) if stride != 0))
+    sides = [_along(side, strides, offset, guards, buffer) for side in (reduction, parallel)]
+    swept = [strides[loop] for loop in reduction if loop in strides] if len(reduction) > 1 else []
+    itemsize = buffer.dtype.itemsize
+    is_whole = max(side.width for side in sides) * itemsize >= (_VECTOR_BYTES if scalar else _SECTOR_BYTES)
+    return Access(
+        buffer,
+        offset,
+        what.loops,
+        scalar,
+        reduction=sides[0],
+        parallel=sides[1],
+        footprint=min(reach, size) * itemsize,
+        is_streamed=not what.loops.isdisjoint(reduction)
+        and 2 * reach > typical(size_of(parallel)) * typical(size_of(reduction)),
+        is_partial=is_partial,
+        passes=passes,
+        itemsize=itemsize,
+        is_aligned=is_whole or max(side.run for side in sides) == 1,
+        addressing=len(guards) + len(swept) + 2 * swept.count(None),
+    )
+
+
+def _along(
+    loops: Sequence[Loop], strides: dict[Loop, Index | None], offset: Index, guards: Sequence[Index], buffer: Buffer
+) -> Along:
+    if not loops:
+        return Along(0, 1, 1, 1, moves=False)
+    moves = any(strides.get(loop, 0) != 0 for loop in loops)
+    stride = strides.get(loops[-1], 0)
+    dense: list[Loop] = []
+    for loop in reversed(loops):
+        if strides.get(loop) != size_of(dense):
+            break
+        dense.append(loop)
+    if not dense:
+        return Along(TANGLED_STRIDE if stride is None else abs(typical(stride)), 1, 1, 1, moves)
+    zeros: dict[Variable, Index] = dict.fromkeys(dense, 0)
+    # A guard changes between two elements: before the first that it lets through, or after the last.
+    steps = [(guard, strides_in(guard).get(dense[0], 0)) for guard in guards]
+    cuts = [multiple_of(substitute(guard + (step == -1), zeros)) for guard, step in steps if step != 0]
+    whole = 0 if len(dense) == len(loops) else multiple_of(size_of(dense))
+    peeled = math.gcd(1 << 10, whole, *cuts, 0 if buffer.alignment >= _VECTOR_BYTES else 1)
+    return Along(1, typical(size_of(dense)), math.gcd(peeled, multiple_of(substitute(offset, zeros))), peeled, moves)

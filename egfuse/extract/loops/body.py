@@ -1,0 +1,224 @@
+"""The body of a kernel in index notation: loops, and a graph of scalars over them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from egfuse.extract.buffers import Buffer
+from egfuse.extract.terms.precision import Accuracy
+from egfuse.ir.bindings import Arrangement
+from egfuse.ir.dtypes import DType
+from egfuse.ir.index import Index, Loop, Variable, interval
+from egfuse.ir.terms import Term, postorder
+from egfuse.support.lazy import cached_property
+
+PART = Loop("part", 1 << 20)  # in the offset of a partial result: which of them this is
+
+
+class Pick(Variable):
+    """A gather's index, which comes from data, and lies in `[0, extent)`."""
+
+    def __init__(self, name: str, extent: Index) -> None:
+        # The bounds are in the key, since index arithmetic remembers its results by keys.
+        self.name, self.key = name, f"pick:{Loop(name, extent).key}"
+        self.extent, self.interval = extent, (0, interval(extent)[1] - 1)
+
+    def bound(self, upper: bool) -> Index | None:
+        return self.extent - 1 if upper else 0
+
+
+@dataclass(frozen=True)
+class Fixed:
+    bits: int
+
+
+@dataclass(frozen=True)
+class Parameter:
+    buffer: Buffer
+
+
+@dataclass(frozen=True)
+class Position:
+    value: Index
+
+
+@dataclass(frozen=True)
+class Test:
+    """Whether `condition >= 0`."""
+
+    condition: Index
+
+
+@dataclass(frozen=True)
+class Read:
+    """An element of a buffer, or 0 unless every guard is `>= 0`."""
+
+    buffer: Buffer
+    offset: Index
+    guards: tuple[Index, ...]
+
+
+@dataclass(frozen=True)
+class Scattered:
+    """The value of a write whose offset comes from data: its first operand, stored or added where `guard >= 0`."""
+
+    guard: Index
+    add: bool
+
+
+@dataclass(frozen=True)
+class Apply:
+    op: str
+    accuracy: Accuracy
+
+
+@dataclass(frozen=True)
+class Convert:
+    pass
+
+
+@dataclass(frozen=True)
+class Combine:
+    """The state of a monoid, folded `over` some loops. If `partial`, over only this block's share of them."""
+
+    monoid: str
+    over: frozenset[Loop]
+    partial: bool
+    accuracy: Accuracy
+
+
+@dataclass(frozen=True)
+class Field:
+    """One value of a combine's state."""
+
+    position: int
+
+
+Kind: TypeAlias = Fixed | Parameter | Position | Test | Read | Scattered | Apply | Convert | Combine | Field
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scalar:
+    kind: Kind
+    dtype: DType
+    operands: tuple[Scalar, ...]
+    picks: tuple[Pick, ...]  # in the expressions of `kind`; the last operands are their values
+    loops: frozenset[Loop]  # that the value depends on
+    level: int  # how many combines must end, one after another, before it is known
+
+    @property
+    def read(self) -> Read:
+        assert isinstance(self.kind, Read)
+        return self.kind
+
+
+@dataclass(frozen=True)
+class Write:
+    """Stores `value` once for each point of `loops`. To the buffer of faults, it reports where `value` is true."""
+
+    buffer: Buffer
+    offset: Index
+    value: Scalar
+    loops: frozenset[Loop]
+
+
+@dataclass(frozen=True, eq=False)
+class Body:
+    loops: tuple[Loop, ...]
+    writes: tuple[Write, ...]
+    reduction: frozenset[Loop]  # what the combines fold; a combine over any other loops is carried from tile to tile
+    terms: tuple[Term, ...]  # what it computes
+    orders: tuple[Index, ...] = ()  # positions along loops that are bound by hand
+    bound: Arrangement | None = None  # and what each of those is bound to
+
+    @cached_property
+    def nests(self) -> dict[tuple[tuple[Loop, ...], tuple[Loop, ...]], Any]:
+        """The analyses of its loop orders, which `nest_of` fills in."""
+        return {}
+
+    @cached_property
+    def structure(self) -> Hashable:
+        """Equal for bodies that differ only in which buffers they use, and in the values of float constants."""
+        buffers = {buffer: (number, buffer.layout) for number, buffer in enumerate(self.buffers)}
+        numbers = {scalar: number for number, scalar in enumerate(self.scalars)}
+        scalars = []
+        for scalar in self.scalars:
+            kind: Hashable = scalar.kind
+            match scalar.kind:
+                case Read(buffer, offset, guards):
+                    kind = (buffers[buffer], offset, guards)
+                case Parameter(buffer):
+                    kind = buffers[buffer]
+                case Fixed() if scalar.dtype.is_float:
+                    kind = Fixed
+            scalars.append((kind, scalar.dtype, scalar.loops, *(numbers[operand] for operand in scalar.operands)))
+        writes = ((buffers[write.buffer], write.offset, numbers[write.value], write.loops) for write in self.writes)
+        return self.loops, self.reduction, tuple(scalars), tuple(writes), self.orders, self.bound
+
+    @cached_property
+    def scalars(self) -> list[Scalar]:
+        return cone(write.value for write in self.writes)
+
+    @cached_property
+    def buffers(self) -> list[Buffer]:
+        read = (s.kind.buffer for s in self.scalars if isinstance(s.kind, Read | Parameter))
+        return list(dict.fromkeys([*read, *(write.buffer for write in self.writes)]))
+
+    @cached_property
+    def combines(self) -> list[Scalar]:
+        """Those that a team finishes for each tile."""
+        return [s for s in self.scalars if isinstance(s.kind, Combine) and s.kind.over == self.reduction]
+
+    @cached_property
+    def carried(self) -> list[Scalar]:
+        """Those that a team accumulates over all its tiles."""
+        return [s for s in self.scalars if isinstance(s.kind, Combine) and s.kind.over != self.reduction]
+
+    @cached_property
+    def is_divisible(self) -> bool:
+        """Whether blocks can share the reduction loops of a tile without talking to each other."""
+        return all(isinstance(s.kind, Combine) and s.kind.partial for s in self.combines)
+
+    def passes(self, reduction: frozenset[Loop]) -> list[Pass]:
+        """The work on one tile, in order. Each thing is done as early as the combines before it allow."""
+        writes = [w for w in self.writes if not self.is_carried(w)]
+        depth = max([0, *(s.level for s in self.combines)])
+        passes = []
+        for level in range(depth + 1):
+            combines = [s for s in self.combines if s.level == level + 1]
+            carried = [s for s in self.carried if s.level == level + 1]
+            ready = [w for w in writes if w.value.level == level]
+            swept = [w for w in ready if w.loops & reduction]
+            roots = [*(w.value for w in swept), *(o for s in (*combines, *carried) for o in s.operands)]
+            scalars = cone(roots, lambda s: not s.loops & reduction)
+            passes.append(Pass([w for w in ready if not w.loops & reduction], swept, combines, carried, scalars))
+        return passes
+
+    def is_carried(self, write: Write) -> bool:
+        return isinstance(write.value.kind, Field) and write.value.operands[0] in self.carried
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One sweep over the reduction loops."""
+
+    before: list[Write]  # one for the whole tile, of values that earlier passes gave
+    writes: list[Write]
+    combines: list[Scalar]
+    carried: list[Scalar]
+    scalars: list[Scalar]  # that the sweep needs, operands first; those the same at every step are not entered
+
+
+def cone(roots: Iterable[Scalar], stop: Callable[[Scalar], bool] = lambda _: False) -> list[Scalar]:
+    """Every scalar under `roots`, once, operands first. One at which to `stop` is listed, but not entered."""
+    return postorder(roots, lambda scalar: () if stop(scalar) else scalar.operands)
+
+
+class Refusal(Exception):
+    """Why some terms cannot be one kernel. If storing a term would mend that, it is `culprit`."""
+
+    def __init__(self, reason: str, culprit: Term | None = None) -> None:
+        super().__init__(reason)
+        self.culprit = culprit

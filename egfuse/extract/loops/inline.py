@@ -1,0 +1,259 @@
+"""Turns the terms of one kernel into its `Body`, by inlining all that is not stored."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from egfuse.extract.buffers import Buffer
+from egfuse.extract.loops.body import (
+    PART,
+    Apply,
+    Body,
+    Combine,
+    Convert,
+    Field,
+    Fixed,
+    Kind,
+    Parameter,
+    Pick,
+    Position,
+    Read,
+    Refusal,
+    Scalar,
+    Scattered,
+    Test,
+    Write,
+)
+from egfuse.extract.loops.sites import Site, Sources, find_sites, is_partial
+from egfuse.extract.loops.space import LoopSpace, size_of
+from egfuse.extract.terms.precision import Accuracy, Precision
+from egfuse.ir.dtypes import DType, Number, bool_, int64
+from egfuse.ir.index import Index, Loop, Variable, flatten, is_within, substitute, typical, variables
+from egfuse.ir.monoids import MONOIDS
+from egfuse.ir.ops import OPS
+from egfuse.ir.terms import (
+    Cast,
+    Component,
+    Copy,
+    Full,
+    Gather,
+    Iota,
+    Pointwise,
+    Reduce,
+    Scatter,
+    Select,
+    Term,
+    View,
+    at,
+    postorder,
+)
+
+Orders = Callable[[Site], Sequence[Index]]  # positions that the loops of a site must still count, once merged
+
+
+@dataclass(frozen=True)
+class Sink:
+    """Stores a term, in one buffer for each of its values; or reports it as the check at `offset`."""
+
+    term: Term
+    buffers: tuple[Buffer, ...]
+    offset: int = 0
+
+
+def inline(sinks: Sequence[Sink], sources: Sources, precision: Precision, orders: Orders = lambda _: ()) -> Body:
+    """Raises `Refusal` if the sinks cannot share one nest of loops."""
+    space = LoopSpace()
+    roots, computed = find_sites([sink.term for sink in sinks], sources, space)
+    sites = postorder(roots, lambda site: site.needs)
+    if (loops := space.align()) is None:
+        raise Refusal("their index spaces have no loops in common that cover both")
+
+    places = [(sink, root, k, b) for sink, root in zip(sinks, roots, strict=True) for k, b in enumerate(sink.buffers)]
+    offsets = [_offset_in(buffer, root, sink) for sink, root, _, buffer in places]
+    indices = [*offsets, *(index for site in sites if not site.same_as for index in _indices_of(site, sources))]
+    indices += (ordered := [index for site in sites if not site.same_as for index in orders(site)])
+    loops = space.merge(loops, indices, [*(root.index for root in roots), *(s.folded for s in sites if s.folded)])
+
+    scalars = _Scalars(space, sources, precision, {site.pick: site for site in sites if site.pick})
+    for site in sites:
+        scalars.build(site)
+    writes = []
+    for (_, root, position, buffer), offset in zip(places, offsets, strict=True):
+        value, offset = scalars.values[root][position], scalars.resolve(offset)
+        assert root.folded or not is_partial(root.term), "the rfactor rules leave empty reductions alone"
+        writes.append(Write(buffer, offset, value, frozenset(space.loops_in(root.index))))
+    reduction = _reduction(loops, scalars.combines)
+    return Body(tuple(loops), tuple(writes), reduction, tuple(computed), tuple(map(space.resolve, ordered)))
+
+
+def _offset_in(buffer: Buffer, root: Site, sink: Sink) -> Index:
+    if buffer.role == "faults":
+        return sink.offset
+    if isinstance(sink.term.head, Scatter) and root.pick:
+        return flatten(sink.term.head.map((*root.index, root.pick.expr)), buffer.strides)
+    return flatten((PART.expr, *root.index) if is_partial(sink.term) else root.index, buffer.strides)
+
+
+def _indices_of(site: Site, sources: Sources) -> list[Index]:
+    """The expressions that a site's scalar will hold."""
+    if buffers := sources(site.term):
+        return [*(flatten(site.index, buffer.strides) for buffer in buffers), *site.guards]
+    match site.term.head:
+        case Iota(value=value) | Select(condition=value):
+            return [at(value, site.index)]
+    return []
+
+
+def _reduction(loops: Sequence[Loop], combines: Sequence[Combine]) -> frozenset[Loop]:
+    whole = [combine.over for combine in combines if not combine.partial]
+    reduction = max(whole or [c.over for c in combines], key=lambda over: typical(size_of(over)), default=frozenset())
+    for combine in combines:
+        if combine.over != reduction and not (
+            whole and combine.partial and combine.over == frozenset(loops) - reduction
+        ):
+            raise Refusal("they reduce over different loops")
+    return reduction
+
+
+class _Scalars:
+    """Builds the scalar of each site, and each equal scalar once."""
+
+    def __init__(self, space: LoopSpace, sources: Sources, precision: Precision, picks: dict[Pick, Site]) -> None:
+        self.values: dict[Site, tuple[Scalar, ...]] = {}
+        self.combines: list[Combine] = []
+        self._space, self._sources, self._precision = space, sources, precision
+        self._known: dict[object, Scalar] = {}
+        self._picked_from = picks
+        self._picks: dict[Scalar, Pick] = {}
+        self._picked: dict[Pick, Scalar] = {}
+
+    def build(self, site: Site) -> None:
+        self.values[site] = self.values[site.same_as] if site.same_as else self._build(site)
+
+    def _build(self, site: Site) -> tuple[Scalar, ...]:
+        term = site.term
+        if buffers := self._sources(term):
+            return tuple(self._read(site, buffer) for buffer in buffers)
+        operands = [self.values[operand][0] for operand in site.operands if operand is not None]
+        match term.head:
+            case Full(bits=bits):
+                return (self._make(Fixed(bits), term.dtype),)
+            case Iota(value=value):
+                return (self._position(at(value, site.index)),)
+            case Pointwise(op):
+                return (self._pointwise(op, site, operands),)
+            case Cast(dtype):
+                return (self._convert(operands[0], dtype),)
+            case Select(condition) if len(operands) == 2:
+                test = self.resolve(at(condition, site.index))
+                return (self._apply("exact", "where", self._make(Test(test), bool_, indices=[test]), *operands),)
+            case Scatter(extent=extent, add=add) if site.pick:
+                guard = self.resolve(extent - 1 - site.pick.expr)
+                return (self._make(Scattered(guard, add), term.dtype, operands[0], indices=[guard]),)
+            case View() | Gather() | Select() | Copy():
+                return (operands[0] if operands else self._fixed(0, term.dtype),)
+            case Reduce():
+                return self._reduce(term.head, site, operands)
+            case Component(position):
+                return (self.values[site.needs[0]][position],)
+        raise AssertionError(f"{term} has no source")
+
+    def _make(self, kind: Kind, dtype: DType, *operands: Scalar, indices: Iterable[Index] = ()) -> Scalar:
+        if (scalar := self._known.get(key := (kind, dtype, operands, *indices))) is None:
+            free = sorted({variable for index in indices for variable in variables(index)})
+            picks = tuple(variable for variable in free if isinstance(variable, Pick))
+            operands = (*operands, *(self._picked[pick] for pick in picks))
+            loops = frozenset(v for v in free if isinstance(v, Loop)).union(*(o.loops for o in operands))
+            level = max((operand.level for operand in operands), default=0)
+            if isinstance(kind, Combine):
+                loops, level = loops - kind.over, level + 1
+            scalar = self._known[key] = Scalar(kind, dtype, operands, picks, loops, level)
+        return scalar
+
+    def _fixed(self, value: Number, dtype: DType) -> Scalar:
+        return self._make(Fixed(dtype.to_bits(value)), dtype)
+
+    def _convert(self, scalar: Scalar, dtype: DType) -> Scalar:
+        if isinstance(scalar.kind, Fixed) and scalar.dtype.is_narrow and dtype is scalar.dtype.computed:
+            return self._fixed(scalar.dtype.from_bits(scalar.kind.bits), dtype)
+        return scalar if scalar.dtype is dtype else self._make(Convert(), dtype, scalar)
+
+    def _apply(self, accuracy: Accuracy, op: str, /, *operands: Scalar | Number) -> Scalar:
+        dtype = next(operand.dtype for operand in operands[op == "where" :] if isinstance(operand, Scalar))
+        typed = [operand if isinstance(operand, Scalar) else self._fixed(operand, dtype) for operand in operands]
+        return self._make(Apply(op, accuracy), bool_ if OPS[op].predicate else dtype, *typed)
+
+    def _position(self, index: Index) -> Scalar:
+        value = self.resolve(index)
+        return (
+            self._fixed(value, int64) if isinstance(value, int) else self._make(Position(value), int64, indices=[value])
+        )
+
+    def resolve(self, index: Index) -> Index:
+        """`index` over the final loops, with one variable for each distinct picked value."""
+        index = self._space.resolve(index)
+        picks = sorted(variable for variable in variables(index) if isinstance(variable, Pick))
+        values: dict[Variable, Index] = {pick: self._canonical(pick) for pick in picks}
+        return substitute(index, values)
+
+    def _canonical(self, pick: Pick) -> Index:
+        site, apply = self._picked_from[pick], partial(self._apply, "exact")
+        head = site.term.head
+        assert isinstance(head, Gather | Scatter)
+        given = self._convert(self.values[site.needs[0]][0], int64)
+        match given.kind:
+            case Position(known) | Fixed(known) if not given.picks and is_within(known, head.extent):
+                return known  # no data: a slice, whose elements can be accessed as vectors
+        last = self._position(pick.extent - 1)
+        wrapped = apply("where", apply("less", given, 0), apply("add", given, self._position(head.extent)), given)
+        if isinstance(head, Gather):
+            clamped = apply("minimum", apply("maximum", wrapped, 0), last)
+        else:
+            clamped = apply("where", apply("less", wrapped, 0), last, apply("minimum", wrapped, last))
+        self._picked[first := self._picks.setdefault(clamped, pick)] = clamped
+        return first.expr
+
+    def _read(self, site: Site, buffer: Buffer) -> Scalar:
+        if buffer.role == "scalar":
+            return self._make(Parameter(buffer), buffer.dtype)
+        if 0 in buffer.shape:
+            return self._fixed(0, buffer.dtype)
+        offset, guards = self.resolve(flatten(site.index, buffer.strides)), tuple(map(self.resolve, site.guards))
+        if guards and all(is_within(self._space.resolve(i), n) for i, n in zip(site.index, buffer.shape, strict=True)):
+            guards = tuple(guard for guard in guards if variables(guard) <= variables(offset))
+        return self._make(Read(buffer, offset, guards), buffer.dtype, indices=[offset, *guards])
+
+    def _pointwise(self, op: str, site: Site, operands: list[Scalar]) -> Scalar:
+        term, apply = site.term, partial(self._apply, self._precision.accuracy(site.term))
+        if op == "where":
+            return apply(op, *operands)
+        loose = [self._precision.may_skip_rounding(term, o) and not self._sources(o) for o in term.operands]
+        if adds_two_products := self._precision.adds_two_products(term):
+            loose = [all(loose)] * 2
+        operands = [
+            scalar.operands[0]
+            if unrounded and isinstance(scalar.kind, Convert)
+            else self._convert(scalar, scalar.dtype.computed)
+            for scalar, unrounded in zip(operands, loose, strict=True)
+        ]
+        for side in (0, 1) if op in ("add", "subtract") and term.dtype.is_float and not adds_two_products else ():
+            kind = operands[side].kind
+            if loose[side] and isinstance(kind, Apply) and kind.op == "multiply":
+                (a, b), c = operands[side].operands, operands[1 - side]
+                if op == "subtract":
+                    a, c = (a, apply("negative", c)) if side == 0 else (apply("negative", a), c)
+                return self._convert(apply("fma", a, b, c), term.dtype)
+        return self._convert(apply(op, *operands), term.dtype)
+
+    def _reduce(self, head: Reduce, site: Site, state: list[Scalar]) -> tuple[Scalar, ...]:
+        monoid, dtypes, accuracy = MONOIDS[head.monoid], site.term.type.dtypes, self._precision.accuracy(site.term)
+        if not state:
+            return tuple(self._fixed(value, d) for value, d in zip(monoid.identity(dtypes), dtypes, strict=True))
+        if not (over := frozenset(self._space.loops_in(site.folded))):
+            return tuple(monoid.merge(partial(self._apply, accuracy), [state], lambda _, values: values[0]))
+        self.combines.append(Combine(head.monoid, over, head.parts is not None, accuracy))
+        # Partial results are stored for every point of their index, even where they do not vary along it.
+        index = tuple(map(self.resolve, site.index)) if head.parts is not None else ()
+        combine = self._make(self.combines[-1], dtypes[0], *state, indices=index)
+        fields = tuple(self._make(Field(position), dtype, combine) for position, dtype in enumerate(dtypes))
+        return fields if head.parts is not None else tuple(monoid.refine(partial(self._apply, accuracy), fields))

@@ -1,0 +1,152 @@
+"""A body with its loops divided into parallel and reduction, and what that means for its memory accesses and work."""
+
+from collections import Counter
+
+from egfuse.extract.loops.accesses import Access, access_of
+from egfuse.extract.loops.body import Body, Combine, Read, Scalar
+from egfuse.extract.loops.op_costs import instructions, state_words, words
+from egfuse.extract.loops.space import position_in, size_of, strides_in
+from egfuse.ir.index import Loop, typical, variables
+from egfuse.support.lazy import cached_property
+
+
+class Nest:
+    def __init__(self, body: Body, parallel: tuple[Loop, ...], reduction: tuple[Loop, ...]) -> None:
+        self.body, self.parallel, self.reduction = body, parallel, reduction
+        self.reduction_set = frozenset(reduction)
+        self.parallel_size, self.reduction_size = typical(size_of(parallel)), typical(size_of(reduction))
+        self.passes = body.passes(self.reduction_set)
+        self.sweeps = [p for p in self.passes if p.scalars]
+        self.uses = Counter(s for p in self.sweeps for s in p.scalars if s.loops & self.reduction_set)
+
+    @cached_property
+    def accesses(self) -> list[Access]:
+        reads = [scalar for scalar in self.body.scalars if isinstance(scalar.kind, Read)]
+        writes = [write for write in self.body.writes if write.buffer.role != "faults"]
+        return [
+            *(access_of(read, self.parallel, self.reduction, max(1, self.uses[read])) for read in reads),
+            *(access_of(write, self.parallel, self.reduction, 1) for write in writes),
+        ]
+
+    @cached_property
+    def state_words(self) -> int:
+        """The registers for one state of each combine."""
+        return sum(map(state_words, self.body.combines))
+
+    def held(self, persistent: bool) -> list[Access]:
+        """The reads that a tile in shared memory consists of."""
+        return [
+            a
+            for a in self.accesses
+            if a.scalar and a.is_streamed and not a.scalar.picks and (a.passes > 1 or persistent)
+        ]
+
+    @cached_property
+    def crossing(self) -> list[Scalar]:
+        """The large reads that run along the reduction loops alone."""
+        crossing = (a.scalar for a in self.accesses if a.is_streamed and a.reduction.stride == 1 < a.parallel.stride)
+        return [scalar for scalar in crossing if scalar and not scalar.picks]
+
+    @cached_property
+    def once_a_tile(self) -> list[Scalar]:
+        """The plain reads that differ from tile to tile, and not within one."""
+        reads = (a.scalar for a in self.accesses if a.scalar and a.loops and not a.loops & self.reduction_set)
+        return [read for read in reads if not read.picks]
+
+    @cached_property
+    def spans(self) -> list[Access]:
+        """The large accesses in which the rows lie end to end, from an aligned start."""
+        loops = (*self.parallel, *self.reduction)
+        dense = position_in(loops)
+        return [
+            a
+            for a in self.accesses
+            if isinstance(start := a.offset - dense, int)
+            and start * a.itemsize % 16 == a.buffer.alignment % 16 == 0
+            and a.loops == frozenset(loops)
+            and not (a.is_partial or (a.scalar and a.scalar.read.guards))
+        ]
+
+    @cached_property
+    def ragged_store(self) -> Access | None:
+        """The largest store along the parallel loops that starts inside sectors, if any thread may make any of it."""
+        if any(scalar.loops and not scalar.loops & self.reduction_set for scalar in self.body.scalars):
+            return None  # such a value is computed once, by the thread that has that place in the tile
+        stores = [a for a in self.accesses if not a.scalar]
+        if any(a.loops != frozenset(self.body.loops) for a in stores) or len(stores) < len(self.body.writes):
+            return None
+        # A warp of wider elements fills most of its sectors anyway, and was measured to gain nothing.
+        ragged = (a for a in stores if a.parallel.stride == 1 and not a.is_aligned and a.itemsize <= 2)
+        return max(
+            (a for a in ragged if variables(a.offset) <= {*a.loops, *variables(size_of(a.loops))}),
+            key=lambda a: a.footprint,
+            default=None,
+        )
+
+    @cached_property
+    def live_words(self) -> int:
+        """The most registers, for each element, that values take as they wait for a later pass."""
+        computed: set[Scalar] = set()
+        waiting: list[set[Scalar]] = [set() for _ in self.sweeps]
+        first: dict[Scalar, int] = {}
+        for number, sweep in enumerate(self.sweeps):
+            fresh = [s for s in sweep.scalars if s in self.uses and s not in computed]
+            roots = [*(w.value for w in sweep.writes), *(o for c in sweep.combines + sweep.carried for o in c.operands)]
+            for operand in (*roots, *(o for s in fresh for o in s.operands)):
+                for between in range(first.get(operand, number), number):
+                    waiting[between].add(operand)
+            computed.update(fresh)
+            first |= dict.fromkeys(fresh, number)
+        return max((sum(words(s) for s in values) for values in waiting), default=0)
+
+    @cached_property
+    def work(self) -> dict[frozenset[Loop], tuple[float, float]]:
+        """Instructions by the loops that they depend on: each done once, and each done in every pass that needs it."""
+        work: dict[frozenset[Loop], tuple[float, float]] = {}
+        for scalar in self.body.scalars:
+            loops = scalar.loops | scalar.kind.over if isinstance(scalar.kind, Combine) else scalar.loops
+            once, again = work.get(loops, (0, 0))
+            work[loops] = (once + (cost := instructions(scalar)), again + cost * max(1, self.uses[scalar]))
+        return work
+
+    @cached_property
+    def invariant_words(self) -> int:
+        """The most registers, for each element of a tile, that a sweep needs for values that stay the same in it."""
+        return max(
+            (
+                sum(words(s) for s in sweep.scalars if s.loops and s not in self.uses)
+                + sum(state_words(c) for c in sweep.combines)
+                for sweep in self.sweeps
+            ),
+            default=0,
+        )
+
+
+def nest_of(body: Body, parallel: tuple[Loop, ...], reduction: tuple[Loop, ...]) -> Nest:
+    """Hundreds of schedules share a nest, so the body keeps it."""
+    if (nest := body.nests.get((parallel, reduction))) is None:
+        nest = body.nests[parallel, reduction] = Nest(body, parallel, reduction)
+    return nest
+
+
+def nests_of(body: Body) -> list[Nest]:
+    """The loops in the order of each large tensor's memory. With no combine, any may be reduction."""
+    accesses = [(w.offset, w.loops, w.buffer) for w in body.writes]
+    accesses += [(s.kind.offset, s.loops, s.kind.buffer) for s in body.scalars if isinstance(s.kind, Read)]
+    weighed = [(typical(size_of(loops)) * buffer.dtype.itemsize, offset) for offset, loops, buffer in accesses]
+    weighed.sort(key=lambda pair: -pair[0])
+    orders: dict[tuple[Loop, ...], None] = {}
+    for weight, offset in weighed:
+        strides = {loop: abs(typical(stride)) for loop, stride in strides_in(offset).items() if stride is not None}
+        order = tuple(sorted(body.loops, key=lambda loop: -strides.get(loop, 1 << 62)))
+        if weight * 8 >= weighed[0][0] and len(orders) < 3 and all(order[-1:] != known[-1:] for known in orders):
+            orders[order] = None
+    divisions: dict[tuple[tuple[Loop, ...], tuple[Loop, ...]], None] = {}
+    for order in orders:
+        # Against another tensor's order, own the loops that lie inside our innermost one there.
+        crossing = [other[other.index(order[-1]) + 1 :] for other in orders if other != order]
+        free = [order, order[-1:], *(crossing or [order[:-1]])]
+        for reduction in [tuple(loop for loop in order if loop in body.reduction)] if body.combines else free:
+            if reduction or not order:
+                divisions[tuple(loop for loop in order if loop not in reduction), reduction] = None
+    return [nest_of(body, parallel, reduction) for parallel, reduction in divisions]

@@ -1,0 +1,33 @@
+"""What one scalar costs a GPU, in registers and in instructions."""
+
+from egfuse.extract.loops.body import Apply, Combine, Convert, Position, Scalar, Test
+from egfuse.ir.monoids import MONOIDS
+from egfuse.ir.ops import OPS
+
+NARROW_MATH = 0.55  # the share of an op's instructions that is left when only 16 bits of its result matter
+
+
+def words(scalar: Scalar) -> int:
+    return max(1, scalar.dtype.itemsize // 4)
+
+
+def state_words(combine: Scalar) -> int:
+    return sum(map(words, combine.operands))
+
+
+def instructions(scalar: Scalar) -> float:
+    """For one element, apart from memory accesses."""
+    match scalar.kind:
+        case Apply(op, accuracy):
+            cost = OPS[op].cost
+            if op == "divide" and accuracy != "exact" and scalar.operands[1].loops < scalar.loops:
+                return 1.5
+            cost = max(2, cost * NARROW_MATH) if accuracy == "narrow" and cost > 2 else cost
+            return cost * (3 if scalar.operands[-1].dtype.itemsize == 8 else 1)
+        case Combine(monoid):
+            return MONOIDS[monoid].cost
+        case Convert():
+            return 0.6 if scalar.dtype.is_narrow else 1
+        case Position() | Test():
+            return 2
+    return 0

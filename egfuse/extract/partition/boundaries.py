@@ -1,0 +1,257 @@
+"""Searches for kernel boundaries, on rough estimates.
+
+Roots that belong together are tried as one kernel, and cut apart until each piece is near its own floor. Pieces
+merge while the cost falls, and then shared values are computed again by their readers where that is cheaper than
+storing them.
+"""
+
+from __future__ import annotations
+
+import random
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+
+from egfuse.extract.loops.body import Refusal
+from egfuse.extract.loops.op_costs import NARROW_MATH
+from egfuse.extract.loops.sites import is_partial
+from egfuse.extract.partition.cuts import Limits, cuts
+from egfuse.extract.partition.groups import Grouper, Piece, producers
+from egfuse.extract.partition.hand_stages import Unbindable
+from egfuse.extract.partition.roots import FEW_ROOTS, FusionRoots, size
+from egfuse.extract.schedule.roofline import ideal_us
+from egfuse.extract.schedule.search import Search
+from egfuse.extract.terms.copies import is_stored_whole
+from egfuse.ir.ops import OPS
+from egfuse.ir.terms import Input, Pointwise, Reduce, Term, postorder, walk
+from egfuse.support.errors import Error
+
+MOST_ROOTS = 40  # in a kernel; it keeps the search linear in the size of the graph
+MOST_NEIGHBOURS = 4  # siblings that a group tries to merge with, for each tensor that it reads
+NEAR_FLOOR = 1.3  # a kernel this close to its floor is not cut
+ROUGHNESS = 0.15  # rough times that are closer than this do not tell which is the shorter
+MINOR = 0.05  # a kernel with less of the time than this decides nothing that is worth a whole search
+
+KEPT_APART = "each has a hand schedule, or is as large as a kernel may be"
+
+
+class Boundaries:
+    def __init__(self, grouper: Grouper, pinned: Collection[Term], rng: random.Random | None) -> None:
+        self.grouper, self._machine, self._rng = grouper, grouper.known.machine, rng
+        self.terms = walk(grouper.storage.sinks)
+        self.position = {term: position for position, term in enumerate(self.terms)}
+        self.pinned = {term for term in pinned if term in self.position and term.operands and 0 not in term.shape}
+        self.stored = self.pinned | set(filter(is_stored_whole, self.terms))  # and those too costly to inline
+        limits = Limits()
+        self._cut(limits)
+        while True:
+            try:
+                self._search()
+                return
+            except Unbindable as refusal:
+                raise Error(str(refusal)) from None
+            except Refusal as refusal:
+                if refusal.culprit is not None and refusal.culprit not in self.stored:
+                    self._store(refusal.culprit)
+                elif tighter := limits.tighter():
+                    self._cut(limits := tighter)
+                else:
+                    raise AssertionError(f"a single term was refused: {refusal}") from refusal
+
+    def _store(self, culprit: Term) -> None:
+        """Stores `culprit`, and those under all other roots: to search again for each would take quadratic time."""
+        found = {culprit}
+        while not found <= self.stored:
+            self.stored |= found
+            roots = FusionRoots.among(self.terms, self.grouper.storage.sinks, self.stored)
+            for root in (root for root, needs in roots.needs.items() if not any(map(is_partial, needs))):
+                try:
+                    self.grouper.piece((root,), roots, {})
+                except Refusal as refusal:
+                    if refusal.culprit is not None:
+                        found.add(refusal.culprit)
+
+    def _cut(self, limits: Limits) -> None:
+        found = cuts(self.terms, self.stored, limits)
+        self.pinned |= found
+        self.stored |= found
+
+    @property
+    def groups(self) -> list[Piece]:
+        """In an order in which they can run."""
+        return postorder(self.group_of.values(), self._producers)
+
+    @property
+    def searches(self) -> list[Search]:
+        """One for each group. Groups of one structure have the same."""
+        return [group.search for group in dict.fromkeys(self.group_of.values())]
+
+    @property
+    def rough_us(self) -> float:
+        return sum(search.rough_us for search in self.searches)
+
+    def reduction_us(self, term: Term) -> float:
+        """Of the kernels that compute the reductions nearest under `term`, with their partial results."""
+        nearest = [found for found in walk([term], self.group_of.__contains__) if found in self.group_of]
+        parts = [need for root in nearest for need in self.roots.needs[root] if is_partial(need)]
+        return max((self.group_of[root].search.rough_us for root in (*nearest, *parts)), default=0)
+
+    def beats(self, other: Boundaries) -> bool:
+        """Only the kernels in which they differ count."""
+        every = Counter(self.searches), Counter(other.searches)
+        ours, theirs = list((every[0] - every[1]).elements()), list((every[1] - every[0]).elements())
+        rough = [sum(search.rough_us for search in searches) for searches in (ours, theirs)]
+        return rough[0] < rough[1] if abs(rough[0] - rough[1]) > ROUGHNESS * rough[1] else _us(ours) < _us(theirs)
+
+    def is_within(self, floors: float) -> bool:
+        """Whether the time is at most so many times that to read each input once, and write each output."""
+        tensors = [*(term for term in self.roots.readers if isinstance(term.head, Input)), *self.grouper.storage.sinks]
+        most = (
+            floors * self._ideal_us(tensors, () if self._machine.is_gpu else self.terms) + 2.5 * self._machine.launch_us
+        )
+        return self.rough_us <= 1.1 * most and _us(self.searches) <= most
+
+    def _ideal_us(self, tensors: Iterable[Term], terms: Iterable[Term]) -> float:
+        """To move each of `tensors` once, and compute each of `terms` once."""
+        moved = sum(size(term) * term.dtype.itemsize for term in tensors if not is_partial(term))
+        work = sum(size(term) * OPS[term.head.op].cost for term in terms if isinstance(term.head, Pointwise))
+        return ideal_us(moved, work * NARROW_MATH, self._machine)
+
+    def _search(self) -> None:
+        self.roots = FusionRoots.among(self.terms, self.grouper.storage.sinks, self.stored)
+        self.group_of: dict[Term, Piece] = {}
+        self.refusals: dict[tuple[Term, Term], str] = {}  # for a root of each of two groups
+        self._parts: dict[Term, int] = {}
+        for stage in self.roots.stages():
+            pending = [[root] for root in stage] if self._rng else self.roots.components(stage)
+            pending.reverse()
+            postponed: list[Term] = []
+            while pending:
+                if (group := self._whole(run := pending.pop())) is None:
+                    pending += reversed(self.roots.cut(run))
+                    continue
+                self._adopt(group)
+                while self._merge(self.group_of[group.roots[0]], postponed):
+                    pass
+            for root in dict.fromkeys(self.group_of[root].roots[0] for root in postponed):
+                while self._merge(self.group_of[root], None):
+                    pass
+        for root in reversed(list(self.roots.needs)):
+            if root in self.roots.materialized and root not in self.stored and not isinstance(root.head, Reduce):
+                self._recompute(root)
+
+    def _whole(self, run: Sequence[Term]) -> Piece | None:
+        if len(run) == 1:
+            return self._plan(run)
+        if len(run) > MOST_ROOTS or not self.pinned.isdisjoint(run):
+            return None
+        try:
+            group = self._plan(run)
+        except Refusal:
+            return None
+        roots, inside, outputs = self.roots, set(run), self.grouper.storage.sinks
+        loaded = {need for root in run for need in roots.needs[root]} - inside
+        stored = [root for root in run if root in outputs or not inside.issuperset(roots.readers.get(root, ()))]
+        once = self._machine.launch_us + self._ideal_us([*loaded, *stored], group.search.body.terms)
+        # Each root brings overheads that no floor counts, and no cut avoids.
+        floors = NEAR_FLOOR + 2 * max(0, len(run) - FEW_ROOTS) / MOST_ROOTS
+        most = floors * min(once, group.search.floor_us) + self._machine.launch_us
+        return group if group.search.rough_us <= most else None
+
+    def _plan(self, members: Iterable[Term]) -> Piece:
+        return self.grouper.piece(tuple(sorted(members, key=self.position.__getitem__)), self.roots, self._parts)
+
+    def _adopt(self, group: Piece) -> None:
+        self.group_of |= dict.fromkeys(group.roots, group)
+        for root in filter(is_partial, group.roots):
+            self._parts[root] = group.parts(group.search.sampled)
+
+    def _gains(self, before: Iterable[Piece], after: Iterable[Piece]) -> float:
+        if self._rng:
+            return self._rng.random() - 0.25
+        return sum(group.search.rough_us for group in before) - sum(group.search.rough_us for group in after)
+
+    def _producers(self, group: Piece) -> list[Piece]:
+        return producers(group, self.roots, self.group_of)
+
+    def _consumers(self, group: Piece) -> list[Piece]:
+        roots = self.roots
+        readers = (
+            reader for root in group.roots if root in roots.materialized for reader in roots.readers.get(root, ())
+        )
+        return [other for other in dict.fromkeys(map(self.group_of.get, readers)) if other and other is not group]
+
+    def _merge(self, group: Piece, postponed: list[Term] | None) -> bool:
+        """Merges `group` with the neighbour that gains the most.
+
+        To grow a large piece a root at a time takes quadratic time. So while more roots are to come, a small piece does
+        not join a much larger one: it is noted in `postponed`, and may grow first.
+        """
+        neighbours = self._producers(group)
+        for need in dict.fromkeys(need for root in group.roots for need in self.roots.main_reads(root)):
+            siblings = [other for r in self.roots.readers[need] if (other := self.group_of.get(r, group)) is not group]
+            neighbours += siblings[-MOST_NEIGHBOURS:]
+        # So many partial results take a cluster to finish, and clusters do not go side by side with other work.
+        for need in (need for root in group.roots for need in self.roots.needs[root] if need in self._parts):
+            if self._parts[need] > self._machine.block_sizes[-1]:
+                finishing = (
+                    r for root in self.group_of[need].roots if root in self._parts for r in self.roots.readers[root]
+                )
+                neighbours += [other for r in finishing if (other := self.group_of.get(r, group)) is not group]
+        best: tuple[float, Piece] | None = None
+        for other in dict.fromkeys(neighbours):
+            if postponed is not None and len(other.roots) > max(FEW_ROOTS, 2 * len(group.roots)):
+                postponed.append(group.roots[0])
+                continue
+            try:
+                self._require_mergeable(group, other)
+                merged = self._plan([*other.roots, *group.roots])
+                if (gain := self._gains([group, other], [merged])) <= 0:
+                    raise Refusal(f"one kernel would take {-gain:.1f} us longer than two")
+            except Refusal as refusal:
+                self.refusals[other.roots[-1], group.roots[-1]] = str(refusal)
+                continue
+            best = (gain, merged) if best is None or gain > best[0] else best
+        if best:
+            self._adopt(best[1])
+        return best is not None
+
+    def _require_mergeable(self, a: Piece, b: Piece) -> None:
+        if len(a.roots) + len(b.roots) > MOST_ROOTS:
+            raise Refusal(f"a kernel is limited to {MOST_ROOTS} stored or reduced values")
+        if not self.pinned.isdisjoint(a.roots) and not self.pinned.isdisjoint(b.roots):
+            raise Refusal(KEPT_APART)
+        for first, second in ((a, b), (b, a)):
+            between = [group for group in self._consumers(first) if group is not second]
+            if second in postorder(between, self._consumers):
+                raise Refusal("another kernel must run between them")
+
+    def _recompute(self, root: Term) -> None:
+        """Inlines `root` into its readers, if that pays."""
+        roots, home = self.roots, self.group_of[root]
+        readers = list(roots.readers.get(root, ()))
+        stored_us = ideal_us(size(root) * root.dtype.itemsize, 0, self._machine)
+        saves_nothing = len(home.roots) > 1 and stored_us < MINOR * self._machine.launch_us and not self._rng
+        if saves_nothing or all(self.group_of[reader] is home for reader in readers):
+            return
+        is_output = root in self.grouper.storage.sinks
+        before = [home, *(self.group_of[r] for r in readers), *(self.group_of.get(n) for n in roots.needs[root])]
+        affected = [group for group in dict.fromkeys(before) if group is not None]
+        roots.set_materialized(root, False, readers)
+        try:
+            kept = [[s for s in group.roots if s is not root or is_output] for group in affected]
+            after = [self._plan(members) for members in kept if members]
+        except Refusal:
+            after = []
+        if not after or self._gains(affected, after) <= 0:
+            roots.set_materialized(root, True, readers)
+            return
+        if not is_output:
+            del self.group_of[root]
+            roots.remove(root)
+        for group in after:
+            self._adopt(group)
+
+
+def _us(searches: Sequence[Search]) -> float:
+    least = MINOR * sum(search.rough_us for search in searches)
+    return sum((search.ranked[0] if search.rough_us > least else search.sampled).estimate.us for search in searches)

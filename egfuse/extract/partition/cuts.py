@@ -1,0 +1,47 @@
+"""Where a pointwise expression that is too large for one kernel is cut.
+
+A kernel issues all its loads before it computes, so each takes registers. And compilers take more than twice as long
+over a kernel of twice the length.
+"""
+
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass
+
+from egfuse.ir.terms import Gather, Input, Reduce, Select, Term, View
+
+
+@dataclass(frozen=True)
+class Limits:
+    reads: int = 64
+    depth: int = 1024  # ops, one after another
+
+    def tighter(self) -> "Limits | None":
+        return Limits(self.reads // 2, self.depth // 3) if self.reads > 4 else None
+
+
+def cuts(terms: Sequence[Term], stored: Collection[Term], limits: Limits) -> set[Term]:
+    """The terms to store, so that no other has more under it than `limits`. `terms` come operands first."""
+    found: set[Term] = set()
+    reads: dict[Term, frozenset[Hashable]] = {}
+    depths: dict[Term, int] = {}
+
+    def is_loaded(term: Term) -> bool:
+        return isinstance(term.head, Input | Reduce) or term in stored or term in found
+
+    def measure(term: Term) -> None:
+        moves = isinstance(term.head, View | Select | Gather)  # so each reads its operand at other places
+        own = (((term, side) if moves else x) for side, x in enumerate(term.operands) if is_loaded(x))
+        inlined = [operand for operand in term.operands if not is_loaded(operand)]
+        reads[term] = frozenset(own).union(*(reads[operand] for operand in inlined))
+        depths[term] = 1 + max((depths[operand] for operand in inlined), default=0)
+
+    for term in terms:
+        if 0 in term.shape:  # nothing under it is computed
+            reads[term], depths[term] = frozenset(), 0
+            continue
+        measure(term)
+        while (is_wide := len(reads[term]) > limits.reads) or depths[term] > limits.depth:
+            inlined = [operand for operand in term.operands if not is_loaded(operand)]
+            found.add(max(inlined, key=lambda operand: len(reads[operand]) if is_wide else depths[operand]))
+            measure(term)
+    return found

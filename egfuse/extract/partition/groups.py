@@ -1,0 +1,194 @@
+"""Plans some roots as one body. Each structure is planned once, however many layers and variants have it."""
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import TypeVar
+
+from egfuse.extract.buffers import Buffer
+from egfuse.extract.loops.body import Body, Combine, Refusal
+from egfuse.extract.loops.inline import Sink, inline
+from egfuse.extract.loops.sites import is_partial
+from egfuse.extract.machines.description import Machine
+from egfuse.extract.partition.hand_stages import Unbindable, orders
+from egfuse.extract.partition.roots import FusionRoots
+from egfuse.extract.partition.storage import Storage
+from egfuse.extract.partition.structure import digest, structure
+from egfuse.extract.schedule.by_hand import OTHER_LOOPS
+from egfuse.extract.schedule.family import Candidate, Family
+from egfuse.extract.schedule.search import Search, Searches
+from egfuse.extract.terms.copies import is_stored_whole
+from egfuse.extract.terms.precision import Precision
+from egfuse.ir.bindings import Arrangement
+from egfuse.ir.graph import Bound
+from egfuse.ir.index import typical
+from egfuse.ir.terms import Input, Term, walk
+from egfuse.support.lazy import cached_property
+
+FINISHED_LATER = "partial results can be finished only when all blocks have written theirs"
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """Roots that can be one body. That is all that the search for boundaries needs, so no body is built for them."""
+
+    roots: tuple[Term, ...]
+    search: Search
+
+    def parts(self, candidate: Candidate) -> int:
+        """How many partial results it stores under that schedule."""
+        return typical(candidate.schedule.partial_results(self.search.body))
+
+
+@dataclass(frozen=True, eq=False)
+class Group(Piece):
+    """The roots of one kernel, with their body."""
+
+    body: Body
+    structure: Hashable = None
+    imposed: Candidate | None = None  # at random, by tuning, or because later kernels count on its parts
+
+    @property
+    def key(self) -> str:
+        return digest(self.structure)
+
+    @property
+    def candidates(self) -> list[Candidate]:
+        """The first is the one to use."""
+        return [self.imposed] if self.imposed else self.search.ranked
+
+    @property
+    def us(self) -> float:
+        return self.candidates[0].estimate.us
+
+
+P = TypeVar("P", bound=Piece)
+
+
+def producers(piece: P, graph: FusionRoots, piece_of: Mapping[Term, P]) -> list[P]:
+    found = (piece_of.get(need) for root in piece.roots for need in graph.needs[root] if need in graph.materialized)
+    return [other for other in dict.fromkeys(found) if other is not None and other is not piece]
+
+
+@dataclass(frozen=True)
+class _Refused:
+    reason: str
+    culprit: int | None  # its position among the terms
+
+
+class Known:
+    """What has been worked out for one graph, by structure. All its variants and neighbourhoods share this."""
+
+    def __init__(self, machine: Machine, families: Sequence[Family]) -> None:
+        self.machine, self.searches = machine, Searches(machine, families)
+        self.verdicts: dict[Hashable, Search | _Refused] = {}
+
+
+@dataclass(frozen=True)
+class _Cut:
+    """The terms of one body, from what it stores down to what it loads."""
+
+    terms: list[Term]
+    sinks: list[Sink]
+    sources: dict[Term, tuple[Buffer, ...]]
+    stage: Term | None  # whose loops are bound by hand
+
+    @cached_property
+    def structure(self) -> Hashable:
+        return structure(self.terms, self.sources, [(sink.term, sink.buffers) for sink in self.sinks])
+
+
+@dataclass(frozen=True)
+class Grouper:
+    """For one variant of the graph. `parts` is the number of partial results of each reduction that others read.
+
+    Roots come operands first. `Refusal` is raised if they cannot be one body.
+    """
+
+    storage: Storage
+    precision: Precision
+    bound: Mapping[Term, Bound]
+    known: Known
+    _bodies: dict[Hashable, Body] = field(default_factory=dict)
+
+    def piece(self, roots: tuple[Term, ...], graph: FusionRoots, parts: Mapping[Term, int]) -> Piece:
+        return Piece(roots, self._search(self._cut(roots, graph, parts)))
+
+    def group(self, roots: tuple[Term, ...], graph: FusionRoots, parts: Mapping[Term, int]) -> Group:
+        search = self._search(cut := self._cut(roots, graph, parts))
+        body = self._inline(cut, search.body.bound)
+        return Group(roots, self.known.searches[body], body, cut.structure)
+
+    def settled(self, group: Group) -> Group:
+        """With the schedule fixed, and the buffers of its partial results sized for that."""
+        chosen, sized = group.candidates[0], dict[Buffer, Buffer]()
+        for root in filter(is_partial, group.roots):
+            sized |= zip(self.storage.buffers(root, 1), self.storage.buffers(root, group.parts(chosen)), strict=True)
+        writes = tuple(replace(write, buffer=sized.get(write.buffer, write.buffer)) for write in group.body.writes)
+        return replace(group, body=replace(group.body, writes=writes), imposed=chosen)
+
+    def _cut(self, roots: tuple[Term, ...], graph: FusionRoots, parts: Mapping[Term, int]) -> _Cut:
+        storage, inside = self.storage, set(roots)
+        if any(reader in inside for root in filter(is_partial, roots) for reader in graph.readers[root]):
+            raise Refusal(FINISHED_LATER)
+        if any(reader in inside for root in filter(is_stored_whole, roots) for reader in graph.readers.get(root, ())):
+            raise Refusal("any block may write any element of a scatter, so what it reads and gives must be stored")
+        if len(roots) > 1 and any(map(storage.is_kept, roots)):
+            raise Refusal("an argument that is scattered into may need no copy")
+        sinks: list[Sink] = []
+        for root in roots:
+            sinks += storage.sinks.get(root, ())
+            is_read = root in graph.materialized and any(reader not in inside for reader in graph.readers.get(root, ()))
+            if is_read and (sink := Sink(root, storage.buffers(root, int(is_partial(root))))) not in sinks:
+                sinks.append(sink)
+        if not sinks:
+            raise Refusal("nothing needs it")
+
+        def is_loaded(term: Term) -> bool:
+            return isinstance(term.head, Input) or (term in graph.materialized and term not in inside)
+
+        terms = walk(roots, is_loaded)
+        sources = {term: storage.buffers(term, parts.get(term, 0)) for term in filter(is_loaded, terms)}
+        return _Cut(terms, sinks, sources, next(filter(self.bound.__contains__, roots), None))
+
+    def _search(self, cut: _Cut) -> Search:
+        if cut.stage is not None:
+            return self._search_by_hand(cut, self.bound[cut.stage])
+        key = cut.structure, *(self.precision.facts(term) for term in cut.terms if term not in cut.sources)
+        if (verdict := self.known.verdicts.get(key)) is None:
+            try:
+                verdict = self._feasible(self._inline(cut))
+            except Refusal as refusal:
+                verdict = _Refused(str(refusal), cut.terms.index(refusal.culprit) if refusal.culprit else None)
+            self.known.verdicts[key] = verdict
+        if isinstance(verdict, _Refused):
+            raise Refusal(verdict.reason, None if verdict.culprit is None else cut.terms[verdict.culprit])
+        return verdict
+
+    def _feasible(self, body: Body) -> Search:
+        is_shared_out = any(isinstance(c.kind, Combine) and c.kind.partial for c in body.combines)
+        if is_shared_out and body.carried and not body.is_divisible:
+            raise Refusal("a reduction that needs a whole team cannot be shared out in parts")
+        if math.isinf((search := self.known.searches[body]).rough_us):
+            raise Refusal("no schedule fits the machine: too much would have to stay in registers")
+        return search
+
+    def _search_by_hand(self, cut: _Cut, bound: Bound) -> Search:
+        """For the first arrangement of the bound loops that some schedule obeys."""
+        reason = OTHER_LOOPS
+        for arrangement in bound.arrangements:
+            body = self._inline(cut, arrangement)
+            try:
+                return self.known.searches[body]
+            except Refusal as refusal:
+                reason = str(refusal) if reason == OTHER_LOOPS else reason
+        raise Unbindable(bound, reason)
+
+    def _inline(self, cut: _Cut, arrangement: Arrangement | None = None) -> Body:
+        if arrangement is None or cut.stage is None:
+            if (key := (*cut.sinks, *cut.sources.items())) not in self._bodies:
+                self._bodies[key] = inline(cut.sinks, cut.sources.get, self.precision)
+            return self._bodies[key]
+        body = inline(cut.sinks, cut.sources.get, self.precision, partial(orders, cut.stage, arrangement))
+        return replace(body, bound=arrangement)

@@ -1,0 +1,54 @@
+"""Puts groups that do not depend on each other side by side in one kernel, where the launch saved pays for it."""
+
+from collections.abc import Callable, Sequence
+
+from egfuse.extract.machines.description import Machine
+from egfuse.extract.partition.groups import Group
+from egfuse.extract.schedule.family import Candidate
+
+MOST_BODIES = 48  # a block finds its body by testing each, and all share the 4 KB of a kernel's parameters
+MOST_BUFFERS = 320
+
+Bundle = list[tuple[Group, Candidate]]
+
+
+def bundle(groups: Sequence[Group], producers: Callable[[Group], list[Group]], machine: Machine) -> list[Bundle]:
+    """The kernels in launch order. `groups` are in an order in which they can run."""
+    bundles: list[Bundle] = []
+    places: dict[Group, int] = {}
+    for group in groups:
+        earliest = max((places[producer] + 1 for producer in producers(group)), default=0)
+        for place in range(max(earliest, len(bundles) - 4), len(bundles)):
+            if (candidate := _beside(bundles[place], group, machine)) is not None:
+                break
+        else:
+            place, candidate = len(bundles), group.candidates[0]
+            bundles.append([])
+        bundles[place].append((group, candidate))
+        places[group] = place
+    # Short bodies go first: they are mostly waiting, and would otherwise do that alone at the end.
+    return [sorted(members, key=lambda member: member[1].estimate.us) for members in bundles]
+
+
+def _beside(others: Bundle, group: Group, machine: Machine) -> Candidate | None:
+    first = others[0][1]
+    buffers = sum(len(member.body.buffers) for member in (group, *(other for other, _ in others)))
+    if len(others) >= MOST_BODIES or buffers > MOST_BUFFERS or not _is_plain(first):
+        return None
+    for candidate in group.candidates:
+        if candidate.estimate.us >= group.us + machine.launch_us:
+            break
+        # The bodies of a kernel share its limit on registers, so one that needs many would slow a long one down.
+        slower = max(candidate, first, key=lambda c: c.estimate.us).estimate
+        fits = (
+            min(candidate.estimate.occupancy.resident, first.estimate.occupancy.resident) >= slower.occupancy.resident
+        )
+        is_alike = _is_plain(candidate) and candidate.schedule.threads == first.schedule.threads
+        if is_alike and (fits or slower.us < 4 * machine.launch_us):
+            return candidate
+    return None
+
+
+def _is_plain(candidate: Candidate) -> bool:
+    """Whether a schedule needs little of what the bodies of a kernel must share."""
+    return candidate.schedule.can_share_kernel and candidate.estimate.occupancy.shared_bytes <= 4096

@@ -1,0 +1,114 @@
+"""The kernels of a form, each with its schedule settled before those that read its partial results are planned."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from graphlib import CycleError
+
+from egfuse.extract.decisions import Fields, KernelDecision
+from egfuse.extract.loops.body import Refusal
+from egfuse.extract.loops.sites import is_partial
+from egfuse.extract.partition.boundaries import KEPT_APART, Boundaries
+from egfuse.extract.partition.groups import Group, producers
+from egfuse.extract.partition.roots import FusionRoots
+from egfuse.extract.schedule.family import Candidate
+from egfuse.ir.terms import Input, Reduce, Term, postorder
+
+
+class Partition:
+    def __init__(self, boundaries: Boundaries, roots: FusionRoots) -> None:
+        """With no groups yet."""
+        self.groups: list[Group] = []  # in an order in which they can run
+        self.refusals: dict[tuple[Term, Term], str] = {}  # for a root of each of two groups
+        self.tuned_kernels = 0  # that took a schedule from the tuning of another graph
+        self._boundaries, self._roots = boundaries, roots
+        self._group_of: dict[Term, Group] = {}
+        self._parts: dict[Term, int] = {}
+
+    @staticmethod
+    def along(boundaries: Boundaries, rng: random.Random | None, tuned: Mapping[str, Fields]) -> Partition:
+        """With the `tuned` schedule for each kernel that has one under its key."""
+        self = Partition(boundaries, boundaries.roots)
+        self.refusals = boundaries.refusals
+        pending: list[Sequence[Term]] = [group.roots for group in reversed(boundaries.groups)]
+        while pending:
+            try:
+                group = self._plan(run := pending.pop())
+            except Refusal:  # it finishes reductions that had equally many parts on the rough estimates alone
+                assert len(run) > 1
+                pending += reversed(boundaries.roots.cut(run))
+                continue
+            if rng:
+                group = replace(group, imposed=rng.choice(group.candidates))
+            elif tuned and (imposed := group.search.find(tuned.get(group.key, ()))):
+                group = replace(group, imposed=imposed)
+                self.tuned_kernels += 1
+            self._add(group)
+        return self
+
+    @property
+    def us(self) -> float:
+        return sum(group.us for group in self.groups)
+
+    def producers(self, group: Group) -> list[Group]:
+        return producers(group, self._roots, self._group_of)
+
+    def decision(self, group: Group, candidate: Candidate | None = None) -> KernelDecision:
+        """`group` as plain data, with the schedule of `candidate`."""
+        position = self._boundaries.position
+        return KernelDecision(
+            tuple(position[root] for root in group.roots),
+            tuple(position[root] for root in group.roots if root not in self._roots.materialized),
+            candidate.schedule.fields() if candidate else (),
+            group.key,
+        )
+
+    @staticmethod
+    def drawn(known: Boundaries, kernels: Sequence[KernelDecision]) -> Partition:
+        """With these groups, given in any order, in place of the cost model's. Raises `Refusal` if they are illegal."""
+        terms = known.terms
+        positions = sorted(position for kernel in kernels for position in kernel.roots)
+        if positions != sorted({*positions} & {*range(len(terms))}) or not all(s.roots for s in kernels):
+            raise Refusal("each group needs terms of its own")
+        home = {terms[position]: kernel for kernel in kernels for position in kernel.roots}
+        materialized = {root for root, kernel in home.items() if known.position[root] not in kernel.recomputed}
+        needed = {s for s in known.roots.materialized if isinstance(s.head, Reduce) or s in known.stored}
+        if not (needed <= materialized and all(output in home for output in known.grouper.storage.sinks)):
+            raise Refusal("an output, a reduction or a term that must be stored is in no group")
+        if any(isinstance(root.head, Input) or 0 in root.shape for root in materialized):
+            raise Refusal("an input or an empty tensor cannot be stored")
+        other = Partition(known, roots := FusionRoots((terms[position] for position in positions), materialized))
+
+        def sources(kernel: KernelDecision) -> list[KernelDecision]:
+            needs = (need for position in kernel.roots for need in roots.needs[terms[position]])
+            return [home[need] for need in needs if need in materialized and home[need] is not kernel]
+
+        try:
+            ordered = postorder(kernels, sources)
+        except CycleError:
+            raise Refusal("two kernels would each have to run before the other") from None
+        for kernel in ordered:
+            members = [terms[position] for position in sorted(kernel.roots)]
+            if len(known.pinned.intersection(members)) > 1:
+                raise Refusal(KEPT_APART)
+            group = other._plan(members)
+            other._add(replace(group, imposed=group.search.find(kernel.schedule)))
+        return other
+
+    def shared_values(self) -> list[int]:
+        """The positions of the terms that may be either stored or computed again."""
+        known = self._boundaries
+        free = FusionRoots.among(known.terms, known.grouper.storage.sinks, known.stored).materialized - known.stored
+        return sorted(known.position[root] for root in free if not isinstance(root.head, Reduce))
+
+    def _plan(self, members: Sequence[Term]) -> Group:
+        return self._boundaries.grouper.group(tuple(members), self._roots, self._parts)
+
+    def _add(self, group: Group) -> None:
+        if partials := list(filter(is_partial, group.roots)):
+            group = self._boundaries.grouper.settled(group)
+            self._parts |= dict.fromkeys(partials, group.parts(group.candidates[0]))
+        self.groups.append(group)
+        self._group_of |= dict.fromkeys(group.roots, group)

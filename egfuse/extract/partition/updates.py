@@ -1,0 +1,107 @@
+"""Gets the new value of each updated argument into it.
+
+Kernels are planned to write a draft that is laid out like the argument. Where that is safe the argument then takes
+the draft's place, and otherwise one more body copies the draft, after every read of the old value.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from egfuse.extract.buffers import Buffer
+from egfuse.extract.loops.body import Body, Read, Scalar, Scattered, Write, cone
+from egfuse.extract.loops.inline import Sink, inline
+from egfuse.extract.partition.groups import Group
+from egfuse.extract.schedule.search import Searches
+from egfuse.extract.terms.precision import Precision
+from egfuse.ir.terms import Input, Term, postorder
+
+Producers = Callable[[Group], list[Group]]
+
+
+def write_back(
+    groups: Sequence[Group], producers: Producers, drafts: Mapping[Buffer, Buffer], searches: Searches
+) -> tuple[Sequence[Group], Producers]:
+    """The groups in an order in which they can run, and those that each must follow. `drafts` are by argument."""
+    if not drafts:
+        return groups, producers
+    follows = {group: producers(group) for group in groups}
+    users: dict[Buffer, list[Group]] = {}
+    for group in groups:
+        for buffer in group.body.buffers:
+            users.setdefault(buffer, []).append(group)
+    places: dict[Buffer, Buffer] = {}
+    idle: set[Group] = set()
+    for target, draft in drafts.items():
+        writers = [group for group in users[draft] if any(write.buffer is draft for write in group.body.writes)]
+        same = [group for group in writers if _only_copies(group.body, target)]
+        readers = [group for group in users.get(target, ()) if group not in same]
+        first = next((group for group in writers if group not in same), None)
+        others = [group for group in readers if group is not first]
+        if first is None or (_is_safe(first, target, draft) and first not in postorder(others, follows.__getitem__)):
+            places[draft] = target
+            idle.update(same)
+            if first is not None:
+                follows[first] += others
+        else:
+            follows[_copy(draft, target, searches)] = [*writers, *readers]
+    depths: dict[Group, int] = {}
+    for group in postorder(follows, follows.__getitem__):
+        depths[group] = max((depths[other] + 1 for other in follows[group] if other not in idle), default=0)
+    moved = {group: _moved(group, places) for group in sorted(depths, key=depths.__getitem__) if group not in idle}
+    order = {new: [moved[other] for other in follows[old] if other in moved] for old, new in moved.items()}
+    return list(order), order.__getitem__
+
+
+def _only_copies(body: Body, source: Buffer) -> bool:
+    return len(body.writes) == 1 and body.writes[0].value.kind == Read(source, body.writes[0].offset, ())
+
+
+def _is_safe(group: Group, target: Buffer, draft: Buffer) -> bool:
+    """Whether each old element is read only by the thread that writes it, and before it does."""
+    body = group.body
+    (write,) = (write for write in body.writes if write.buffer is draft)
+    for scalar in body.scalars:
+        if isinstance(read := scalar.kind, Read) and read.buffer is target:
+            if isinstance(write.value.kind, Scattered) or read.offset != write.offset or scalar.loops != write.loops:
+                return False
+            if not (_is_leaders(body, write, scalar) or _is_in_time(group, write, scalar)):
+                return False
+    return True
+
+
+def _is_leaders(body: Body, write: Write, read: Scalar) -> bool:
+    """One thread of a team makes the writes that are one for each tile. It alone loads what only they need."""
+    shared = [*body.combines, *body.carried, *(other.value for other in body.writes if other.loops & body.reduction)]
+    return write.loops == frozenset(body.loops) - body.reduction and bool(body.combines) and read not in cone(shared)
+
+
+def _is_in_time(group: Group, write: Write, read: Scalar) -> bool:
+    """A sweep loads before it stores. A later sweep must find the value held, and not load it again."""
+    body = group.body
+    if write.loops != frozenset(body.loops) or not body.combines:
+        return write.loops == frozenset(body.loops)
+    needing = [level for level, step in enumerate(body.passes(body.reduction)) if read in step.scalars]
+    is_held = not group.candidates[0].schedule.rereads and needing[0] <= write.value.level
+    return needing[-1] <= write.value.level or is_held
+
+
+def _copy(source: Buffer, target: Buffer, searches: Searches) -> Group:
+    term = Term(Input(target.position, target.shape, target.dtype))
+    body = inline([Sink(term, (target,))], lambda _: (source,), Precision([term], [term], "strict"))
+    return Group((), searches[body], body)
+
+
+def _moved(group: Group, places: Mapping[Buffer, Buffer]) -> Group:
+    """`group` with arguments in the place of their drafts."""
+    body = group.body
+    if places.keys().isdisjoint(body.buffers):
+        return group
+    new: dict[Scalar, Scalar] = {}
+    for scalar in body.scalars:
+        kind = scalar.kind
+        kind = replace(kind, buffer=places.get(kind.buffer, kind.buffer)) if isinstance(kind, Read) else kind
+        new[scalar] = replace(scalar, kind=kind, operands=tuple(new[operand] for operand in scalar.operands))
+    writes = tuple(replace(w, buffer=places.get(w.buffer, w.buffer), value=new[w.value]) for w in body.writes)
+    # Safety may rest on how the schedule holds a tile, so no other may be taken later.
+    imposed = group.candidates[0] if body.combines else group.imposed
+    return replace(group, body=replace(body, writes=writes), imposed=imposed)

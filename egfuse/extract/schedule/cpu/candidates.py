@@ -1,0 +1,98 @@
+"""Lists the schedules of a body on the CPU."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+
+from egfuse.extract.loops.body import Body, Scattered
+from egfuse.extract.loops.nest import Nest, nests_of
+from egfuse.extract.loops.space import size_of
+from egfuse.extract.machines.description import Machine
+from egfuse.extract.schedule.cpu.cost import scratch_bytes
+from egfuse.extract.schedule.cpu.schedule import SHORT_ROW, CpuSchedule
+from egfuse.extract.schedule.cpu.sweeps import prefetched, sweeps_of
+from egfuse.ir.dtypes import float64
+from egfuse.ir.index import ceil_divide, interval, typical
+
+BLOCK_ELEMENTS = 1 << 13  # along the reduction loops, for a block of elementwise work
+AHEAD_BYTES = 2048  # what a core reads in the time that memory takes to answer, and more
+MOST_SHARES = 64  # blocks that a reduction is shared among, if each has...
+LEAST_SHARE = 128  # ...so many steps for each partial result that it stores
+MOST_STREAMS = 8  # rows that are read at once: a cache has so many ways, and its prefetcher not many more streams
+
+
+def candidates(body: Body, machine: Machine) -> Iterator[CpuSchedule]:
+    if not (machine.is_gpu or body.bound):
+        for nest in nests_of(body):
+            yield from _schedules(nest, machine)
+
+
+def _schedules(nest: Nest, machine: Machine) -> Iterator[CpuSchedule]:
+    body = nest.body
+    is_across = any(a.is_streamed and a.parallel.stride == 1 for a in nest.accesses)
+    suits_columns = nest.reduction_size <= SHORT_ROW or (is_across and bool(body.combines or nest.crossing))
+    sides = [False] * bool(body.combines or len(nest.reduction) <= 1)
+    for columns in sides + [True] * bool(nest.parallel and suits_columns and not body.carried):
+        base = CpuSchedule(nest.parallel, nest.reduction, columns, 1, 1, 1, 1, 1, interleaved=False)
+        for keeps in (False, True) if len(nest.sweeps) > 1 else (False,):
+            plan = sweeps_of(nest, base.along, keeps)
+            if keeps and not any(sweep.fetched for sweep in plan):
+                continue
+            for shaped in _shapes(nest, replace(base, keeps=keeps), machine):
+                schedule = _shared_out(nest, _prefetching(nest, shaped, machine), machine)
+                if scratch_bytes(nest, schedule, plan) <= machine.shared_bytes_per_block:
+                    yield schedule
+
+
+def _shapes(nest: Nest, base: CpuSchedule, machine: Machine) -> Iterator[CpuSchedule]:
+    extent = base.along.extent if base.along else 1
+    widest = 1 << int(max(1, interval(extent)[0])).bit_length() - 1
+    lanes = machine.simd_lanes // (2 if any(scalar.dtype is float64 for scalar in nest.uses) else 1)
+    # Four registers hide the latency of arithmetic. Fewer may waste less at the end of a short loop.
+    counts: tuple[int, ...] = (4,) if typical(extent) >= 64 * lanes else (4, 2, 1)
+    is_transposing = base.columns and bool(nest.crossing)
+    if is_transposing:  # each lane is a stream of its own
+        counts = (2, 1)
+    for vector in dict.fromkeys(min(widest, count * lanes) for count in counts):
+        shaped = replace(base, vector=vector)
+        steps, across = int(interval(shaped.steps)[1]), -(-int(interval(extent)[1]) // vector)
+        unrolls = [max(1, min(n, steps)) for n in ((2, MOST_STREAMS) if base.columns else (1, 4))]
+        unrolls += [steps] * (steps * vector <= 256 and isinstance(shaped.steps, int))
+        if is_transposing:  # a chunk of a few steps is not transposed in registers
+            unrolls = [max(1, steps)] if base.steps in range(2 * MOST_STREAMS) else unrolls[1:]
+        # Tiles of about one width, since the narrowest would otherwise leave its core idle.
+        widths = [-(-across // -(-across // n)) for n in (1, 8, 32, 128)] if base.columns else [1]
+        for unroll, strips in product(dict.fromkeys(unrolls), dict.fromkeys(widths)):
+            yield replace(shaped, unroll=unroll, strips=strips)
+
+
+def _prefetching(nest: Nest, s: CpuSchedule, machine: Machine) -> CpuSchedule:
+    elements = s.unroll * s.tile if s.columns else nest.reduction_size
+    each = elements * sum(access.itemsize for access in prefetched(nest, s.columns))
+    return (
+        replace(s, prefetch=-(-AHEAD_BYTES // each))
+        if 0 < each * machine.multiprocessors <= machine.cache_bytes / 2
+        else s
+    )
+
+
+def _shared_out(nest: Nest, s: CpuSchedule, machine: Machine) -> CpuSchedule:
+    body, chunks = nest.body, ceil_divide(s.length, s.chunk)
+
+    def shares(things: int, steps: int, tiles: int) -> int:
+        wanted = max(machine.multiprocessors, min(MOST_SHARES, tiles * steps // LEAST_SHARE))
+        return max(1, min(things, -(-wanted // tiles)))
+
+    kinds = [write.value.kind for write in body.writes if write.value.dtype.is_float]
+    if any(isinstance(kind, Scattered) and kind.add for kind in kinds):
+        return replace(s, chunks=chunks, persistent=1)  # one block, so that the floats are added in one order
+    if body.carried:
+        rows = typical(size_of(s.parallel))
+        return replace(s, chunks=chunks, persistent=shares(rows, rows, 1))
+    if not body.combines:
+        each = min(max(1, BLOCK_ELEMENTS // (s.chunk * s.vector**s.columns)), int(interval(chunks)[1]))
+        return replace(s, chunks=each, parts=ceil_divide(chunks, each))
+    if not body.is_divisible:
+        return replace(s, chunks=chunks)
+    count = shares(typical(s.outer if s.has_outer_loops else chunks), typical(s.outer * s.steps), typical(s.tiles))
+    return replace(s, chunks=chunks if s.has_outer_loops else ceil_divide(chunks, count), parts=count)

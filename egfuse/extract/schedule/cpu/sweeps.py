@@ -1,0 +1,67 @@
+"""What a core computes in each pass, and which values it keeps in scratch memory for a later one."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+from egfuse.extract.loops.accesses import Access
+from egfuse.extract.loops.body import Apply, Combine, Convert, Pick, Position, Read, Scalar, Test, cone
+from egfuse.extract.loops.nest import Nest
+from egfuse.extract.loops.op_costs import NARROW_MATH
+from egfuse.extract.loops.space import strides_in
+from egfuse.ir.dtypes import bfloat16, float16
+from egfuse.ir.index import Loop, variables
+from egfuse.ir.monoids import MONOIDS
+from egfuse.ir.ops import OPS
+
+SOFTWARE_MATH = 2.8  # instructions, for each that a GPU with its special function unit needs
+WORTH_KEEPING = 4  # instructions: a value that takes fewer is computed again
+
+
+@dataclass(frozen=True)
+class Sweep:
+    computed: list[Scalar]  # at each step
+    fetched: list[Scalar]  # from scratch memory
+
+
+@lru_cache(maxsize=4)  # the schedules that share them are costed one after another
+def sweeps_of(nest: Nest, along: Loop | None, keeps: bool) -> list[Sweep]:
+    """One for each pass."""
+    prices: dict[Scalar, float] = {}
+    for scalar in nest.uses:
+        is_gathered = isinstance(scalar.kind, Read) and along and strides_in(scalar.kind.offset).get(along, 1) != 1
+        own = WORTH_KEEPING if is_gathered else instructions(scalar)
+        prices[scalar] = min(WORTH_KEEPING, own + sum(prices.get(operand, 0) for operand in scalar.operands))
+    found, ready = [], set[Scalar]()
+    for step in nest.passes:
+        roots = [*(w.value for w in step.writes), *(o for c in (*step.combines, *step.carried) for o in c.operands)]
+        needed = [s for s in cone(roots, lambda s: s in ready or s not in prices) if s in prices]
+        found.append(Sweep([s for s in needed if s not in ready], [s for s in needed if s in ready]))
+        ready.update(s for s in needed if keeps and along in s.loops and prices[s] == WORTH_KEEPING)
+    return found
+
+
+def prefetched(nest: Nest, columns: bool) -> list[Access]:
+    """The large accesses that run along the vectors."""
+    large = (
+        a
+        for a in nest.accesses
+        if a.is_streamed and a.parallel.moves and (a.parallel if columns else a.reduction).stride == 1
+    )
+    plain = (a for a in large if not (a.is_partial or (a.scalar and a.scalar.read.guards)))
+    return [a for a in plain if not any(isinstance(variable, Pick) for variable in variables(a.offset))]
+
+
+def instructions(scalar: Scalar) -> float:
+    """For one register of float32 elements, apart from memory accesses. They were counted in code for AVX2."""
+    match scalar.kind:
+        case Apply(op, accuracy):
+            cost = OPS[op].cost * (SOFTWARE_MATH if OPS[op].cost > 2 else 1)
+            cost *= NARROW_MATH if accuracy == "narrow" and OPS[op].cost > 5 else 1
+            return cost * max(1, scalar.operands[-1].dtype.itemsize // 4)
+        case Combine(monoid):
+            return MONOIDS[monoid].cpu_cost or MONOIDS[monoid].cost
+        case Convert():
+            return {bfloat16: 8, float16: 1}.get(scalar.dtype, 16 if scalar.dtype.is_narrow else 2)
+        case Position() | Test():
+            return 3
+    return 0

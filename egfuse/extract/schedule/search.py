@@ -1,0 +1,84 @@
+"""Ranks the schedules of a body by the cost model."""
+
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from itertools import islice
+
+from egfuse.extract.decisions import Fields, is_named_by
+from egfuse.extract.loops.body import Body
+from egfuse.extract.loops.nest import nests_of
+from egfuse.extract.machines.description import Machine
+from egfuse.extract.schedule.family import Candidate, Family
+from egfuse.extract.schedule.roofline import floor_us
+from egfuse.support.lazy import cached_property
+
+NEAR_FLOOR = 1.12
+ROUGH_TRIALS = 120
+
+
+class Search:
+    """The schedules of one body, from all families. They are costed only as far as they are asked for."""
+
+    def __init__(self, body: Body, machine: Machine, families: Sequence[Family]) -> None:
+        self.body, self._machine = body, machine
+        self._found: list[Candidate] = []
+        listed = [(family, family.candidates(body, machine)) for family in families]
+        self._rest: Iterator[Candidate] = (
+            Candidate(family, schedule, estimate)
+            for family, schedules in listed
+            for schedule in schedules
+            if (estimate := family.estimate(body, schedule, machine))
+        )
+
+    @cached_property
+    def floor_us(self) -> float:
+        return floor_us(nests_of(self.body)[0], self._machine)
+
+    @cached_property
+    def rough_us(self) -> float:
+        """The floor, as soon as some schedule is found near it; else the best of a sample. Infinite if none fits."""
+        floor = self.floor_us
+        for candidate in islice(self._rest, ROUGH_TRIALS):
+            self._found.append(candidate)
+            if self._machine.is_gpu and candidate.estimate.us <= NEAR_FLOOR * floor + 2 * self._machine.launch_us:
+                return floor
+        return min((candidate.estimate.us for candidate in self._found), default=math.inf)
+
+    @cached_property
+    def sampled(self) -> Candidate:
+        """The best of those that `rough_us` looked at."""
+        self.rough_us  # noqa: B018 - it draws the sample
+        return min(self._found, key=lambda candidate: candidate.estimate.us)
+
+    @cached_property
+    def ranked(self) -> list[Candidate]:
+        """All that fit the machine, the cheapest first."""
+        self.rough_us  # noqa: B018 - it must have its turn at the candidates first
+        return sorted([*self._found, *self._rest], key=lambda candidate: candidate.estimate.us)
+
+    def find(self, fields: Fields) -> Candidate | None:
+        """The cheapest schedule that they name."""
+        return next((c for c in self.ranked if is_named_by(c.schedule.fields(), fields)), None) if fields else None
+
+    def estimator(self, candidate: Candidate) -> Callable[[Machine], float]:
+        """Its time on a machine of the same limits and other rates, which is how rates are fitted."""
+
+        def us(machine: Machine) -> float:
+            estimate = candidate.family.estimate(self.body, candidate.schedule, machine)
+            assert estimate is not None
+            return estimate.us
+
+        return us
+
+
+class Searches:
+    """One search for each structure of body."""
+
+    def __init__(self, machine: Machine, families: Sequence[Family]) -> None:
+        self.machine, self._families = machine, families
+        self._known: dict[Hashable, Search] = {}
+
+    def __getitem__(self, body: Body) -> Search:
+        if (search := self._known.get(body.structure)) is None:
+            search = self._known[body.structure] = Search(body, self.machine, self._families)
+        return search

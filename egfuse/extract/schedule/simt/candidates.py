@@ -1,0 +1,252 @@
+"""Lists the schedules of a body on a GPU."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+
+from egfuse.extract.loops.body import Body
+from egfuse.extract.loops.nest import Nest, nests_of
+from egfuse.extract.loops.space import multiple_of, size_of
+from egfuse.extract.machines.description import Machine
+from egfuse.extract.schedule.simt.occupancy import occupancy
+from egfuse.extract.schedule.simt.schedule import Hold, SimtSchedule
+from egfuse.ir.index import Index, ceil_divide, interval, substitute, typical, variables
+
+LONG_BODY = 150  # instructions for each element: memory is no limit, and short vectors keep the code small
+SAMPLING_STRIDE = 13
+MOST_UNROLLED = 64  # elements that one thread has in one chunk
+
+
+def candidates(body: Body, machine: Machine) -> Iterator[SimtSchedule]:
+    if not machine.is_gpu or body.bound:
+        return
+    shapes = [(nest, base) for nest in nests_of(body) for base in (*_bases(nest, machine), *_spanned(nest, machine))]
+    is_partial = body.carried or (body.combines and body.is_divisible)
+    # Neighbours in the list are alike, so a good one turns up sooner if they are taken far apart.
+    for nest, base in (shape for start in range(SAMPLING_STRIDE) for shape in shapes[start::SAMPLING_STRIDE]):
+        for swept in [base] if base.spans else _sweeps(nest, machine, base):
+            if not is_partial:
+                yield swept
+            elif room := occupancy(nest, swept, machine):
+                yield from _shared_out(nest, swept, machine.multiprocessors * room.resident)
+
+
+def _powers_of_two(most: int) -> list[int]:
+    return [1 << n for n in range(max(1, most).bit_length())]
+
+
+def _bases(nest: Nest, machine: Machine) -> Iterator[SimtSchedule]:
+    largest = max((a.footprint for a in nest.accesses), default=0)
+    large = [a for a in nest.accesses if a.footprint * 8 >= largest]
+    along_parallel = any(a.parallel.stride == 1 for a in large) or nest.reduction_size <= 16
+    along_reduction = any(a.reduction.stride == 1 for a in large)
+    for columns in (False, True):
+        if columns and not (nest.parallel and along_parallel and _can_store_each_tile(nest)):
+            continue
+        if (
+            not columns
+            and along_parallel
+            and not along_reduction
+            and nest.parallel_size >= 64
+            and _can_store_each_tile(nest)
+        ):
+            continue
+        for vector, peel in _vectors(nest, machine, columns):
+            for team_size, teams in _teams(nest, machine, columns, vector):
+                if teams == 1 or not (nest.body.carried and peel):
+                    yield SimtSchedule(
+                        nest.parallel, nest.reduction, columns, vector, team_size, teams, 1, 1, peel=peel
+                    )
+
+
+def _spanned(nest: Nest, machine: Machine) -> Iterator[SimtSchedule]:
+    """For rows too short to be read well one by one: a thread takes one or a few, or a few threads take one."""
+    body, row = nest.body, size_of(nest.reduction)
+    if not (body.combines and nest.spans and isinstance(row, int)) or body.carried or body.is_divisible:
+        return
+    if all(row * span.itemsize % machine.sector_bytes == 0 for span in nest.spans):
+        return
+    most = MOST_UNROLLED if len(nest.sweeps) > 1 else MOST_UNROLLED // 4  # with little to compute, threads are short
+    shapes = [(True, vector, 1) for vector in (1, 2, 4, 8)] + [(False, 1, team_size) for team_size in (2, 4, 8, 16)]
+    for (columns, vector, team_size), threads in product(shapes, machine.block_sizes[2:4]):
+        unroll = -(-row // team_size)
+        s = SimtSchedule(
+            nest.parallel,
+            nest.reduction,
+            columns,
+            vector,
+            team_size,
+            threads // team_size,
+            unroll,
+            1,
+            "registers",
+            spans=True,
+        )
+        is_aligned = all(s.tile * row * span.itemsize % machine.vector_bytes == 0 for span in nest.spans)
+        if is_aligned and team_size < row and unroll * vector <= most and s.tile <= nest.parallel_size:
+            yield s
+
+
+def _can_store_each_tile(nest: Nest) -> bool:
+    """In columns a tile is wide, so what is carried is stored as a partial result for each, with no accumulators."""
+    return all(combine.loops and isinstance(size_of(nest.parallel), int) for combine in nest.body.carried)
+
+
+def _vectors(nest: Nest, machine: Machine, columns: bool) -> Iterator[tuple[int, Index | None]]:
+    """Vector lengths, each with the offset to peel for, if vectors do not simply tile the loops."""
+    size = size_of(nest.parallel if columns else nest.reduction)
+    sizes = [a.buffer.dtype.itemsize for a in nest.accesses if a.is_streamed] or [4]
+    widest = machine.vector_bytes // max(2, min(sizes))
+    lengths = [widest, *([widest * 2] if min(sizes) == 1 else []), *([widest // 2] if max(sizes) > min(sizes) else [])]
+    if sum(once for once, _ in nest.work.values()) > LONG_BODY:
+        lengths = [*lengths, 2, 1]
+    lengths = [n for n in dict.fromkeys(lengths) if n <= typical(size)]
+    if columns:
+        dividing = math.gcd(multiple_of(nest.parallel[-1].extent), max(lengths, default=1))
+        narrow = [1] if nest.crossing or nest.parallel_size < 64 * machine.multiprocessors else []
+        yield from ((n, None) for n in dict.fromkeys([*lengths, dividing, *narrow]))
+        return
+    dense = [a for a in nest.accesses if a.is_streamed and a.reduction.stride == 1 and a.reduction.peeled_width > 1]
+    anchor = max(dense, key=lambda a: (a.footprint, a.scalar is None), default=None)
+    start = substitute(anchor.offset, dict.fromkeys(nest.reduction, 0)) if anchor else 0
+    if len(nest.reduction) > 1 or not variables(start) <= {*nest.parallel, *variables(size_of(nest.body.loops))}:
+        start = 0
+    plain = {n for n in lengths if multiple_of(size) % n == 0}
+    for length in lengths:
+        if length in plain:
+            yield length, None
+        if (length not in plain or multiple_of(start) % length) and interval(size)[0] >= 2 * length:
+            is_fixed = nest.body.carried and len(nest.parallel) > 1  # see `_shared_out`
+            yield length, 0 if is_fixed or multiple_of(start) % length == 0 else start
+    if not plain:
+        yield max(n for n in _powers_of_two(min(lengths, default=8)) if multiple_of(size) % n == 0), None
+
+
+def _teams(nest: Nest, machine: Machine, columns: bool, vector: int) -> Iterator[tuple[int, int]]:
+    """The threads of a team, and the teams of a block. Some are idle only where that is needed to fill a warp."""
+    steps = -(-nest.reduction_size // (1 if columns else vector))
+    tiles = -(-nest.parallel_size // (vector if columns else 1))
+    side_by_side = -(-max((a.parallel.run for a in nest.accesses if a.is_streamed), default=1) // vector)
+    combining = bool(nest.body.combines)
+    sizes = [n for n in machine.block_sizes if combining or n <= (512 if nest.crossing else 256)]
+    usual = sizes[min(2, len(sizes) - 1)]
+    for team_size in _powers_of_two(min(sizes[-1], 2 * steps - 1)):
+        if not columns and team_size < machine.warp and team_size * MOST_UNROLLED < steps * vector:
+            continue
+        most_teams = max(machine.warp // team_size, _powers_of_two(2 * tiles - 1)[-1])
+        if columns:
+            blocks = [n for n in sizes if usual <= n <= 512 and n // team_size >= min(8, most_teams, side_by_side)]
+            blocks = [n for n in blocks if n // team_size <= 128 or team_size == 1]
+        else:
+            blocks = [
+                max(team_size, usual),
+                *([max(team_size, 2 * usual), max(team_size, 4 * usual)] if nest.body.carried else []),
+            ]
+        for teams in dict.fromkeys(min(n // team_size, most_teams) for n in blocks if n <= sizes[-1]):
+            yield team_size, teams
+    for unroll in (1, 2, 3, 4) if combining and not columns else ():
+        team_size = -(-steps // (unroll * machine.warp)) * machine.warp
+        if team_size & (team_size - 1) and team_size <= sizes[-1]:
+            for teams in {1: None, max(1, min(tiles, 4 * usual // team_size) if nest.body.carried else 1): None}:
+                if team_size * teams <= sizes[-1]:
+                    yield team_size, teams
+
+
+def _sweeps(nest: Nest, machine: Machine, base: SimtSchedule) -> Iterator[SimtSchedule]:
+    """The ways to sweep the reduction loops with the threads of `base`."""
+    sweeper = _Sweeper(nest, machine, base)
+    if not nest.body.combines:
+        return sweeper.elementwise()
+    return map(sweeper.swept, sweeper.unrolls[-3:]) if nest.body.is_divisible else sweeper.combining()
+
+
+class _Sweeper:
+    def __init__(self, nest: Nest, machine: Machine, base: SimtSchedule) -> None:
+        self._nest, self._machine, self._base = nest, machine, base
+        size = size_of(nest.reduction)
+        self._size = size - size % base.vector if base.peel is not None and isinstance(size, int) else size
+        self._steps = ceil_divide(self._size, base.chunk)
+        self._most_steps, self._most_unroll = int(interval(self._steps)[1]), MOST_UNROLLED // base.vector
+        self._is_persistent = bool(nest.body.carried) and not base.columns
+        self._longest_run = _longest_run(nest, machine, base) if base.columns and base.team_size > 1 else 1
+        self.unrolls = _powers_of_two(min(_longest_stream(nest, base), self._most_unroll, 2 * self._most_steps - 1))
+        if base.team_size == 1 and self._most_steps <= min(32, 4 * self._most_unroll):
+            self.unrolls = list(dict.fromkeys([*self.unrolls, self._most_steps]))
+
+    def elementwise(self) -> Iterator[SimtSchedule]:
+        nest, base = self._nest, self._base
+        for unroll in self.unrolls:
+            for chunks in (1, 8) if base.columns else (1,):
+                chunks = min(chunks, -(-self._most_steps // unroll))
+                parts = ceil_divide(self._steps, unroll * chunks)
+                yield replace(self._stepping(unroll), chunks=chunks, parts=parts, interleaved=False)
+            if base.columns and nest.crossing and base.team_size * unroll >= 16:
+                stepped = self._stepping(unroll) if base.vector > 1 else replace(base, unroll=unroll)
+                if multiple_of(self._size) % base.vector == stepped.chunk % base.vector == 0:
+                    store = nest.ragged_store if base.vector == 1 and base.teams > self._machine.warp else None
+                    parts, skew = ceil_divide(self._steps, unroll), store.offset if store else None
+                    yield replace(stepped, parts=parts, staged=True, skew=skew)
+
+    def combining(self) -> Iterator[SimtSchedule]:
+        machine, base, is_persistent = self._machine, self._base, self._is_persistent
+        for cluster in machine.cluster_sizes:
+            is_small = self._most_steps < 2 * cluster or base.threads < machine.block_sizes[2]
+            if cluster > 1 and (is_persistent or is_small):
+                break
+            each = -(-self._most_steps // cluster)
+            if each <= min(32, self._most_unroll * (4 if base.team_size == 1 else 1)):
+                yield self.swept(each, cluster, "registers")
+            if self._nest.held(is_persistent):
+                if is_persistent and each <= self._most_unroll:
+                    yield from (replace(self.swept(each, 1, "shared"), prefetch=ahead) for ahead in (1, 2))
+                elif not is_persistent and each > 1:
+                    unrolls = range(min(8, max(2, 32 // base.vector)), 1, -1)
+                    yield self.swept(min(unrolls, key=lambda n: -each % n), cluster, "shared")  # the least padding
+            if not is_persistent and (cluster == 1 or typical(base.tiles) < 4 * machine.multiprocessors):
+                yield from (self.swept(unroll, cluster) for unroll in self.unrolls[-2:] if unroll < each)
+
+    def swept(self, unroll: int, cluster: int = 1, hold: Hold = "reread") -> SimtSchedule:
+        chunks = ceil_divide(self._steps if hold == "reread" else self._most_steps, unroll * cluster)
+        chunks, persistent = 1 if interval(chunks)[1] <= 1 else chunks, int(self._is_persistent)
+        return replace(self._stepping(unroll), chunks=chunks, cluster=cluster, hold=hold, persistent=persistent)
+
+    def _stepping(self, unroll: int) -> SimtSchedule:
+        return replace(self._base, unroll=unroll, run=math.gcd(unroll, self._longest_run))
+
+
+def _longest_stream(nest: Nest, base: SimtSchedule) -> int:
+    """The most steps in a chunk that is read and not held. Narrow steps need more, to keep as much in flight."""
+    if base.vector == 1:
+        return 32 if nest.crossing else 16
+    return 16 if base.columns else 8 if nest.body.combines else 4
+
+
+def _longest_run(nest: Nest, machine: Machine, base: SimtSchedule) -> int:
+    """In columns: the most steps of a thread that are worth having side by side."""
+    carried = nest.body.carried
+    if carried and base.teams <= 2 and any(a.reduction.stride == base.vector for a in nest.accesses):
+        return 1  # a warp's steps are side by side in memory already
+    if crossing := [a.itemsize for a in nest.accesses if a.is_streamed and a.reduction.stride == 1]:
+        return max(1, machine.vector_bytes // min(crossing))
+    return 4 if carried else 1  # so that partial results are stored as vectors
+
+
+def _shared_out(nest: Nest, schedule: SimtSchedule, slots: int) -> Iterator[SimtSchedule]:
+    """Binds the number of partial results: enough to fill the machine's `slots` for blocks, once or a few times."""
+    tiles, chunks = typical(schedule.tiles), typical(schedule.chunks)
+    if nest.body.carried and schedule.columns:
+        # Teams in several warps would meet in shared memory, which cannot be used again in a loop.
+        if tiles < 1 << 20 and (schedule.teams <= 32 or schedule.chunks == 1):
+            yield schedule
+        return
+    if nest.body.carried:
+        # Accumulators belong to fixed columns, so all the rows that a team peels must be misaligned alike.
+        step = schedule.vector if schedule.peel else 1
+        counts = [min(tiles, n) // step * step for n in (slots, max(1, slots // 2))]
+        yield from (replace(schedule, persistent=n) for n in dict.fromkeys(counts) if n and n % step == 0)
+        return
+    counts = [min(chunks, max(1, int(slots * waves) // tiles)) for waves in (0.5, 0.75, 4)]
+    for count in dict.fromkeys(counts):
+        count = -(-chunks // -(-chunks // count))
+        yield replace(schedule, parts=count, chunks=ceil_divide(schedule.chunks, count))

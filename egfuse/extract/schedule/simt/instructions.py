@@ -1,0 +1,52 @@
+"""Counts the instructions that a GPU thread issues for one tile, apart from its loads and stores."""
+
+import math
+
+from egfuse.extract.loops.nest import Nest
+from egfuse.extract.loops.op_costs import state_words
+from egfuse.extract.machines.description import Machine
+from egfuse.extract.schedule.simt.schedule import SimtSchedule
+from egfuse.ir.index import Loop, typical
+
+
+def sweep_instructions(nest: Nest, s: SimtSchedule, m: Machine) -> tuple[float, float]:
+    """Those that it runs, and how many there are in the code."""
+    loops = s.parallel if s.columns else s.reduction
+    whole_vectors = loops and typical(loops[-1].extent) % s.vector == 0
+    along = frozenset(loops[-1:] if whole_vectors else loops)
+    per_step = once = 0.0
+    for depends, (held, again) in nest.work.items():
+        cost = (held if s.hold == "registers" else again) * (s.vector if depends & along else 1)
+        per_step, once = (per_step + cost, once) if depends & nest.reduction_set else (per_step, once + cost)
+
+    sweeps = 1 if s.hold == "registers" else len(nest.sweeps)
+    pieces = s.vector // math.gcd(s.vector, typical(loops[-1].extent)) if len(loops) > 1 else 1
+    per_step += sweeps * (m.loop_instructions + _unflattening(s.reduction, m) * (1 if s.columns else pieces))
+    once += _unflattening(s.parallel, m) * (pieces if s.columns else 1)
+    if s.peel is not None:
+        once += s.end_turns * (per_step / s.vector + m.end_instructions * len(nest.accesses))
+    if s.columns:
+        per_step += sum(map(state_words, nest.body.carried)) * m.shuffle_instructions * math.log2(s.teams)
+    per_step += m.staged_instructions * s.staged + m.skew_instructions * (s.skew is not None)
+    if nest.reduction_size % s.chunk and s.peel is None:  # the steps are masked, or in a sweep of one chunk the last
+        masked = 1 if s.chunks != 1 or s.persistent else 1 / s.unroll
+        per_step += masked * m.mask_instructions * (len(nest.accesses) + s.vector * len(nest.body.combines))
+
+    later_stages = sum(len(combine.operands) - 1 for combine in nest.body.combines) * (s.vector if s.columns else 1)
+    merges = m.merge_instructions * len(nest.body.combines) + m.stage_instructions * later_stages
+    per_chunk = s.unroll * per_step + m.loop_instructions * sweeps + merges
+    return once + typical(s.chunks) * per_chunk, once + per_chunk
+
+
+def exchange_instructions(nest: Nest, s: SimtSchedule, m: Machine) -> float:
+    """To fold the states of a team's threads."""
+    shuffles, warps = s.exchanges(m.warp)
+    each: float = (m.shuffle_instructions * shuffles + (s.columns and warps > 1)) * (s.vector if s.columns else 1)
+    table, row, message = m.column_exchange_instructions if s.columns else m.row_exchange_instructions
+    each += (table + row * warps) * (warps > 1) + message * (s.cluster - 1)
+    return each * nest.state_words
+
+
+def _unflattening(loops: tuple[Loop, ...], m: Machine) -> float:
+    constant = sum(isinstance(loop.extent, int) for loop in loops[1:])
+    return constant * m.constant_division_instructions + (len(loops[1:]) - constant) * m.division_instructions

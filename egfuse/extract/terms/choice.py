@@ -1,0 +1,142 @@
+"""Chooses one e-node in each class, which turns an e-graph back into terms."""
+
+import heapq
+import random
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from egfuse.extract.decisions import EVERYWHERE, Reductions, Rewrite
+from egfuse.extract.terms.duplicates import Duplicates, Nodes
+from egfuse.ir.graph import Numerics
+from egfuse.ir.index import Expr, product, typical
+from egfuse.ir.monoids import MONOIDS
+from egfuse.ir.ops import OPS
+from egfuse.ir.terms import Cast, Component, Gather, Input, Pointwise, Reduce, Select, Term, View, postorder
+from egfuse.rules.egraph import EGraph, ENode
+
+_PREFERRED, _AVOIDED = -1e9, 1e6  # ranks, of which the least wins
+
+
+@dataclass(frozen=True)
+class Choice:
+    terms: dict[int, Term]  # of the classes in use
+    rules: tuple[str, ...]  # that made them
+    taken: tuple[Rewrite, ...]
+    alternatives: dict[Rewrite, list[int]]  # not taken, each with its classes; the largest reductions come first
+    neighbourhoods: tuple[str, ...]  # the keys of all
+
+
+class Chooser:
+    def __init__(self, egraph: EGraph, numerics: Numerics) -> None:
+        self._egraph, self._duplicates = egraph, Duplicates(egraph, numerics)
+        self.neighbourhoods: Mapping[int, str] = {}  # the key for each class, once the first choice has shown them
+        classes = egraph.classes
+        self._sizes = [max(1, typical(product(eclass.type.shape))) for eclass in classes]
+        self._readers = Counter(o for eclass in classes for o in eclass.nodes[0].operands if not eclass.nodes[0].rule)
+        self._users: list[list[tuple[int, int]]] = [[] for _ in classes]
+        self._work = [[self._own_work(n, node) for node in eclass.nodes] for n, eclass in enumerate(classes)]
+        # How a reduction is done decides kernel boundaries, which counting work cannot judge.
+        self._reduced = [
+            max((self._sizes[node.operands[0]] for node in eclass.nodes if isinstance(node.head, Reduce)), default=0)
+            for eclass in classes
+        ]
+        for number, eclass in enumerate(classes):
+            for position, node in enumerate(eclass.nodes):
+                for operand in dict.fromkeys(node.operands):
+                    self._users[operand].append((number, position))
+
+    def choose(self, taken: Sequence[Rewrite] = (), rng: random.Random | None = None) -> Choice:
+        """The least work, with the alternatives `taken`; where two of them disagree, the later wins."""
+        classes = self._egraph.classes
+        ranks, avoided = {alternative: 1 + n for n, alternative in enumerate(taken)}, Nodes()
+        while True:
+            nodes = self._cheapest(ranks, avoided, rng)
+            terms = self._terms(nodes)
+            if (unlike := self._duplicates.unlike(terms)) <= avoided:
+                break
+            avoided |= unlike
+        alternatives: dict[Rewrite, list[int]] = {}
+        for number in sorted(terms, key=lambda number: -self._reduced[number]):
+            for node in classes[number].nodes:
+                if (other := self._alternative(number, node)) and other not in ranks and node != nodes[number]:
+                    alternatives.setdefault(other, []).append(number)
+        rules = (rule for number in terms if (rule := nodes[number].rule))
+        keys = tuple(dict.fromkeys(self.neighbourhoods.values()))
+        return Choice(terms, tuple(dict.fromkeys(rules)), tuple(taken), alternatives, keys)
+
+    def alternatives(self) -> list[Rewrite]:
+        """All that the e-graph has."""
+        nodes = ((number, node) for number, eclass in enumerate(self._egraph.classes) for node in eclass.nodes)
+        return list(dict.fromkeys(filter(None, (self._alternative(*pair) for pair in nodes))))
+
+    def _terms(self, nodes: dict[int, ENode]) -> dict[int, Term]:
+        terms: dict[int, Term] = {}
+        for number in postorder(self._egraph.roots, lambda number: nodes[number].operands):
+            terms[number] = Term(nodes[number].head, *(terms[operand] for operand in nodes[number].operands))
+        return terms
+
+    def _alternative(self, number: int, node: ENode) -> Rewrite | None:
+        eclass = self._egraph.classes[number]
+        is_structural = self._reduced[number] or isinstance(node.head, Component)
+        if not (node.rule and is_structural) or node is (first := eclass.nodes[0]):
+            return None
+        axes = first.head.axes if isinstance(first.head, Reduce) and isinstance(node.head, Reduce) else ()
+        neighbourhood = self.neighbourhoods.get(number, EVERYWHERE)
+        return Rewrite(node.rule, Reductions(neighbourhood, tuple(map(str, eclass.type.shape)), axes))
+
+    def _cheapest(self, ranks: dict[Rewrite, int], avoided: Nodes, rng: random.Random | None) -> dict[int, ENode]:
+        """Settles classes from the leaves up, so no choice makes a cycle.
+
+        A class waits until all its nodes can be costed. When all that are left wait on cycles, the cheapest goes.
+        The work of a shared class is divided among its readers, which approximates counting it once.
+        """
+        classes = self._egraph.classes
+        missing = [[len(set(node.operands)) for node in eclass.nodes] for eclass in classes]
+        waiting = [sum(number not in node.operands for node in eclass.nodes) for number, eclass in enumerate(classes)]
+        best: dict[int, tuple[float, float, int, float]] = {}
+        shares: dict[int, float] = {}
+        queue: list[tuple[bool, float, float, int]] = []
+
+        def offer(number: int, position: int) -> None:
+            node = classes[number].nodes[position]
+            work = self._work[number][position] + sum(shares[operand] for operand in node.operands)
+            alternative = self._alternative(number, node)
+            rank = _PREFERRED if node.preferred else -ranks.get(alternative, -0.5) if alternative else 0
+            rank, order = (rank, work) if not rng or node.preferred else (0, rng.random())
+            offered = (rank + _AVOIDED * ((number, position) in avoided), order, position, work)
+            best[number] = min(best.get(number, offered), offered)
+            waiting[number] -= 1
+            heapq.heappush(queue, (waiting[number] > 0, best[number][0], best[number][3], number))
+
+        for number, eclass in enumerate(classes):
+            for position, node in enumerate(eclass.nodes):
+                if not node.operands:
+                    offer(number, position)
+        while queue:
+            number = heapq.heappop(queue)[-1]
+            if number not in shares:
+                shares[number] = best[number][3] / max(1, self._readers[number])
+                for user, position in self._users[number]:
+                    missing[user][position] -= 1
+                    if missing[user][position] == 0 and user not in shares:
+                        offer(user, position)
+        return {number: classes[number].nodes[best[number][2]] for number in shares}
+
+    def _own_work(self, number: int, node: ENode) -> float:
+        """Instructions, roughly. Every node counts for something, so that the smaller of two terms wins."""
+        size = self._sizes[number]
+        match node.head:
+            case Pointwise(op):
+                return 1 + size * OPS[op].cost
+            case Cast():
+                return 1 + size
+            case Reduce(monoid):
+                return 1 + self._sizes[node.operands[0]] * MONOIDS[monoid].cost
+            case View(mapping):
+                is_load = isinstance(self._egraph.classes[node.operands[0]].nodes[0].head, Input)
+                length = sum(len(index.key) for index in mapping.index if isinstance(index, Expr))
+                return 1 + length / 1000 + size * (0.001 if is_load else 0.002)
+            case Gather() | Select():
+                return 1 + size * 2
+        return 0.5

@@ -1,0 +1,1 @@
+"""What every package may use, and is no part of the compiler: errors, safe file writes, child processes."""

@@ -1,0 +1,57 @@
+"""A plan's decisions give it back. For more seeds: python -m tests.extract.test_decisions FIRST END"""
+
+import sys
+from dataclasses import replace
+
+import pytest
+
+import egfuse as eg
+from egfuse.compiler.options import parse_options
+from egfuse.compiler.pipeline import Pipeline
+from egfuse.compiler.program import Request
+from egfuse.extract.decisions import KernelDecision
+from egfuse.extract.loops.body import Refusal
+from egfuse.graph.variants import bind, declared_layouts
+from egfuse.runtime.targets import target_named
+from tests.fuzz.generate import generate
+
+
+def planner_of(fusion, target, **sizes):
+    pipeline = Pipeline(fusion, parse_options({}))
+    request = Request(bind(fusion, declared_layouts(fusion, **sizes))[0], target_named(target))
+    return pipeline.planner(request)
+
+
+@pytest.mark.parametrize("target", ["cpu", "sim"])
+@pytest.mark.parametrize("seed", (1, 4))
+def test_following_its_decisions_gives_the_same_plan(seed, target):
+    case = generate(seed, updates=True)
+    fresh = planner_of(case.fusion, target, **case.sizes)
+    for form in planner_of(case.fusion, target, **case.sizes).explore():
+        again = fresh.following(form.decisions())
+        assert again.decisions() == replace(form.decisions(), rewrites=again.decisions().rewrites)
+        assert [k.description for k in again.plan().kernels] == [k.description for k in form.plan().kernels]
+
+
+def test_illegal_boundaries_are_refused():
+    fusion = eg.Fusion()
+    x = fusion.input((8, 64), eg.float32)
+    centred = x - eg.max(x, axis=1, keepdims=True)
+    fusion.output(centred - eg.min(centred, axis=1, keepdims=True))
+    form = planner_of(fusion, "sim").cheapest()
+    first, *middle, last = sorted(seed for kernel in form.decisions().kernels for seed in kernel.roots)
+    assert len(form.redrawn([KernelDecision((*middle, last)), KernelDecision((first,))]).plan().kernels) == 2
+    for groups in (
+        [(first, last), tuple(middle)],
+        [(*middle, last)],
+        [(first, *middle, last, 99)],
+        [(first,), (first,)],
+    ):
+        with pytest.raises(Refusal):
+            form.redrawn([KernelDecision(seeds) for seeds in groups])
+
+
+if __name__ == "__main__":
+    for seed in range(*map(int, sys.argv[1:])):
+        for target in ("cpu", "sim"):
+            test_following_its_decisions_gives_the_same_plan(seed, target)
