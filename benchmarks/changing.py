@@ -1,4 +1,4 @@
-"""A layer norm whose row count changes: how many variants it compiles, and their times beside static kernels."""
+"""A layer norm whose row count changes: how many specializations it compiles, and their times beside static kernels."""
 
 import random
 from functools import partial
@@ -19,13 +19,13 @@ def layer_norm(x, w, b):
 
 def main():
     x, w, b = (torch.randn(shape, device="cuda", dtype=torch.bfloat16) for shape in ((200_000, WIDTH), WIDTH, WIDTH))
-    changing, rng, variants = eg.jit(layer_norm), random.Random(0), set()
+    changing, rng, specializations = eg.jit(layer_norm), random.Random(0), set()
     counts = set()
     while len(counts) < 1000:
         counts.add(int(len(x) ** rng.random()))
     for rows in sorted(counts, key=lambda _: rng.random()):
-        variants.add(changing.compile(x[:rows], w, b).kernels)
-    print(f"{len(counts)} row counts from {min(counts)} to {max(counts)}: {len(variants)} variants")
+        specializations.add(changing.compile(x[:rows], w, b).kernels)
+    print(f"{len(counts)} row counts from {min(counts)} to {max(counts)}: {len(specializations)} specializations")
     for rows in (4097, 12_345, 65_536, 65_537, 199_999):
         args = (x[:rows], w, b)
         symbolic, static = (time_gpu(partial(f.compile(*args), *args))[0] for f in (changing, eg.jit(layer_norm)))

@@ -28,14 +28,14 @@ def main():
     prompt = transformers.AutoTokenizer.from_pretrained(options.model)(
         "The kernel is fast because", return_tensors="pt"
     )
-    length, variants, executable = prompt.input_ids.shape[1] - 1, Counter(), Pipeline.executable
+    length, specializations, executable = prompt.input_ids.shape[1] - 1, Counter(), Pipeline.executable
 
     def generate():
         counts = {"max_new_tokens": options.tokens, "min_new_tokens": options.tokens}
         return model.generate(**prompt, **counts, do_sample=False, use_cache=not options.no_cache)
 
     def counted(pipeline, request):
-        variants[length] += 1
+        specializations[length] += 1
         return executable(pipeline, request)
 
     def grow(*_):
@@ -48,7 +48,7 @@ def main():
     start = time.perf_counter()
     with mock.patch.object(Pipeline, "executable", counted):
         got = generate()
-    print(f"{time.perf_counter() - start:.1f} s; variants compiled at each length: {dict(variants)}")
+    print(f"{time.perf_counter() - start:.1f} s; specializations compiled at each length: {dict(specializations)}")
     print(egfuse.torch.report())
     print("the tokens are eager's" if torch.equal(got, want) else "the tokens DIFFER from eager's")
     return int(not torch.equal(got, want))

@@ -9,7 +9,7 @@ import torch
 
 import egfuse.torch
 from egfuse.compiler.pipeline import assemble
-from egfuse.graph.variants import declared_layouts
+from egfuse.graph.specialization import declared_layouts
 from egfuse.runtime.executable import decode, encode
 from egfuse.runtime.targets import target_named
 from egfuse.tune import building, trials

@@ -9,7 +9,7 @@ from egfuse.compiler.program import Program, Request
 from egfuse.extract.loops.body import Refusal
 from egfuse.extract.plan import Plan
 from egfuse.extract.schedule.simt.schedule import SimtSchedule
-from egfuse.graph.variants import bind, declared_layouts
+from egfuse.graph.specialization import bind, declared_layouts
 from egfuse.runtime.targets import target_named
 
 OPTIONAL = {f.name: f.default for f in fields(SimtSchedule) if f.default is not MISSING}

@@ -17,7 +17,7 @@ from egfuse.compiler.tuning import file as tuning
 from egfuse.graph.files import load
 from egfuse.graph.fusion import Fusion, is_scalar
 from egfuse.graph.sizes import measure, require_count
-from egfuse.graph.variants import Layout, declared_layouts
+from egfuse.graph.specialization import Layout, declared_layouts
 from egfuse.ir.terms import Input
 from egfuse.rules.catalog import all_rules
 from egfuse.runtime.arguments import Operand

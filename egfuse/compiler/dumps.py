@@ -11,7 +11,7 @@ from typing import Any
 
 from egfuse.compiler.program import symbols_of
 from egfuse.graph.fusion import Fusion
-from egfuse.graph.variants import Layout, Variant, bind, declared_layouts
+from egfuse.graph.specialization import Layout, Specialization, bind, declared_layouts
 from egfuse.support.atomic import append_lines
 from egfuse.support.errors import Error
 
@@ -20,17 +20,17 @@ SUFFIX = ".calls"
 
 
 class Calls:
-    """Notes one call of each variant."""
+    """Notes one call of each specialization."""
 
     def __init__(self, fusion: Fusion, path: Path) -> None:
         self._fusion, self._path = fusion, path.with_suffix(SUFFIX)
         self._declared = None if symbols_of(fusion) else bind(fusion, declared_layouts(fusion))[0]
-        self._calls: dict[Variant, Sequence[Layout]] = {}
+        self._calls: dict[Specialization, Sequence[Layout]] = {}
 
     def __call__(self, layouts: Sequence[Layout]) -> None:
-        if (variant := bind(self._fusion, layouts)[0]) in self._calls:
+        if (specialization := bind(self._fusion, layouts)[0]) in self._calls:
             return
-        self._calls[variant] = layouts
+        self._calls[specialization] = layouts
         if list(self._calls) == [self._declared]:
             return
         known = read_calls(self._fusion, self._path)

@@ -13,7 +13,7 @@ from egfuse.extract.decisions import LocalDecisions
 from egfuse.extract.machines.description import Machine
 from egfuse.extract.random_choices import RandomChoices
 from egfuse.graph.fusion import Fusion
-from egfuse.graph.variants import specialize
+from egfuse.graph.specialization import specialize
 from egfuse.ir.checked_updates import with_guarded_updates, with_outputs_as_updates
 from egfuse.ir.graph import Graph
 from egfuse.ir.index import row_major
@@ -47,7 +47,7 @@ class Pipeline:
     choices: RandomChoices | None = None
 
     def graph(self, request: Request) -> Graph:
-        graph = specialize(self.fusion, request.variant)
+        graph = specialize(self.fusion, request.specialization)
         if request.updates_out:
             graph = with_outputs_as_updates(graph)
         if request.row_major:
@@ -96,7 +96,7 @@ class Pipeline:
 
     def tuning_key(self, request: Request) -> Key:
         target, options = request.target, self.options
-        digests = fusion_digest(self.fusion), layout_digest(request.variant)
+        digests = fusion_digest(self.fusion), layout_digest(request.specialization)
         emit = options.emit if target.machine.is_gpu else "llvm"
         return Key(*digests, target.machine.name, target.device, options.numerics, emit)
 
@@ -109,7 +109,7 @@ class Pipeline:
         others = [variant.plan() for variant in planner.explore() if variant.choice is not chosen.choice]
         sources = [kernel.source for kernel in executable.kernels]
         tuned = entry.describe() if entry else ""
-        facts = report(chosen.plan(), chosen.roots, others, sources, self.options.rules, request.variant, tuned)
+        facts = report(chosen.plan(), chosen.roots, others, sources, self.options.rules, request.specialization, tuned)
         return Explanation(facts)
 
     def _compiled(self, request: Request) -> tuple[Executable, bool]:

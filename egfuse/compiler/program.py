@@ -1,4 +1,4 @@
-"""A compiled fusion: it finds, for each call, the variant that fits the arguments."""
+"""A compiled fusion: it finds, for each call, the specialization that fits the arguments."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from egfuse.compiler.options import Options
 from egfuse.explanation import Explanation
 from egfuse.graph.fusion import Fusion
 from egfuse.graph.sizes import require_count
-from egfuse.graph.variants import Layout, Variant, bind, declared_layouts
+from egfuse.graph.specialization import Layout, Specialization, bind, declared_layouts
 from egfuse.ir.extents import names_in
 from egfuse.ir.index import Symbol
 from egfuse.ir.terms import Input
@@ -41,7 +41,7 @@ _MOST_CONTEXTS = 16  # for which one kind of call stays prepared
 class Request:
     """One way to compile a fusion."""
 
-    variant: Variant
+    specialization: Specialization
     target: Target
     row_major: bool = False  # every output gets a dense buffer of its own: for arrays that have no views or strides
     updates_out: bool = False  # the `out=` arrays are updated arguments, which a failed check leaves unchanged
@@ -106,8 +106,8 @@ class Program:
 
     def specialize(self, /, **sizes: int) -> Program:
         """A copy of this program whose `kernels` and `explain` describe these sizes."""
-        variant, _ = bind(self.fusion, declared_layouts(self.fusion, **sizes))
-        return self._showing(Request(variant, self._shown.target if self._shown else self._default_target()))
+        specialization, _ = bind(self.fusion, declared_layouts(self.fusion, **sizes))
+        return self._showing(Request(specialization, self._shown.target if self._shown else self._default_target()))
 
     def _for_arguments(self, arguments: Sequence[Any]) -> Program:
         """This program, compiled for these arguments without calling it."""
@@ -142,12 +142,12 @@ class Program:
         layouts: list[Layout] = [
             operand.layout(head) for operand, (_, head) in zip(operands, self._inputs, strict=True)
         ]
-        variant, sizes = bind(self.fusion, layouts)
+        specialization, sizes = bind(self.fusion, layouts)
         if self._on_call is not None:
             self._on_call(layouts)
         target = target_named(self._options.target or ("cpu" if home.gpu is None else "cuda"), home.gpu, home.stream)
         row_major = into or home.mixed or home.library is DLPACK
-        return Request(variant, target, row_major, into and bool(self.fusion.checks)), sizes
+        return Request(specialization, target, row_major, into and bool(self.fusion.checks)), sizes
 
     def _home(self, operands: Sequence[Operand]) -> Home:
         target = self._options.target

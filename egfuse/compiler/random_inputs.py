@@ -8,7 +8,7 @@ import numpy as np
 
 from egfuse.graph.fusion import Fusion, is_scalar
 from egfuse.graph.sizes import measure
-from egfuse.graph.variants import declared_layouts
+from egfuse.graph.specialization import declared_layouts
 from egfuse.ir.dtypes import DType, bool_
 from egfuse.ir.extents import value_of
 from egfuse.ir.terms import Gather, Scatter, Term, walk

@@ -19,7 +19,7 @@ from egfuse.compiler.pipeline import Pipeline
 from egfuse.compiler.program import Request
 from egfuse.graph.files import from_json
 from egfuse.graph.fusion import Fusion
-from egfuse.graph.variants import bind, declared_layouts
+from egfuse.graph.specialization import bind, declared_layouts
 from egfuse.runtime import cache
 from egfuse.runtime.targets import Target, nvrtc_path, target_named
 from egfuse.support.processes import Pool
@@ -38,8 +38,8 @@ class Job:
     sizes: Mapping[str, int]
 
     def stages(self) -> tuple[Pipeline, Request]:
-        variant, _ = bind(self.fusion, declared_layouts(self.fusion, **self.sizes))
-        return Pipeline(self.fusion, parse_options(self.options)), Request(variant, self.target)
+        specialization, _ = bind(self.fusion, declared_layouts(self.fusion, **self.sizes))
+        return Pipeline(self.fusion, parse_options(self.options)), Request(specialization, self.target)
 
     def entry(self) -> str:
         pipeline, request = self.stages()

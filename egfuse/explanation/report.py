@@ -7,7 +7,7 @@ from itertools import pairwise
 from egfuse.explanation.nodes import Node, nodes_of
 from egfuse.extract.buffers import Buffer
 from egfuse.extract.plan import Plan, PlannedKernel
-from egfuse.graph.variants import SizeClass, Variant
+from egfuse.graph.specialization import SizeClass, Specialization
 from egfuse.ir.terms import Term
 from egfuse.rules.language.rule import Rule
 from egfuse.support.errors import visible
@@ -42,7 +42,7 @@ def report(
     others: Sequence[Plan],
     sources: Sequence[str],
     rules: Sequence[Rule],
-    variant: Variant,
+    specialization: Specialization,
     tuned: str,
 ) -> Report:
     """`roots` are the terms chosen for those of the graph, and `others` the plans of other choices."""
@@ -61,7 +61,7 @@ def report(
         sum(kernel.traffic_bytes for kernel in plan.kernels),
         nodes_of(plan, roots),
         kernels,
-        [_size(name, size_class) for name, size_class in variant.classes] + ([visible(tuned)] if tuned else []),
+        [_size(name, size_class) for name, size_class in specialization.classes] + ([visible(tuned)] if tuned else []),
         views,
         sorted(_boundaries(plan)),
         [(visible(r.name), visible(r.family), _summary(r)) for r in rules if r.name in plan.rules],

@@ -1,6 +1,6 @@
-"""The sizes for which a variant holds, as conditions that a launcher can test.
+"""The sizes for which a specialization holds, as conditions that a launcher can test.
 
-At each call the runtime picks a variant, and `measure` judges the sizes. An exported launcher can do neither, so it
+At each call the runtime picks a specialization, and `measure` judges the sizes. An exported launcher cannot, so it
 gets the same tests as expressions over the sizes that its caller passes.
 """
 
@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from egfuse.graph.fusion import Fusion
-from egfuse.graph.variants import SizeClass, Variant
+from egfuse.graph.specialization import SizeClass, Specialization
 from egfuse.ir.bounds import range_conditions
 from egfuse.ir.extents import Condition, names_in, no_overlap, value_of, values_of
 from egfuse.ir.index import Index, Symbol, atom_of, is_nonnegative, substitute, variables
@@ -29,9 +29,9 @@ class Range:
 class Domain:
     """Says what the fusion declares, and what a plan computes, in terms of the caller's sizes within `ranges`."""
 
-    def __init__(self, fusion: Fusion, variant: Variant, sizes: Mapping[str, int]) -> None:
-        self._fusion, self._variant, self._sizes = fusion, variant, sizes
-        classes = dict(variant.classes)
+    def __init__(self, fusion: Fusion, specialization: Specialization, sizes: Mapping[str, int]) -> None:
+        self._fusion, self._specialization, self._sizes = fusion, specialization, sizes
+        classes = dict(specialization.classes)
         own = {name: classes.get(name) or SizeClass(1, 0, _STRIDE_SLACK * size) for name, size in sizes.items()}
         self.ranges = {name: Range(c.multiple * c.low, c.multiple * c.high, c.multiple) for name, c in own.items()}
         self._extents = {name: size_class.extent(name) for name, size_class in own.items()}
@@ -39,7 +39,7 @@ class Domain:
             name: Symbol(name, r.low, r.high).expr // r.multiple for name, r in self.ranges.items()
         }
         self._limits: list[Condition] = []
-        for argument, strides in zip(fusion.arguments, variant.strides, strict=True):
+        for argument, strides in zip(fusion.arguments, specialization.strides, strict=True):
             for declared, stride in zip(argument.strides, strides, strict=True):
                 for sign in (1, -1):
                     if isinstance(free := atom_of(sign * stride), Symbol) and free.name not in self._values:
@@ -59,8 +59,8 @@ class Domain:
         return undecided(found)
 
     def _of_strides(self) -> Iterator[Condition]:
-        classes = {name: size_class.extent(name) for name, size_class in self._variant.classes}
-        for argument, strides in zip(self._fusion.arguments, self._variant.strides, strict=True):
+        classes = {name: size_class.extent(name) for name, size_class in self._specialization.classes}
+        for argument, strides in zip(self._fusion.arguments, self._specialization.strides, strict=True):
             shape = [self.declared(extent) for extent in argument.term.shape]
             for extent, declared, stride in zip(shape, argument.strides, strides, strict=True):
                 if 0 not in shape:

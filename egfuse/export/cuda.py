@@ -88,8 +88,8 @@ class _Printer:
             yield from self._description(parameter)
         if self.sizes:
             yield from ("//", "// It has kernels for these sizes, and refuses all others:")
-            for variant in self.package.variants:
-                yield from _comment(f"- {' && '.join(self._tests(variant))}", "  ")
+            for specialization in self.package.specializations:
+                yield from _comment(f"- {' && '.join(self._tests(specialization))}", "  ")
         yield _call(f"const char* {name}_launch", self.declarations, ";")
         yield from ("", "#ifdef __cplusplus", "}", "#endif", "#endif")
 
@@ -129,15 +129,15 @@ class _Printer:
         yield from (f'#error "these kernels need nvcc -arch=sm_{capability} or later"', "#endif", "")
         yield "#pragma nv_diag_suppress 68, 177, 550  // integers that wrap, and values that are not used\n"
         yield from (f"namespace egfuse_{name} {{", "")
-        for launch in (launch for variant in self.package.variants for launch in variant.launches):
+        for launch in (launch for specialization in self.package.specializations for launch in specialization.launches):
             yield f"namespace {self._namespace(launch)} {{\n"
             yield print_cuda(launch.kernel, capability, may_contract=True)
             yield f"}}  // namespace {self._namespace(launch)}\n"
         yield files("egfuse.export").joinpath("launching.cuh").read_text("utf-8")
-        for number, variant in enumerate(self.package.variants, 1):
-            yield from self._variant(variant, number)
+        for number, specialization in enumerate(self.package.specializations, 1):
+            yield from self._specialization(specialization, number)
         yield from (f"}}  // namespace egfuse_{name}", "")
-        numbered = list(enumerate(self.package.variants, 1))
+        numbered = list(enumerate(self.package.specializations, 1))
         tests = [f"  if (egfuse_{name}::fits{number}({', '.join(self.sizes)}))" for number, _ in numbered]
         yield _call(f"size_t {name}_scratch_bytes", self.size_declarations, " {")
         for test, (number, _) in zip(tests, numbered, strict=True):
@@ -152,26 +152,26 @@ class _Printer:
         """Each kernel gets a namespace, since it comes with its own helper functions."""
         return launch.kernel.name.rpartition("_")[2]
 
-    def _variant(self, variant: Exported, number: int) -> Iterator[str]:
+    def _specialization(self, specialization: Exported, number: int) -> Iterator[str]:
         yield _call(f"static bool fits{number}", self.size_declarations, " {")
-        yield "  return " + ("\n      && ".join(self._tests(variant)) or "true") + ";\n}\n"
+        yield "  return " + ("\n      && ".join(self._tests(specialization)) or "true") + ";\n}\n"
         yield _call(f"static size_t scratch_bytes{number}", self.size_declarations, " {")
-        yield f"  return {self._index(variant.scratch_bytes)};\n}}\n"
+        yield f"  return {self._index(specialization.scratch_bytes)};\n}}\n"
         yield _call(f"static const char* run{number}", self.declarations, " {")
         yield f"  const int64_t needed = scratch_bytes{number}({', '.join(self.sizes)});"
         yield '  if (scratch_bytes < (size_t)needed) return "scratch_bytes is too small";'
         yield "  const Array arrays[] = {"
-        for parameter, reach in variant.reaches.items():
+        for parameter, reach in specialization.reaches.items():
             name, alignment = f"{parameter.name}_", 4 if parameter.role == "faults" else ALIGNMENT
             is_written = str(parameter.role != "input").lower()
             yield f"    {{{name}, {self._each(reach)}, {alignment}, {is_written}, {_refusals(name, alignment)}}},"
         yield f"    {{scratch, 0, needed, {ALIGNMENT}, true, {_refusals('scratch', ALIGNMENT)}}},"
         yield from ("  };", "  if (const char* error = refusal(arrays)) return error;")
-        for output, view in variant.views.items():
+        for output, view in specialization.views.items():
             address = f"(const char*){view.source.name}_ + {self._grouped(view.offset * output.dtype.itemsize)}"
             yield f'  if (!{output.name}_) return "{output.name}_ is NULL";'
             yield f"  *{output.name}_ = {{{address}, {{{self._each(view.strides)}}}}};"
-        for launch in variant.launches:
+        for launch in specialization.launches:
             yield from self._launch(launch)
         yield "  return nullptr;\n}\n"
 
@@ -192,16 +192,16 @@ class _Printer:
                 return "scratch" if offset == 0 else f"(char*)scratch + {self._grouped(offset)}"
         return self._index(argument)
 
-    def _tests(self, variant: Exported) -> Iterator[str]:
+    def _tests(self, specialization: Exported) -> Iterator[str]:
         """The ranges come first, since only within them is the rest free of overflow."""
-        for symbol, allowed in variant.ranges.items():
+        for symbol, allowed in specialization.ranges.items():
             size = f"{self.package.symbols[symbol]}_"
             if allowed.low == allowed.high:
                 yield f"{size} == {allowed.low}"
             else:
                 step = f" && {size} % {allowed.multiple} == 0" * (allowed.multiple > 1)
                 yield f"{allowed.low} <= {size} && {size} <= {allowed.high}{step}"
-        yield from map(self._condition, variant.conditions)
+        yield from map(self._condition, specialization.conditions)
 
     def _condition(self, condition: Condition) -> str:
         larger = [polynomial({atoms: c for atoms, c in terms_of(slack).items() if c > 0}) for slack in condition]

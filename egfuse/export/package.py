@@ -18,7 +18,7 @@ from egfuse.extract.buffers import Buffer
 from egfuse.extract.machines.description import Machine
 from egfuse.extract.plan import Plan
 from egfuse.graph.fusion import Fusion, is_scalar
-from egfuse.graph.variants import Variant, bind, declared_layouts
+from egfuse.graph.specialization import Specialization, bind, declared_layouts
 from egfuse.ir.dtypes import DType, int32
 from egfuse.ir.extents import Condition, value_of
 from egfuse.ir.index import Index, ceil_divide, maximum, minimum, row_major, terms_of, total
@@ -39,7 +39,7 @@ class Parameter:
     role: Literal["input", "updated", "scalar", "output", "view", "faults"]
     dtype: DType
     shape: tuple[Index, ...]
-    strides: tuple[Index, ...]  # empty for a view, whose strides each variant gives
+    strides: tuple[Index, ...]  # empty for a view, whose strides each specialization gives
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class View:
 
 @dataclass(frozen=True)
 class Exported:
-    """One variant. Its expressions are over the fusion's symbols, and fit 64 bits while those are in `ranges`."""
+    """One specialization. Its expressions over the fusion's symbols fit 64 bits while those are in `ranges`."""
 
     ranges: dict[str, Range]
     conditions: list[Condition]
@@ -81,7 +81,7 @@ class Package:
     symbols: dict[str, str]  # the identifier of each
     parameters: list[Parameter]
     checks: list[str]  # the message for each fault word
-    variants: list[Exported]
+    specializations: list[Exported]
 
 
 def package(
@@ -91,26 +91,28 @@ def package(
     target = target_named(parsed.target or "cpu")
     if target.capability is None or target.simulated:
         raise Error("export writes kernels for a GPU: name one, as in --target sm_90")
-    wanted: dict[Variant, Mapping[str, int]] = {}
+    wanted: dict[Specialization, Mapping[str, int]] = {}
     for each in sizes:
         wanted.setdefault(bind(fusion, declared_layouts(fusion, **each))[0], each)
 
     def plans_of(fusion: Fusion) -> list[Plan]:
-        return [Pipeline(fusion, parsed).plan(Request(variant, target)) for variant in wanted]
+        return [Pipeline(fusion, parsed).plan(Request(specialization, target)) for specialization in wanted]
 
     plans = plans_of(_with_buffers(fusion, [copy_views] * len(fusion.results)))
     views = [[plan.results[n].buffer.role == "argument" for plan in plans] for n in range(len(fusion.results))]
-    if any(any(is_view) and not all(is_view) for is_view in views):  # all variants have the same parameters
+    if any(any(is_view) and not all(is_view) for is_view in views):  # all specializations have the same parameters
         plans = plans_of(_with_buffers(fusion, [not all(is_view) for is_view in views]))
     taken = {"faults", "scratch"}
     symbols = {symbol: identifier(symbol, taken) for symbol in symbols_of(fusion)}
     parameters = list(_parameters(fusion, plans[0], taken))
-    name, variants = identifier(name, set()), list[Exported]()
-    for plan, (variant, each) in zip(plans, wanted.items(), strict=True):
-        first = 1 + sum(len(other.launches) for other in variants)
-        variants.append(_exported(plan, Domain(fusion, variant, each), parameters, name, first))
-        _require_fit(variants[-1], each)
-    return Package(name, target.capability, symbols, parameters, [c.message for c in plans[0].graph.checks], variants)
+    name, specializations = identifier(name, set()), list[Exported]()
+    for plan, (specialization, each) in zip(plans, wanted.items(), strict=True):
+        first = 1 + sum(len(other.launches) for other in specializations)
+        specializations.append(_exported(plan, Domain(fusion, specialization, each), parameters, name, first))
+        _require_fit(specializations[-1], each)
+    return Package(
+        name, target.capability, symbols, parameters, [c.message for c in plans[0].graph.checks], specializations
+    )
 
 
 def identifier(text: str, taken: set[str]) -> str:
@@ -208,15 +210,15 @@ def _attributes(kernel: ir.Kernel, machine: Machine) -> dict[str, int]:
     return function_attributes(kernel.threads, kernel.cluster, kernel.resident, size, device.__getitem__)
 
 
-def _require_fit(variant: Exported, sizes: Mapping[str, int]) -> None:
+def _require_fit(specialization: Exported, sizes: Mapping[str, int]) -> None:
     where = "".join(f" {name}={size}" for name, size in sizes.items())
-    if not all(any(value_of(slack, sizes) >= 0 for slack in condition) for condition in variant.conditions):
+    if not all(any(value_of(slack, sizes) >= 0 for slack in condition) for condition in specialization.conditions):
         raise Error(
             f"the launcher would refuse the very sizes{where} that it is exported for: an array that is written "
             "overlaps itself, a kernel needs too many blocks, or an index cannot be proved to be in range"
         )
-    indices = [variant.scratch_bytes, *(launch.blocks for launch in variant.launches)]
-    indices += [index for group in (*variant.conditions, *variant.reaches.values()) for index in group]
+    indices = [specialization.scratch_bytes, *(launch.blocks for launch in specialization.launches)]
+    indices += [index for group in (*specialization.conditions, *specialization.reaches.values()) for index in group]
     if any(_magnitude(index) > MAX_INTEGER for index in indices):
         raise Error(f"sizes near{where or ' these'} could overflow the launcher's 64 bits: make some extents constant")
 

@@ -22,9 +22,9 @@ def ptx_files(package: Package) -> dict[str, str]:
         "sizes": list(package.symbols),
         "parameters": [_parameter(parameter) for parameter in package.parameters],
         "checks": package.checks,
-        "variants": [_variant(variant) for variant in package.variants],
+        "variants": [_specialization(specialization) for specialization in package.specializations],
     }
-    kernels = [launch.kernel for variant in package.variants for launch in variant.launches]
+    kernels = [launch.kernel for specialization in package.specializations for launch in specialization.launches]
     return {f"{package.name}.launch.json": json.dumps(described, indent=2) + "\n"} | {
         f"{kernel.name}.ptx": compile_ptx(print_llvm(kernel, "ptx", package.capability), package.capability)
         for kernel in kernels
@@ -44,16 +44,16 @@ def _parameter(parameter: Parameter) -> dict[str, object]:
     return fields
 
 
-def _variant(variant: Exported) -> dict[str, object]:
+def _specialization(specialization: Exported) -> dict[str, object]:
     views = {
         output.name: {"of": view.source.name, "offset": _plain(view.offset), "strides": list(map(_plain, view.strides))}
-        for output, view in variant.views.items()
+        for output, view in specialization.views.items()
     }
     return {
-        "ranges": {name: asdict(allowed) for name, allowed in variant.ranges.items()},
-        "conditions": [list(map(_plain, condition)) for condition in variant.conditions],
-        "scratch_bytes": _plain(variant.scratch_bytes),
-        "launches": [_launch(launch) for launch in variant.launches],
+        "ranges": {name: asdict(allowed) for name, allowed in specialization.ranges.items()},
+        "conditions": [list(map(_plain, condition)) for condition in specialization.conditions],
+        "scratch_bytes": _plain(specialization.scratch_bytes),
+        "launches": [_launch(launch) for launch in specialization.launches],
         "views": views,
     }
 

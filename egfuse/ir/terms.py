@@ -127,7 +127,7 @@ class Scatter:
 
 @dataclass(frozen=True)
 class Scan:
-    """A running fold along `axis`. Only a fusion holds one: a variant spells it out, knowing the extent's bounds."""
+    """A prefix scan along `axis`. Only a fusion holds one: specialization expands it into reductions."""
 
     axis: int
     monoid: str = "sum"  # or "prod", "max" or "min"

@@ -17,7 +17,6 @@ from egfuse.graph.functions.calls import Call, as_operand, flattened
 from egfuse.graph.functions.promotion import require_stretches
 from egfuse.graph.fusion import Fusion
 from egfuse.graph.tensor import OPERATORS, Tensor
-from egfuse.graph.type_tests import is_type_test, is_users
 from egfuse.ir.dtypes import bool_
 from egfuse.ir.index import Expr
 from egfuse.ir.terms import Gather, Term
@@ -27,6 +26,7 @@ from egfuse.jit.constants import Constant, mapped, replay
 from egfuse.jit.dialects import NUMPY, Dialect, Kind, refusal
 from egfuse.jit.layouts import Strides
 from egfuse.support.errors import Error, OutOfRange, located, user_line
+from egfuse.support.frames import is_type_test, is_users
 
 VIEWS = {"broadcast_to", "expand_dims", "squeeze", "permute_dims", "matrix_transpose", "moveaxis", "flip", "reshape"}
 ELEMENTWISE = {*promotion.PROMOTING, "positive", "logical_and", "logical_or", "logical_xor", "logical_not"}

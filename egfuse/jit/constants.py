@@ -15,9 +15,9 @@ import numpy as np
 
 from egfuse.graph.functions.calls import flattened
 from egfuse.graph.tensor import Tensor
-from egfuse.graph.type_tests import is_subscript
 from egfuse.ir.dtypes import DType, as_dtype
 from egfuse.ir.terms import postorder
+from egfuse.support.frames import is_subscript
 
 
 class Recipe(NamedTuple):

@@ -11,10 +11,10 @@ from functools import cache
 import numpy as np
 
 from egfuse.graph.fusion import Fusion
-from egfuse.graph.reference import evaluate_term
 from egfuse.graph.sizes import measure
 from egfuse.ir.extents import values_of
 from egfuse.ir.index import Index, Loop, Symbol, substitute, variables
+from egfuse.ir.reference import evaluate_term
 from egfuse.ir.terms import Cast, Full, IndexMap, Iota, Pointwise, Term, View, at, full, map_indices, walk
 from egfuse.support.errors import Error
 

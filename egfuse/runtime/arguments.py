@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from egfuse.graph.variants import Layout
+from egfuse.graph.specialization import Layout
 from egfuse.ir.terms import Input
 from egfuse.runtime import driver, scalars
 from egfuse.runtime.arrays import DLPACK, NUMPY, cupy_library, library_of, torch_library

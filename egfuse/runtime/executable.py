@@ -1,4 +1,4 @@
-"""One compiled variant of a fusion, as plain data: all that a launcher needs, and all that the cache stores."""
+"""One compiled specialization of a fusion, as plain data: all that a launcher needs, and all that the cache stores."""
 
 from __future__ import annotations
 

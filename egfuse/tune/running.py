@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 import egfuse as eg
 from egfuse.extract.buffers import Buffer
 from egfuse.graph.fusion import Fusion
-from egfuse.graph.variants import declared_layouts
+from egfuse.graph.specialization import declared_layouts
 from egfuse.ir.extents import value_of, values_of
 from egfuse.runtime.arrays import NUMPY
 from egfuse.runtime.arrays.library import Description

@@ -11,7 +11,7 @@ from egfuse.compiler.program import Request
 from egfuse.compiler.tuning import file as tuning
 from egfuse.graph.files import from_json
 from egfuse.graph.fusion import Fusion
-from egfuse.graph.variants import Layout, bind
+from egfuse.graph.specialization import Layout, bind
 from egfuse.runtime.targets import Target
 
 

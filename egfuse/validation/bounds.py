@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from egfuse.extract.terms.precision import Precision
-from egfuse.graph.reference import evaluate_term
 from egfuse.ir.dtypes import convert
 from egfuse.ir.graph import Numerics
 from egfuse.ir.ops import OPS
+from egfuse.ir.reference import evaluate_term
 from egfuse.ir.terms import Cast, Component, Gather, Input, Pointwise, Reduce, Scan, Scatter, Select, Term, View, walk
 from egfuse.validation.elements import cast_bound, pointwise_bound
 from egfuse.validation.folds import reduce_bound, scan_bound, scatter_bound

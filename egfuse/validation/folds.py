@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from egfuse.graph.reference import evaluate_term, scatter_arrays
 from egfuse.ir.dtypes import DType, convert, float64
+from egfuse.ir.reference import evaluate_term, scatter_arrays
 from egfuse.ir.rounding import sum_ulps, ulp
 from egfuse.ir.terms import Reduce, Scan, Scatter, Term
 from egfuse.support.errors import Error

@@ -105,20 +105,20 @@ class FromJson:
     def is_view(self, sizes, position):
         return self.file["parameters"][position]["role"] == "view"
 
-    def variant(self, sizes):
-        for variant in self.file["variants"]:
-            ranges = [(sizes[name], allowed) for name, allowed in variant["ranges"].items()]
+    def specialization(self, sizes):
+        for specialization in self.file["variants"]:
+            ranges = [(sizes[name], allowed) for name, allowed in specialization["ranges"].items()]
             if all(r["low"] <= size <= r["high"] and size % r["multiple"] == 0 for size, r in ranges) and all(
-                any(_value(slack, sizes) >= 0 for slack in condition) for condition in variant["conditions"]
+                any(_value(slack, sizes) >= 0 for slack in condition) for condition in specialization["conditions"]
             ):
-                return variant
+                return specialization
         raise RefusedError("there are no kernels for these sizes")
 
     def scratch_bytes(self, sizes):
-        return _value(self.variant(sizes)["scratch_bytes"], sizes)
+        return _value(self.specialization(sizes)["scratch_bytes"], sizes)
 
     def __call__(self, sizes, values, scratch, scratch_bytes):
-        variant, parameters = self.variant(sizes), self.file["parameters"]
+        specialization, parameters = self.specialization(sizes), self.file["parameters"]
         named = {parameter["name"]: value for parameter, value in zip(parameters, values, strict=True)}
 
         def passed(argument):
@@ -129,12 +129,12 @@ class FromJson:
                 value += _value(argument.get("scratch_offset", 0), sizes)
             return np.asarray(value, np.uint64 if argument["type"] == "pointer" else DTYPES[argument["type"]].numpy)
 
-        for launch in variant["launches"]:
+        for launch in specialization["launches"]:
             ptx, blocks = (self.folder / launch["file"]).read_text(), _value(launch["blocks"], sizes)
             self.device.launch(ptx, launch, blocks, [passed(argument) for argument in launch["arguments"]])
         views = {}
         for n, parameter in enumerate(parameters):
-            if view := variant["views"].get(parameter["name"]):
+            if view := specialization["views"].get(parameter["name"]):
                 address = named[view["of"]] + _value(view["offset"], sizes) * DTYPES[parameter["dtype"]].itemsize
                 views[n] = address, [_value(stride, sizes) for stride in view["strides"]]
         return views

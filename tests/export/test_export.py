@@ -30,7 +30,12 @@ MAX_DYNAMIC_SHARED_BYTES, NON_PORTABLE_CLUSTER = 8, 14  # of `cudaFuncAttribute`
 class Simulator:
     def __init__(self, cases):
         packages = [package(c.fusion, name, c.exported, False, {"target": "sm_90"}) for name, c in cases.items()]
-        self.kernels = {k.kernel.name: k.kernel for p in packages for variant in p.variants for k in variant.launches}
+        self.kernels = {
+            k.kernel.name: k.kernel
+            for p in packages
+            for specialization in p.specializations
+            for k in specialization.launches
+        }
         self.attributes, self.queue = {}, []
 
     def place(self, memory):
@@ -195,10 +200,10 @@ def test_a_file_whose_index_is_in_range_at_only_some_sizes(tmp_path):
         main(["export", str(tmp_path / "f.json"), "--size=m=21", "--target=sm_80", "--emit=ptx", f"-o{tmp_path}"]) == 0
     )
     caller = FromJson(tmp_path, None, "f")
-    assert caller.variant({"m": 21})
+    assert caller.specialization({"m": 21})
     for m in (20, 22):
         with pytest.raises(RefusedError):
-            caller.variant({"m": m})
+            caller.specialization({"m": m})
 
 
 def test_views_can_be_copied():

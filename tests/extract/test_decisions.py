@@ -11,7 +11,7 @@ from egfuse.compiler.pipeline import Pipeline
 from egfuse.compiler.program import Request
 from egfuse.extract.decisions import KernelDecision
 from egfuse.extract.loops.body import Refusal
-from egfuse.graph.variants import bind, declared_layouts
+from egfuse.graph.specialization import bind, declared_layouts
 from egfuse.runtime.targets import target_named
 from tests.fuzz.generate import generate
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import egfuse as eg
-from egfuse.graph.variants import bind, declared_layouts
+from egfuse.graph.specialization import bind, declared_layouts
 from egfuse.ir import limits
 
 SAMPLE = Path(__file__).with_name("fusion_v1.json")

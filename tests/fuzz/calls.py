@@ -8,13 +8,13 @@ import numpy as np
 
 import egfuse as eg
 from egfuse.graph.fusion import is_scalar
-from egfuse.graph.variants import Layout, bind
+from egfuse.graph.specialization import Layout, bind
 from egfuse.ir.dtypes import convert
 from egfuse.ir.extents import value_of, values_of
 from tests.fuzz.case import Call, Place
 
-# A later call that needs a variant of its own costs a compilation, and one that reuses the first costs nothing.
-_OTHER_VARIANTS = 0.05
+# A later call that needs a specialization of its own costs a compilation, and one that reuses the first costs nothing.
+_OTHER_SPECIALIZATIONS = 0.05
 
 
 def first_call(draft, seed):
@@ -22,14 +22,14 @@ def first_call(draft, seed):
 
 
 def later_calls(draft, seed):
-    """At sizes and layouts near those of `first_call`, to which its variant might be given wrongly."""
-    first, calls = _variant(draft.fusion, _places(draft, draft.sizes, seed)), []
+    """At sizes and layouts near those of `first_call`, to which its specialization might be given wrongly."""
+    first, calls = _specialization(draft.fusion, _places(draft, draft.sizes, seed)), []
     for _ in range(4 if draft.sizes else 1):
         sizes = {name: _nearby(draft, size) for name, size in draft.sizes.items()}
         if math.prod(max(1, size) for size in sizes.values()) > 2 * draft.traits.elements:
             continue
         places = _places(draft, sizes, seed if draft.sizes and draft.chance(0.7) else draft.rng.random())
-        if _variant(draft.fusion, places) in (first, None) or draft.chance(_OTHER_VARIANTS):
+        if _specialization(draft.fusion, places) in (first, None) or draft.chance(_OTHER_SPECIALIZATIONS):
             calls.append(_filled(draft, sizes, places))
     return calls[:2]
 
@@ -39,7 +39,7 @@ def _nearby(draft, size):
     return max(0, size + draft.rng.choice([step for step in steps if abs(step) <= size + 1]))
 
 
-def _variant(fusion, places):
+def _specialization(fusion, places):
     """None if the fusion refuses these shapes."""
     layouts = []
     for argument, place in zip(fusion.arguments, places, strict=True):

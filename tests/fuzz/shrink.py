@@ -6,11 +6,11 @@ import numpy as np
 
 import egfuse as eg
 from egfuse.graph.files import from_json
-from egfuse.graph.reference import evaluate
 from egfuse.graph.sizes import measure
 from egfuse.ir.extents import values_of
 from egfuse.ir.graph import Argument
 from egfuse.ir.index import row_major
+from egfuse.ir.reference import evaluate
 from egfuse.ir.terms import Input, Term, map_indices, walk
 from tests.fuzz.case import Call, Place, Settings
 from tests.fuzz.oracle import inputs_of

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 import egfuse as eg
-from egfuse.graph.reference import evaluate, evaluate_term
-from egfuse.graph.variants import Layout, bind, specialize
+from egfuse.graph.specialization import Layout, bind, specialize
 from egfuse.ir.dtypes import convert, float64
 from egfuse.ir.extents import value_of, values_of
 from egfuse.ir.index import variables
 from egfuse.ir.ops import OPS
+from egfuse.ir.reference import evaluate, evaluate_term
 from egfuse.ir.terms import Cast, Input, Pointwise, Scan, View, walk
 from egfuse.validation.rounding import Bounded
 from tests.fuzz.case import Call, Case
@@ -31,12 +31,12 @@ def check_round_trip(seed, folder):
         assert_close(output, expected, Bounded(expected, np.zeros(expected.shape)), f"seed {seed}")
 
 
-def check_variant(seed):
+def check_specialization(seed):
     case = generate(seed)
     arrays = [convert(x, a.term.dtype) for x, a in zip(case.arguments, case.fusion.arguments, strict=True)]
     layouts = [Layout(x.shape, tuple(stride // x.itemsize for stride in x.strides), 16) for x in arrays]
-    variant, sizes = bind(case.fusion, layouts)
-    graph = specialize(case.fusion, variant)
+    specialization, sizes = bind(case.fusion, layouts)
+    graph = specialize(case.fusion, specialization)
     for argument, layout in zip(graph.arguments, layouts, strict=True):
         assert values_of(argument.term.shape, sizes) == layout.shape
         for size, stride, actual in zip(layout.shape, argument.strides, layout.strides, strict=True):
@@ -47,7 +47,9 @@ def check_variant(seed):
             assert value_of(extent, sizes) > 0
     outputs = evaluate([output.term for output in graph.outputs], arrays, sizes)
     for output, result, (expected, bound) in zip(outputs, case.fusion.results, expectations(case), strict=True):
-        reordered = any(isinstance(term.head, Scan) for term in walk([result.term]))  # a variant spells it in blocks
+        reordered = any(
+            isinstance(term.head, Scan) for term in walk([result.term])
+        )  # a specialization spells it in blocks
         assert_close(
             output, expected, bound if reordered else Bounded(expected, np.zeros(expected.shape)), f"seed {seed}"
         )
@@ -58,9 +60,9 @@ def test_files_keep_everything(tmp_path):
         check_round_trip(seed, tmp_path)
 
 
-def test_variants_compute_the_same():
+def test_specializations_compute_the_same():
     for seed in range(300, 600):
-        check_variant(seed)
+        check_specialization(seed)
 
 
 def check_without_rounding(seed):

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import egfuse as eg
-from egfuse.graph.reference import evaluate
 from egfuse.ir.dtypes import DTYPES, convert
 from egfuse.ir.index import Symbol
+from egfuse.ir.reference import evaluate
 from egfuse.ir.terms import Component, IndexMap, Input, Iota, Reduce, Term, View, coordinates, full
 
 

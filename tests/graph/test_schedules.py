@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import egfuse as eg
-from egfuse.graph.reference import evaluate
 from egfuse.graph.schedules import pin
-from egfuse.graph.variants import bind, declared_layouts, specialize
+from egfuse.graph.specialization import bind, declared_layouts, specialize
+from egfuse.ir.reference import evaluate
 from egfuse.ir.terms import Reduce, walk
 from tests.fuzz.schedules import random_steps
 
@@ -25,8 +25,8 @@ def test_rfactor_counts_each_factor_once():
             expected = [-(-m // 3), 3 * -(-n // 4), 4]
             assert [extent.evaluate(m=m, n=n) for extent in partial.extents] == expected
             assert [extent.evaluate(m=m, n=n) for extent in loops.extents] == expected[:2]
-            variant, sizes = bind(fusion, declared_layouts(fusion, m=m, n=n))
-            (pinned,) = specialize(fusion, variant).pins
+            specialization, sizes = bind(fusion, declared_layouts(fusion, m=m, n=n))
+            (pinned,) = specialize(fusion, specialization).pins
             x = np.arange(1, m * n + 1).reshape(m, n)
             assert evaluate([pinned.scheduled], [x], sizes)[0] == x.sum()
             assert [type(term.head) for term, _ in pinned.stages] == [Reduce, Reduce]

@@ -18,7 +18,7 @@ Pair = namedtuple("Pair", "low high")
 
 @pytest.fixture
 def compiled(monkeypatch):
-    """The fusion of each variant that is compiled or read from the cache."""
+    """The fusion of each specialization that is compiled or read from the cache."""
     seen, executable = [], Pipeline.executable
     monkeypatch.setattr(Pipeline, "executable", lambda self, r: (seen.append(self.fusion), executable(self, r))[1])
     return seen

@@ -3,8 +3,8 @@
 import numpy as np
 
 import egfuse as eg
-from egfuse.graph.reference import evaluate_term
-from egfuse.graph.variants import bind, declared_layouts, specialize
+from egfuse.graph.specialization import bind, declared_layouts, specialize
+from egfuse.ir.reference import evaluate_term
 from egfuse.ir.terms import Input, Term, infer, walk
 from egfuse.rules.catalog import select_rules
 from egfuse.rules.egraph.saturate import saturate

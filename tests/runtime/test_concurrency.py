@@ -137,7 +137,7 @@ def test_a_function_forgets_its_oldest_programs(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["programs", "static values", "variants"])
+@pytest.mark.parametrize("kind", ["programs", "static values", "specializations"])
 def test_memory_is_bounded_over_compilations(kind):
     print(printed := run(scenarios.many_compilations, 2000, kind))
     assert float(printed.split()[-1]) < 5

@@ -16,11 +16,11 @@ def decode(token, caches):
     return token, grown
 
 
-def test_layers_share_one_variant_for_each_size_class(monkeypatch):
-    variants, executable = Counter(), Pipeline.executable
+def test_layers_share_one_specialization_for_each_size_class(monkeypatch):
+    specializations, executable = Counter(), Pipeline.executable
 
     def counted(pipeline, request):
-        variants[length] += bool(request.variant.classes)
+        specializations[length] += bool(request.specialization.classes)
         return executable(pipeline, request)
 
     monkeypatch.setattr(Pipeline, "executable", counted)
@@ -29,4 +29,4 @@ def test_layers_share_one_variant_for_each_size_class(monkeypatch):
         got, want = function(token := rnd(8, seed=length), caches), decode(token, caches)
         assert_like_eager(got, want)
         caches = want[1]
-    assert +variants == {4: 2, 17: 2}  # the first layer's, and one for all the others
+    assert +specializations == {4: 2, 17: 2}  # the first layer's, and one for all the others

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import egfuse as eg
 from egfuse.compiler.tuning.file import Entry, plan_digest
-from egfuse.graph.variants import declared_layouts
+from egfuse.graph.specialization import declared_layouts
 from egfuse.runtime.targets import target_named
 from egfuse.tune import building, records
 from egfuse.tune.subject import Subject

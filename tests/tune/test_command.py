@@ -16,7 +16,7 @@ import egfuse as eg
 from egfuse.cli import main
 from egfuse.compiler import dumps
 from egfuse.compiler.tuning import file as tuning
-from egfuse.graph.variants import Layout
+from egfuse.graph.specialization import Layout
 from egfuse.runtime.executable import decode, encode
 from egfuse.support import processes
 from egfuse.tune import fitting, records, session, trials

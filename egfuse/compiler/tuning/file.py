@@ -21,7 +21,7 @@ from egfuse.extract.machines.description import Machine
 from egfuse.extract.machines.gpus import H100
 from egfuse.graph.files.records import Record, read_bytes
 from egfuse.graph.fusion import Fusion
-from egfuse.graph.variants import Variant
+from egfuse.graph.specialization import Specialization
 from egfuse.support.errors import Error, visible, within
 
 FORMAT = "egfuse tuning"
@@ -35,7 +35,7 @@ _NARROWER = {"overlap": (0.5, 10), "code_exponent": (1e-3, 2), "cluster_loss": (
 
 class Key(NamedTuple):
     fusion: str
-    layout: str  # the variant: strides, alignments and classes of sizes
+    layout: str  # the specialization: strides, alignments and classes of sizes
     target: str
     device: str
     numerics: str
@@ -122,7 +122,7 @@ NONE = Tuning()
 
 
 def fusion_digest(fusion: Fusion) -> str:
-    """Of what it computes. Messages name the user's lines, which move, and the variant has the inputs' strides."""
+    """Of what it computes. Messages name the user's lines, which move, and the specialization has the strides."""
     document = json.loads(fusion.to_json())
     del document["constraints"]
     for section, unneeded in (("nodes", ("name", "strides")), ("outputs", ("name",)), ("checks", ("message",))):
@@ -130,9 +130,9 @@ def fusion_digest(fusion: Fusion) -> str:
     return _digest(json.dumps(document, sort_keys=True))
 
 
-def layout_digest(variant: Variant) -> str:
-    classes = [(name, each.multiple, each.low, each.high) for name, each in variant.classes]
-    return _digest(json.dumps([classes, variant.strides, variant.alignments], default=str))
+def layout_digest(specialization: Specialization) -> str:
+    classes = [(name, each.multiple, each.low, each.high) for name, each in specialization.classes]
+    return _digest(json.dumps([classes, specialization.strides, specialization.alignments], default=str))
 
 
 def plan_digest(plan: Decisions) -> str:

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 import numpy as np
 
 from egfuse.graph.tensor import Tensor
-from egfuse.graph.type_tests import is_users
 from egfuse.ir.dtypes import DTYPES, DType, Number, bool_, float32, int64
 from egfuse.ir.extents import Constraint, Requirements, as_indices, require_shape
 from egfuse.ir.graph import Check
 from egfuse.ir.index import Expr, Index, interval, polynomial
 from egfuse.ir.terms import Cast, IndexMap, Iota, Pointwise, Shape, Term, View, coordinates, full
 from egfuse.support.errors import Error, reworded, user_line
+from egfuse.support.frames import is_users
 
 if TYPE_CHECKING:
     from egfuse.graph.fusion import Fusion

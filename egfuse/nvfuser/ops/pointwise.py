@@ -8,11 +8,11 @@ from functools import reduce
 from typing import Any
 
 from egfuse.graph import functions as eg
-from egfuse.graph.reference import evaluate
 from egfuse.graph.tensor import Tensor
 from egfuse.ir import index
 from egfuse.ir.dtypes import DType, bool_, category, float32, float64, int64, promote
 from egfuse.ir.index import Expr
+from egfuse.ir.reference import evaluate
 from egfuse.ir.rounding import limits
 from egfuse.nvfuser.building import Builder, Operand, Quantity, as_tensor
 from egfuse.nvfuser.ops.table import op

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from egfuse.graph.reference import evaluate_term
 from egfuse.ir.dtypes import float64
 from egfuse.ir.graph import Numerics
 from egfuse.ir.monoids import MONOIDS
 from egfuse.ir.ops import OPS
+from egfuse.ir.reference import evaluate_term
 from egfuse.ir.rounding import limits, sum_ulps, ulp
 from egfuse.ir.terms import Cast, Full, Input, Pointwise, Reduce, Term, full, walk
 

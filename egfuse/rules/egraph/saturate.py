@@ -4,7 +4,7 @@ egglog finds the matches. A right side may need index arithmetic, so it is built
 heads and types, and its nodes go back to egglog to be merged.
 
 >>> import egfuse as eg
->>> from egfuse.graph.variants import bind, declared_layouts, specialize
+>>> from egfuse.graph.specialization import bind, declared_layouts, specialize
 >>> from egfuse.rules.catalog import select_rules
 >>> fusion = eg.Fusion()
 >>> _ = fusion.output(fusion.input((4, 6), eg.float32) / 8)

@@ -4,9 +4,9 @@ import math
 from typing import Any
 
 from egfuse.graph import functions as eg
-from egfuse.graph.reference import evaluate
 from egfuse.graph.tensor import Tensor
 from egfuse.ir.dtypes import DType, Number, bool_, float32
+from egfuse.ir.reference import evaluate
 from egfuse.ir.rounding import limits
 from egfuse.ir.terms import Term, map_indices, walk
 from egfuse.rules.definition import Rewrite, Rewrites, rule

@@ -132,7 +132,7 @@ class Equation:
         """Whether the right side has a `view`, a `gather` or a `select`, whose map is the author's own choice."""
         return any(type(p) is Node and p.head.kind in (View, Gather, Select) for p in patterns_in(self.right))
 
-    def variants(self) -> list[Equation]:
+    def spellings(self) -> list[Equation]:
         """This equation, and one more if a graph may spell its left side in another way."""
         if not any(isinstance(slot.pattern, Count) for slot in self.slots):
             return [self]

@@ -87,7 +87,7 @@ class Rule:
                 raise Error("it must return, or yield, its left side, its right side, and then any conditions")
             if self.both:
                 rewrites += [(right, left, *rest) for left, right, *rest in rewrites]
-            return tuple(equation for rewrite in rewrites for equation in Equation(*rewrite).variants())
+            return tuple(equation for rewrite in rewrites for equation in Equation(*rewrite).spellings())
         except (Error, TypeError, AttributeError) as error:
             raise self.error(str(error)) from error
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import egfuse as eg
-from egfuse.graph.variants import bind, declared_layouts, specialize
+from egfuse.graph.specialization import bind, declared_layouts, specialize
 from egfuse.ir.graph import Pin
 from egfuse.ir.terms import Pointwise, Reduce, View, walk
 from egfuse.rules.catalog import select_rules
@@ -21,8 +21,8 @@ from tests.rules.graphs import assert_sound, first_terms, graph_of, saturated
 @pytest.mark.parametrize("seed", range(40))
 def test_every_node_equals_its_class(seed, numerics):
     case = generate(seed)
-    variant, sizes = bind(case.fusion, declared_layouts(case.fusion, **case.sizes))
-    assert_sound(saturate(specialize(case.fusion, variant), select_rules(numerics)), case.arguments, sizes)
+    specialization, sizes = bind(case.fusion, declared_layouts(case.fusion, **case.sizes))
+    assert_sound(saturate(specialize(case.fusion, specialization), select_rules(numerics)), case.arguments, sizes)
 
 
 def test_no_rules_give_the_graph_back():

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import egfuse as eg
-from egfuse.graph.reference import evaluate_term
 from egfuse.ir.ops import PUBLIC_OPS
+from egfuse.ir.reference import evaluate_term
 from egfuse.ir.terms import Input, Pointwise, Term, Type
 from egfuse.rules import Axis, Binary, Constant, Extent, positive, used_once
 from egfuse.rules.catalog import select_rules

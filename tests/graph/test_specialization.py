@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import egfuse as eg
-from egfuse.graph.variants import Layout, bind, declared_layouts, specialize
+from egfuse.graph.specialization import Layout, bind, declared_layouts, specialize
 from egfuse.ir.index import exact_quotient, interval
 
 
@@ -13,11 +13,11 @@ def fusion_of(shape, function=eg.exp):
 
 
 def argument(fusion, shape, strides, alignment=16):
-    variant, sizes = bind(fusion, [Layout(shape, strides, alignment)])
-    return specialize(fusion, variant).arguments[0], sizes
+    specialization, sizes = bind(fusion, [Layout(shape, strides, alignment)])
+    return specialize(fusion, specialization).arguments[0], sizes
 
 
-def test_a_layer_norm_needs_few_variants():
+def test_a_layer_norm_needs_few_specializations():
     fusion = eg.Fusion()
     x = fusion.input(("rows", 768), eg.float32)
     mean, rstd = eg.mean(x, axis=1), eg.rsqrt(eg.var(x, axis=1, keepdims=True))
@@ -52,10 +52,10 @@ def test_units_and_empty_tensors_are_constants():
     assert (x.term.shape, sizes) == ((7, 50), {})
 
 
-def test_the_repr_tells_variants_apart():
+def test_the_repr_tells_specializations_apart():
     fusion = fusion_of(("m", "n"))
-    variants = {bind(fusion, declared_layouts(fusion, m=m, n=n))[0] for m in (1, 5, 50) for n in range(40)}
-    assert len(set(map(repr, variants))) == len(variants)
+    specializations = {bind(fusion, declared_layouts(fusion, m=m, n=n))[0] for m in (1, 5, 50) for n in range(40)}
+    assert len(set(map(repr, specializations))) == len(specializations)
 
 
 def test_bad_calls():

@@ -1,6 +1,6 @@
-"""Which compiled form of a fusion serves a call.
+"""Shape specialisation: the class of sizes and layouts that one compiled form of a fusion serves.
 
-A variant depends on the layouts of that call alone, never on earlier calls, so the same input always gives the
+A specialization depends on the layouts of that call alone, never on earlier calls, so the same input always gives the
 same bits. It holds each symbolic extent to a class of sizes, within which one plan is good.
 """
 
@@ -21,7 +21,7 @@ from egfuse.support.errors import Error, within
 
 # The ratio between the ends of a class. A plan depends most on the axis that vectors and lanes run along.
 _FASTEST, _REDUCED, _OTHER = 2, 4, 16
-# A tensor this many times smaller than the largest, such as a norm's mean, is not worth variants of its own.
+# A tensor this many times smaller than the largest, such as a norm's mean, is not worth specializations of its own.
 _NEGLIGIBLE = 16
 
 
@@ -47,7 +47,7 @@ class SizeClass:
 
 
 @dataclass(frozen=True)
-class Variant:
+class Specialization:
     classes: tuple[tuple[str, SizeClass], ...]  # of each symbol, those that stand for strides included
     strides: tuple[tuple[Index, ...], ...]  # of each argument, over those symbols
     alignments: tuple[int, ...]
@@ -68,8 +68,8 @@ def declared_layouts(fusion: Fusion, /, **sizes: int) -> list[Layout]:
     return layouts
 
 
-def bind(fusion: Fusion, layouts: Sequence[Layout]) -> tuple[Variant, dict[str, int]]:
-    """The variant for arguments of these layouts, and the value of each symbol of its specialised graph."""
+def bind(fusion: Fusion, layouts: Sequence[Layout]) -> tuple[Specialization, dict[str, int]]:
+    """The specialization for arguments of these layouts, and the value of each symbol of its specialised graph."""
     sizes = measure(fusion, [layout.shape for layout in layouts])
     classes = _classify(fusion, layouts, sizes)
     strides, alignments = [], []
@@ -84,7 +84,7 @@ def bind(fusion: Fusion, layouts: Sequence[Layout]) -> tuple[Variant, dict[str, 
             vector = 16 // itemsize
             sizes[name], classes[name] = size, _size_class(size, _OTHER, 1 if size % vector else vector)
     values = {name: sizes[name] // c.multiple for name, c in classes.items() if c.low < c.high}
-    return Variant(tuple(classes.items()), tuple(strides), tuple(alignments)), values
+    return Specialization(tuple(classes.items()), tuple(strides), tuple(alignments)), values
 
 
 def _size_class(size: int, ratio: int, multiple: int) -> SizeClass:
@@ -164,9 +164,9 @@ def _express_strides(
     return tuple(strides), free
 
 
-def specialize(fusion: Fusion, variant: Variant) -> Graph:
+def specialize(fusion: Fusion, specialization: Specialization) -> Graph:
     """`fusion` with each symbol held to its class."""
-    extents = {name: size_class.extent(name) for name, size_class in variant.classes}
+    extents = {name: size_class.extent(name) for name, size_class in specialization.classes}
 
     @cache
     def change(index: Index) -> Index:
@@ -182,7 +182,9 @@ def specialize(fusion: Fusion, variant: Variant) -> Graph:
             new[term] = running(new[term].operands[0], term.head)
     arguments = tuple(
         Argument(argument.name, new[argument.term], tuple(map(change, strides)), alignment)
-        for argument, strides, alignment in zip(fusion.arguments, variant.strides, variant.alignments, strict=True)
+        for argument, strides, alignment in zip(
+            fusion.arguments, specialization.strides, specialization.alignments, strict=True
+        )
     )
     outputs = tuple(
         Output(result.name, new[result.term], result.strides and tuple(map(change, result.strides)))

@@ -1,0 +1,170 @@
+"""The reference evaluator: it computes a graph term by term in NumPy, and so defines what every term means."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from egfuse.ir import index
+from egfuse.ir.dtypes import DTYPES, DType, convert, numpy_name
+from egfuse.ir.extents import value_of, values_of
+from egfuse.ir.index import Coordinate, Index, Variable, variables
+from egfuse.ir.monoids import MONOIDS
+from egfuse.ir.ops import OPS
+from egfuse.ir.terms import (
+    Cast,
+    Component,
+    Copy,
+    Full,
+    Gather,
+    IndexMap,
+    Input,
+    Iota,
+    Pointwise,
+    Reduce,
+    Scan,
+    Scatter,
+    Select,
+    Term,
+    View,
+    walk,
+)
+from egfuse.support.errors import Error
+
+Array = NDArray[Any]
+Value = Any  # an array, or a tuple of them for a reduction whose monoid has several values
+
+
+def evaluate(terms: Iterable[Term], inputs: Sequence[Array], sizes: Mapping[str, int]) -> list[Array]:
+    """A new row-major array for each of `terms`, with `sizes` giving each symbol by name."""
+    roots = list(terms)
+    order = walk(roots)
+    uses = Counter([*roots, *(operand for term in order for operand in term.operands)])
+    values: dict[Term, Value] = {}
+    for term in order:
+        if isinstance(term.head, Input):
+            values[term] = np.asarray(inputs[term.head.position], term.dtype.numpy)
+        else:
+            values[term] = evaluate_term(term, [values[operand] for operand in term.operands], sizes)
+        for operand in term.operands:
+            uses[operand] -= 1
+            if not uses[operand]:
+                del values[operand]
+    return [_copied(values[root]) for root in roots]
+
+
+def _copied(value: Value) -> Value:
+    return tuple(map(_copied, value)) if isinstance(value, tuple) else np.array(value, order="C")
+
+
+def evaluate_term(term: Term, operands: Sequence[Value], sizes: Mapping[str, int]) -> Value:
+    """The value of any term but an input, from those of its operands. It may share their memory."""
+    shape = values_of(term.shape, sizes)
+    with np.errstate(all="ignore"):
+        match term.head:
+            case Full(dtype=dtype, bits=bits):
+                result = np.asarray(bits, f"u{dtype.itemsize}").view(dtype.numpy)
+            case Iota() | Select() if 0 in shape:  # nothing has proved that their expressions fit 64 bits
+                result = np.zeros(shape, term.dtype.numpy)
+            case Iota(value=value):
+                result = np.asarray(_at(value, _grid(shape), sizes), np.int64)
+            case Pointwise(op=op):
+                computed = [convert(operand, DTYPES[numpy_name(operand.dtype)].computed) for operand in operands]
+                result = convert(OPS[op].numpy(*computed), term.dtype)
+            case Cast(dtype=dtype):
+                result = convert(operands[0], dtype)
+            case View(map=mapping):
+                result = _read(operands[0], mapping, _grid(shape), sizes, np.asarray(0 not in shape))
+            case Gather(map=mapping, extent=extent):
+                picks, size = operands[1].astype(np.int64), value_of(extent, sizes)
+                pick = np.clip(np.where(picks < 0, picks + size, picks), 0, size - 1)
+                result = _read(operands[0], mapping, [*_grid(shape), pick], sizes, np.asarray(0 not in (*shape, size)))
+            case Scatter() as head:
+                result = scatter_arrays(head, operands, sizes)
+            case Scan(axis, monoid):
+                wide = np.float64 if term.dtype.is_float else term.dtype.numpy
+                result = convert(
+                    getattr(np, MONOIDS[monoid].stages[0].op).accumulate(operands[0], axis, wide), term.dtype
+                )
+            case Copy():
+                result = operands[0]
+            case Select(condition=condition, then=then, otherwise=otherwise):
+                grid = _grid(shape)
+                taken = np.asarray(_at(condition, grid, sizes) >= 0)
+                first = _read(operands[0], then, grid, sizes, taken)
+                result = np.where(taken, first, _read(operands[1], otherwise, grid, sizes, ~taken))
+            case Reduce() as head:
+                state = _reduce(head, operands, term.type.dtypes, sizes)
+                return state if len(state) > 1 else state[0]
+            case Component(position=position):
+                result = operands[0][position]
+            case Input():
+                raise ValueError("the value of an input is given, not computed")
+    return result if type(result) is np.ndarray and result.shape == shape else np.broadcast_to(result, shape)
+
+
+def _grid(shape: tuple[int, ...]) -> list[Array]:
+    return list(np.indices(shape, np.int64, sparse=True))
+
+
+def _at(expression: Index, grid: Sequence[Array], sizes: Mapping[str, int]) -> Any:
+    values: dict[Variable, Any] = {
+        v: grid[v.axis] if isinstance(v, Coordinate) else value_of(v.expr, sizes) for v in variables(expression)
+    }
+    return index.evaluate(expression, values)
+
+
+def _read(source: Array, mapping: IndexMap, grid: Sequence[Array], sizes: Mapping[str, int], needed: Array) -> Array:
+    """`source` through `mapping` where it is `needed`, and anything elsewhere."""
+    if not needed.any():
+        return np.zeros((), source.dtype)
+    positions = tuple(np.where(needed, _at(expression, grid, sizes), 0) for expression in mapping.index)
+    if any(p.min() < 0 or p.max() >= extent for p, extent in zip(positions, source.shape, strict=True)):
+        raise Error(f"the index {mapping.index} over {mapping.shape} leaves a tensor of shape {source.shape}")
+    return np.asarray(source[positions])
+
+
+def scatter_arrays(head: Scatter, operands: Sequence[Array], sizes: Mapping[str, int]) -> Array:
+    """Floats are added in float64, and rounded once. Of values that are stored at one element, the last wins."""
+    (base, picks, values), size = operands, value_of(head.extent, sizes)
+    picks = picks.astype(np.int64)
+    pick = np.where(picks < 0, picks + size, picks)
+    kept, numbers = (pick >= 0) & (pick < size), np.arange(base.size).reshape(base.shape)
+    places = np.broadcast_to(_read(numbers, head.map, [*_grid(picks.shape), pick], sizes, kept), kept.shape)[kept]
+    result = base.astype(np.float64 if head.add and base.dtype.kind == "f" else base.dtype).flatten()
+    if head.add:
+        np.add.at(result, places, values[kept])
+    else:
+        result[places] = values[kept]
+    return result.astype(base.dtype).reshape(base.shape)
+
+
+def _apply(op: str, /, *operands: Any) -> Any:
+    like = next(operand for operand in operands[op == "where" :] if isinstance(operand, np.ndarray))
+    return np.asarray(OPS[op].numpy(*(x if isinstance(x, np.ndarray) else np.asarray(x, like.dtype) for x in operands)))
+
+
+_FOLDS = {"add": np.add, "multiply": np.multiply, "maximum": np.maximum, "minimum": np.minimum}
+
+
+def _reduce(
+    head: Reduce, operands: Sequence[Array], dtypes: Sequence[DType], sizes: Mapping[str, int]
+) -> tuple[Array, ...]:
+    """Floats are folded in float64, and rounded once. Element `k` goes to part `k % parts`."""
+    monoid, source = MONOIDS[head.monoid], operands[0].shape
+    kept = [axis for axis in range(len(source)) if axis not in head.axes]
+    shape, count = [source[axis] for axis in kept], math.prod(source[axis] for axis in head.axes)
+    parts = 1 if head.parts is None else value_of(head.parts, sizes)
+    rounds = max(1, -(-count // parts))
+    state = []
+    for operand, dtype, identity in zip(operands, dtypes, monoid.identity(dtypes), strict=True):
+        padded = np.full((rounds * parts, *shape), identity, np.float64 if dtype.is_float else dtype.numpy)
+        padded[:count] = operand.transpose(*head.axes, *kept).reshape((count, *shape))
+        state.append(padded.reshape((rounds, parts, *shape)))
+    merged = monoid.merge(_apply, [state], lambda op, values: _FOLDS[op].reduce(values[0], 0, values[0].dtype))
+    return tuple(
+        convert(value[0] if head.parts is None else value, dtype) for value, dtype in zip(merged, dtypes, strict=True)
+    )
