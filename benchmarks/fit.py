@@ -10,7 +10,7 @@ from pathlib import Path
 
 from egfuse.extract.machines.description import Machine
 from egfuse.runtime.targets import target_named
-from egfuse.tune import fitting, records
+from egfuse.tune import model_fit, records
 
 FITTED = re.findall(r"^    (\w+): float = .*fitted$", inspect.getsource(Machine), re.MULTILINE)
 
@@ -22,13 +22,15 @@ def main():
     parser.add_argument("--steps", type=int, default=6)
     options = parser.parse_args()
     target = target_named(options.target)
-    kernels = fitting.kernels_in((row for file in options.files for row in records.read(file)), target)
+    kernels = model_fit.kernels_in((row for file in options.files for row in records.read(file)), target)
     print(f"{sum(map(len, kernels))} schedules of {len(kernels)} kernels", flush=True)
-    fitted = fitting.fit(kernels, target.machine, FITTED, options.steps)
+    fitted = model_fit.fit(kernels, target.machine, FITTED, options.steps)
     for name in FITTED:
         print(f"{name}: {getattr(target.machine, name):.4g} -> {getattr(fitted, name):.4g}")
     for title, machine in (("before", target.machine), ("after", fitted)):
-        print(f"{title}: regret {fitting.regret(kernels, machine):.3f}, error {fitting.error(kernels, machine):.3f}")
+        print(
+            f"{title}: regret {model_fit.regret(kernels, machine):.3f}, error {model_fit.error(kernels, machine):.3f}"
+        )
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from egfuse.compiler.pipeline import assemble
 from egfuse.graph.specialization import declared_layouts
 from egfuse.runtime.executable import decode, encode
 from egfuse.runtime.targets import target_named
-from egfuse.tune import building, trials
+from egfuse.tune import builds, trials
 from egfuse.tune.subject import Subject
 
 
@@ -34,7 +34,7 @@ def subject_of(workload, target, without=()):
 
 
 def planner_of(workload, without=(), target="sm_90"):
-    return building.planner_of(subject_of(workload, target, without))[0]
+    return builds.planner_of(subject_of(workload, target, without))[0]
 
 
 def compilers():

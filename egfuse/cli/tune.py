@@ -59,8 +59,8 @@ def _shard(text: str) -> tuple[int, int]:
 def _tune(given: argparse.Namespace) -> None:
     from egfuse.cli import tune_display, tune_subjects  # they import the planner, which other commands may not need
     from egfuse.tune import records
-    from egfuse.tune.calibrating import calibrate
-    from egfuse.tune.session import Session, Settings
+    from egfuse.tune.calibration import calibrate
+    from egfuse.tune.search import Settings, Tuner
 
     if not given.fusions and not given.calibrate:
         given.usage(f"name the {'tuning files to merge' if given.merge else 'fusions to tune'}")
@@ -83,7 +83,7 @@ def _tune(given: argparse.Namespace) -> None:
     try:
         with tune_display.progress() as show:
             if tasks:
-                Session(tasks, settings, show).run()
+                Tuner(tasks, settings, show).run()
     except KeyboardInterrupt:
         tune_display.print_results(tasks, given.output, given.json, is_interrupted=True)
         raise

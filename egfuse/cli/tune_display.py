@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Column, Table
 
-from egfuse.tune.session import Show, Task
+from egfuse.tune.search import Show, Task
 
 
 @contextmanager

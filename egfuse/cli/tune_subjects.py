@@ -13,7 +13,8 @@ import numpy as np
 from egfuse.cli import cases
 from egfuse.compiler import dumps
 from egfuse.compiler.program import symbols_of
-from egfuse.compiler.tuning import file as tuning
+from egfuse.compiler.tuning.entries import Key
+from egfuse.compiler.tuning.file import load_tuning
 from egfuse.graph.files import load
 from egfuse.graph.fusion import Fusion, is_scalar
 from egfuse.graph.sizes import measure, require_count
@@ -25,7 +26,7 @@ from egfuse.runtime.targets import Target, target_named
 from egfuse.runtime.transfer import to_numpy
 from egfuse.support.errors import Error
 from egfuse.tune.probes import probes
-from egfuse.tune.session import Task
+from egfuse.tune.search import Task
 from egfuse.tune.subject import Subject
 
 _GPU_PROBE, _CPU_PROBE = 1 << 26, 1 << 22  # elements
@@ -35,7 +36,7 @@ def tasks_of(given: argparse.Namespace) -> list[Task]:
     """One for each entry that is to be made, in an order that is the same for every shard."""
     target = target_named(given.target)
     if not given.calibrate:
-        target = replace(target, machine=tuning.load(given.output).calibrated(target.machine, target.device))
+        target = replace(target, machine=load_tuning(given.output).calibrated(target.machine, target.device))
     subjects = [subject for name in _references(given) for subject in _subjects(given, name, target)]
     if not given.fusions:
         for name, fusion in probes(_GPU_PROBE if target.machine.is_gpu else _CPU_PROBE):
@@ -46,7 +47,7 @@ def tasks_of(given: argparse.Namespace) -> list[Task]:
             raise Error(
                 f"--size names {unknown[0]!r}, and the fusions' sizes are: {', '.join(sorted(known)) or 'none'}"
             )
-    tasks: dict[tuning.Key, Task] = {}
+    tasks: dict[Key, Task] = {}
     for subject in subjects:
         pipeline, request = subject.stages()
         tasks.setdefault(key := pipeline.tuning_key(request), Task(subject, key))
@@ -71,7 +72,7 @@ def _is_python(reference: str) -> bool:
 
 def _is_tuning(path: Path) -> bool:
     try:
-        tuning.load(path)
+        load_tuning(path)
     except Error:
         return False
     return True

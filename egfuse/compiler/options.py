@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from egfuse.compiler.tuning.file import NONE, Tuning, load
+from egfuse.compiler.tuning.entries import NO_TUNING, Tuning
+from egfuse.compiler.tuning.file import load_tuning
 from egfuse.ir.graph import Numerics
 from egfuse.rules.catalog import select_rules
 from egfuse.rules.language.rule import Rule
@@ -49,10 +50,10 @@ def parse_options(given: Mapping[str, Any]) -> Options:
 
 def _tuning(given: object) -> Tuning:
     if given is None:
-        return load(path) if (path := os.environ.get("EGFUSE_TUNING")) else NONE
+        return load_tuning(path) if (path := os.environ.get("EGFUSE_TUNING")) else NO_TUNING
     if not isinstance(given, str | os.PathLike | Tuning):
         raise Error(f"tuning must be the path of a file from `egfuse tune`, and is {given!r}")
-    return given if isinstance(given, Tuning) else load(given)
+    return given if isinstance(given, Tuning) else load_tuning(given)
 
 
 def _choice(given: Mapping[str, Any], name: str, choices: object, default: str) -> Any:

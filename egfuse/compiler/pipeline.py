@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from egfuse.compiler.options import Options, parse_options
 from egfuse.compiler.program import Program, Request, symbols_of
-from egfuse.compiler.tuning.file import Entry, Key, fusion_digest, layout_digest
+from egfuse.compiler.tuning.entries import Entry, Key, fusion_digest, layout_digest
 from egfuse.explanation import Explanation
 from egfuse.extract.decisions import LocalDecisions
 from egfuse.extract.machines.description import Machine
@@ -18,8 +18,8 @@ from egfuse.ir.checked_updates import with_guarded_updates, with_outputs_as_upda
 from egfuse.ir.graph import Graph
 from egfuse.ir.index import row_major
 from egfuse.runtime import cache
-from egfuse.runtime.compiling import compiling
 from egfuse.runtime.executable import Executable, Kernel
+from egfuse.runtime.interpreter_state import compiling
 from egfuse.runtime.targets import Emit, Target, build, compiler_of, target_named
 from egfuse.support.errors import Error
 

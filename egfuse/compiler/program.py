@@ -17,7 +17,7 @@ from egfuse.ir.extents import names_in
 from egfuse.ir.index import Symbol
 from egfuse.ir.terms import Input
 from egfuse.runtime import destinations, driver
-from egfuse.runtime.arguments import Home, Operand, home_of
+from egfuse.runtime.arguments import Operand, Placement, placement_of
 from egfuse.runtime.arrays import DLPACK
 from egfuse.runtime.arrays.library import device_name
 from egfuse.runtime.calls import MISS, miss, prepare
@@ -112,8 +112,8 @@ class Program:
     def _for_arguments(self, arguments: Sequence[Any]) -> Program:
         """This program, compiled for these arguments without calling it."""
         operands = self._operands(arguments)
-        home = home_of(operands, wants_gpu=False)
-        request, _ = self._request(operands, home)
+        placement = placement_of(operands, wants_gpu=False)
+        request, _ = self._request(operands, placement)
         self._executable(request)
         return self._showing(request)
 
@@ -138,31 +138,35 @@ class Program:
         require_count(self.fusion, len(arguments))
         return [Operand(name, given, head.scalar) for (name, head), given in zip(self._inputs, arguments, strict=True)]
 
-    def _request(self, operands: Sequence[Operand], home: Home, into: bool = False) -> tuple[Request, dict[str, int]]:
+    def _request(
+        self, operands: Sequence[Operand], placement: Placement, into: bool = False
+    ) -> tuple[Request, dict[str, int]]:
         layouts: list[Layout] = [
             operand.layout(head) for operand, (_, head) in zip(operands, self._inputs, strict=True)
         ]
         specialization, sizes = bind(self.fusion, layouts)
         if self._on_call is not None:
             self._on_call(layouts)
-        target = target_named(self._options.target or ("cpu" if home.gpu is None else "cuda"), home.gpu, home.stream)
-        row_major = into or home.mixed or home.library is DLPACK
+        target = target_named(
+            self._options.target or ("cpu" if placement.gpu is None else "cuda"), placement.gpu, placement.stream
+        )
+        row_major = into or placement.mixed or placement.library is DLPACK
         return Request(specialization, target, row_major, into and bool(self.fusion.checks)), sizes
 
-    def _home(self, operands: Sequence[Operand]) -> Home:
+    def _placement(self, operands: Sequence[Operand]) -> Placement:
         target = self._options.target
         if self._options.compiles_only:
             raise Error(f"a program for target={target!r} is only compiled; to run one, use 'cuda' or 'sim'")
         if target == "cuda":
             driver.api()
-        home = home_of(operands, wants_gpu=target == "cuda")
-        if target is not None and (target == "cuda") != (home.gpu is not None):
-            raise Error(f"the program is for target={target!r}, but its arguments are on {device_name(home.gpu)}")
-        return home
+        placement = placement_of(operands, wants_gpu=target == "cuda")
+        if target is not None and (target == "cuda") != (placement.gpu is not None):
+            raise Error(f"the program is for target={target!r}, but its arguments are on {device_name(placement.gpu)}")
+        return placement
 
     def _call_anew(self, arguments: Sequence[Any]) -> tuple[Call, Any]:
         """Makes a call. Returns a function that repeats it for arguments of the same kind, and the results."""
-        operands = destinations.separated(self._operands(arguments), arguments, self.fusion.updates)
+        operands = destinations.without_overlap(self._operands(arguments), arguments, self.fusion.updates)
         self._warm_into = miss
         return self._run(operands)
 
@@ -173,11 +177,11 @@ class Program:
             self._shown = request
             if (results := call(values)) is not MISS:
                 return call, results
-        home = self._home(everything)
-        request, sizes = self._request(operands, home, bool(outputs))
+        placement = self._placement(everything)
+        request, sizes = self._request(operands, placement, bool(outputs))
         written = [*self.fusion.updates, *range(len(operands), len(everything))]
         with holding_off_forks():
-            call = prepare(self._executable(request), sizes, operands, home, outputs, written)
+            call = prepare(self._executable(request), sizes, operands, placement, outputs, written)
         self._calls.keep(key, deque(maxlen=_MOST_CONTEXTS)).append((request, call))
         self._shown = request
         if (results := call(values)) is MISS:
@@ -190,15 +194,15 @@ class Program:
             if results is not MISS:
                 return results
         outputs = destinations.given(out, len(self.fusion.outputs))
-        operands = destinations.separated(self._operands(arguments), arguments, self.fusion.updates)
+        operands = destinations.without_overlap(self._operands(arguments), arguments, self.fusion.updates)
         self._warm = self._warm_into = miss
         if destinations.are_direct(outputs, operands):
             self._warm_into, _ = self._run(operands, outputs)
         else:
-            drafts = destinations.drafts(outputs)
+            temporaries = destinations.temporaries(outputs)
             if self.fusion.checks:  # a GPU reports a failed check too late to stop the copy back
-                destinations.copy(outputs, drafts)
-            self._run(operands, drafts)
-            destinations.copy(drafts, outputs)
+                destinations.copy(outputs, temporaries)
+            self._run(operands, temporaries)
+            destinations.copy(temporaries, outputs)
         arrays = tuple(output.value for output in outputs)
         return arrays[0] if len(arrays) == 1 else arrays

@@ -23,8 +23,8 @@ from egfuse.ir.dtypes import DType, int32
 from egfuse.ir.extents import Condition, value_of
 from egfuse.ir.index import Index, ceil_divide, maximum, minimum, row_major, terms_of, total
 from egfuse.ir.limits import MAX_INTEGER
-from egfuse.runtime.attributes import function_attributes
 from egfuse.runtime.calls import MAX_BLOCKS
+from egfuse.runtime.kernel_attributes import function_attributes
 from egfuse.runtime.targets import target_named
 from egfuse.support.errors import Error
 

@@ -35,7 +35,7 @@ from egfuse.jit.overlap import has_repeats, into, overlap
 from egfuse.jit.programs import Programs
 from egfuse.jit.tracing import Trace, Tracer, agrees
 from egfuse.runtime.calls import MISS, miss
-from egfuse.runtime.compiling import keeping_interrupts
+from egfuse.runtime.interpreter_state import keeping_interrupts
 from egfuse.runtime.launchers import Call
 from egfuse.runtime.memo import Memo
 from egfuse.support.errors import Error

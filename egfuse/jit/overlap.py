@@ -45,7 +45,7 @@ def into(out: Any, results: Any) -> Any:
     for position, output in zip(positions, outputs, strict=True):
         if (output.value.dtype, output.value.shape) != (leaves[position].dtype, leaves[position].shape):
             raise Error(f"{output.name} must be {leaves[position].dtype}{list(leaves[position].shape)}")
-    drafts = destinations.drafts(outputs)  # a result may be a view of an argument that is among `out`
+    drafts = destinations.temporaries(outputs)  # a result may be a view of an argument that is among `out`
     for position, draft in zip(positions, drafts, strict=True):
         draft.value[...] = leaves[position]
     destinations.copy(drafts, outputs)

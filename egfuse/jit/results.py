@@ -20,7 +20,7 @@ from egfuse.ir.extents import value_of, values_of
 from egfuse.jit.aliasing import Path, window_of
 from egfuse.jit.arrays import TracedArray
 from egfuse.jit.layouts import Strides
-from egfuse.runtime.arguments import Home, Operand
+from egfuse.runtime.arguments import Operand, Placement
 from egfuse.runtime.arrays import library_of
 from egfuse.runtime.arrays.library import NativeLibrary
 from egfuse.runtime.calls import MISS
@@ -88,9 +88,11 @@ class TracedProgram(Program):
         vars(program)["_computing"] = None
         return program
 
-    def _request(self, operands: Sequence[Operand], home: Home, into: bool = False) -> tuple[Request, dict[str, int]]:
+    def _request(
+        self, operands: Sequence[Operand], placement: Placement, into: bool = False
+    ) -> tuple[Request, dict[str, int]]:
         """Rules may find that a result only rearranges an argument, as `x.T * 1` does."""
-        request, sizes = super()._request(operands, home, into)
+        request, sizes = super()._request(operands, placement, into)
         if not self.aliases and any(result.buffer.role != "output" for result in self._executable(request).results):
             request = replace(request, row_major=True)
         return request, sizes
@@ -101,7 +103,7 @@ class TracedProgram(Program):
         simple = [a.is_argument and a.is_view and a.source not in self.fusion.updates for a in self.aliases]
         if simple != expected:
             return False
-        request, _ = self._request(operands, self._home(operands))
+        request, _ = self._request(operands, self._placement(operands))
         return [result.buffer.role == "argument" for result in self._executable(request).results] == expected
 
     def _call_anew(self, arguments: Sequence[Any]) -> tuple[Call, Any]:

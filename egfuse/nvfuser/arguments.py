@@ -9,7 +9,7 @@ import numpy as np
 from egfuse.graph.tensor import Tensor
 from egfuse.ir.dtypes import DType
 from egfuse.ir.extents import as_axis
-from egfuse.nvfuser.building import Builder, Operand, Quantity
+from egfuse.nvfuser.builder import Builder, Operand, Quantity
 from egfuse.nvfuser.checks import is_integer, is_list
 from egfuse.nvfuser.enums import DataType, own_dtype
 from egfuse.nvfuser.errors import BadArgument

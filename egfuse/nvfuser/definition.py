@@ -7,7 +7,7 @@ import torch
 
 from egfuse.compiler.options import parse_options
 from egfuse.ir.extents import as_axis
-from egfuse.nvfuser import comparing, layouts, printing
+from egfuse.nvfuser import comparison, layouts, printer
 from egfuse.nvfuser.caches import FusionCache
 from egfuse.nvfuser.checks import is_integer, is_list
 from egfuse.nvfuser.enums import DataType
@@ -74,7 +74,7 @@ class FusionDefinition:
     def __repr__(self) -> str:
         """The function has both the names that nvFuser has given it."""
         older = f"nvfuser_fusion_id{self.id() or 0}"
-        return f"\n# also called {older}\n{printing.definition(self.fusion or Fusion({}))}{older} = nvfuser_fusion\n"
+        return f"\n# also called {older}\n{printer.definition(self.fusion or Fusion({}))}{older} = nvfuser_fusion\n"
 
     @property
     def fusion(self) -> Fusion | None:
@@ -225,14 +225,14 @@ class FusionDefinition:
         if reference_outputs is None:
             return self._executor().execute(inputs, device, lambda program, _, given: validate(program, *given))
         results = self._executor().execute(inputs, device)
-        terms = comparing.longest_reduction([program.fusion for program in self.fec.programs()])
-        comparing.require_near(results, reference_outputs, terms)
+        terms = comparison.longest_reduction([program.fusion for program in self.fec.programs()])
+        comparison.require_near(results, reference_outputs, terms)
         return results
 
     manual_validate = validate
 
     def repro_script_for(self, inputs: Sequence[Any] | None = None) -> str:
-        return printing.script(self._defined(), inputs)
+        return printer.script(self._defined(), inputs)
 
     def last_repro_script(self) -> str:
         if self._repro is None:

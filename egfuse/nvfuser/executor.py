@@ -11,7 +11,7 @@ from egfuse.ir.index import Index
 from egfuse.nvfuser import layouts
 from egfuse.nvfuser.errors import BadArgument, Unsupported, refusing
 from egfuse.nvfuser.record import Fusion
-from egfuse.nvfuser.running import Compiled, Run, Watcher
+from egfuse.nvfuser.runner import Compiled, Run, Watcher
 from egfuse.nvfuser.stages import Array, Known, build
 from egfuse.nvfuser.values import Scalar
 from egfuse.runtime.calls import MISS, miss

@@ -10,8 +10,8 @@ import numpy as np
 from egfuse.graph.tensor import Tensor
 from egfuse.ir.dtypes import convert, int64
 from egfuse.ir.terms import postorder
-from egfuse.nvfuser import arguments, printing
-from egfuse.nvfuser.building import Draft, Operand, Quantity
+from egfuse.nvfuser import arguments, printer
+from egfuse.nvfuser.builder import Draft, Operand, Quantity
 from egfuse.nvfuser.enums import DataType, own_dtype
 from egfuse.nvfuser.errors import BadArgument, Unsupported, refusing
 from egfuse.nvfuser.layouts import ranks_of
@@ -71,7 +71,7 @@ class Fusion:
         return other
 
     def print_math(self, from_outputs_only: bool = True) -> str:
-        return printing.definition(self)
+        return printer.definition(self)
 
     def print_kernel(self) -> str:
         """The source of the kernels, with each open extent at a typical size."""

@@ -15,7 +15,7 @@ import egfuse.nvfuser
 from egfuse.compiler.program import Program
 from egfuse.nvfuser import nvfuser_version, pytorch_utils
 from egfuse.nvfuser.caches import FusionCache
-from egfuse.nvfuser.running import WATCHERS
+from egfuse.nvfuser.runner import WATCHERS
 from egfuse.support.errors import Error
 
 _MODULES = (

@@ -16,7 +16,7 @@ from egfuse.ir.graph import Argument, Check
 from egfuse.ir.index import Expr, Index, row_major
 from egfuse.ir.terms import Cast, Input, Shape, Term, View, walk
 from egfuse.nvfuser import arguments, layouts
-from egfuse.nvfuser.building import Builder, LibraryCall, Operand, Quantity
+from egfuse.nvfuser.builder import Builder, LibraryCall, Operand, Quantity
 from egfuse.nvfuser.errors import refusing
 from egfuse.nvfuser.values import Scalar, Val
 from egfuse.support.errors import Error

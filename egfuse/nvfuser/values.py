@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from egfuse.graph.tensor import Tensor
-from egfuse.nvfuser.building import Operand, Quantity
+from egfuse.nvfuser.builder import Operand, Quantity
 from egfuse.nvfuser.enums import DataType
 from egfuse.nvfuser.errors import Refused
 from egfuse.nvfuser.schedules import Schedulable

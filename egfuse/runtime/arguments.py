@@ -58,7 +58,7 @@ class Operand:
 
 
 @dataclass(frozen=True)
-class Home:
+class Placement:
     """The library and the device of a call's results."""
 
     library: Library
@@ -74,10 +74,10 @@ class Home:
         return driver.default_stream
 
 
-def home_of(operands: Sequence[Operand], wants_gpu: bool) -> Home:
+def placement_of(operands: Sequence[Operand], wants_gpu: bool) -> Placement:
     arrays = [operand for operand in operands if operand.library is not None]
     if not arrays:
-        return _new_gpu_home(None) if wants_gpu else Home(NUMPY, None, None)
+        return _new_gpu_placement(None) if wants_gpu else Placement(NUMPY, None, None)
     first, gpu = arrays[0], arrays[0].describe().gpu
     assert first.library is not None
     for other in arrays[1:]:
@@ -90,16 +90,16 @@ def home_of(operands: Sequence[Operand], wants_gpu: bool) -> Home:
                 "whose streams differ: convert one with from_dlpack"
             )
     if first.library is DLPACK and not hasattr(first.value.owner, "__array_namespace__"):
-        return Home(NUMPY, None, None, mixed=True) if gpu is None else _new_gpu_home(gpu)
-    return Home(first.library, gpu, first.value, any(other.library is not first.library for other in arrays))
+        return Placement(NUMPY, None, None, mixed=True) if gpu is None else _new_gpu_placement(gpu)
+    return Placement(first.library, gpu, first.value, any(other.library is not first.library for other in arrays))
 
 
-def _new_gpu_home(gpu: int | None) -> Home:
+def _new_gpu_placement(gpu: int | None) -> Placement:
     """For a call with no argument whose library could allocate the results."""
     mixed = gpu is not None
     if (torch := sys.modules.get("torch")) is not None and torch.cuda.is_available():
         like = torch.empty(0, device=torch.device("cuda", gpu))
-        return Home(torch_library(), like.get_device(), like, mixed)
+        return Placement(torch_library(), like.get_device(), like, mixed)
     if (cupy := sys.modules.get("cupy")) is not None:
-        return Home(cupy_library(), cupy.cuda.Device(gpu).id, None, mixed)
+        return Placement(cupy_library(), cupy.cuda.Device(gpu).id, None, mixed)
     raise Error("no argument is of a library that can allocate results on the GPU: import torch or cupy first")

@@ -28,7 +28,7 @@ from egfuse.extract.buffers import Buffer, Result
 from egfuse.ir.dtypes import uint8
 from egfuse.ir.index import Index
 from egfuse.runtime import driver, scalars
-from egfuse.runtime.arguments import ALIGNMENT, Home, Operand
+from egfuse.runtime.arguments import ALIGNMENT, Operand, Placement
 from egfuse.runtime.arrays import DLPACK, NUMPY
 from egfuse.runtime.arrays.library import Description, Library, NativeLibrary, allocation_failure
 from egfuse.runtime.destinations import Overlaps
@@ -51,12 +51,12 @@ def prepare(
     executable: Executable,
     sizes: Mapping[str, int],
     operands: Sequence[Operand],
-    home: Home,
+    placement: Placement,
     outputs: Sequence[Operand],
     updated: Collection[int] = (),
 ) -> Call:
     """The call for arguments like `operands`. If there are `outputs` to write to, it takes those after them."""
-    return _Writer(executable, sizes, operands, home, outputs).call(updated)
+    return _Writer(executable, sizes, operands, placement, outputs).call(updated)
 
 
 class _Writer:
@@ -65,12 +65,12 @@ class _Writer:
         executable: Executable,
         sizes: Mapping[str, int],
         operands: Sequence[Operand],
-        home: Home,
+        placement: Placement,
         outputs: Sequence[Operand],
     ) -> None:
-        self.executable, self.sizes, self.home = executable, sizes, home
+        self.executable, self.sizes, self.placement = executable, sizes, placement
         self.operands, self.outputs = [*operands, *outputs], outputs
-        self.borrows = home.library is DLPACK or any(operand.library is DLPACK for operand in operands)
+        self.borrows = placement.library is DLPACK or any(operand.library is DLPACK for operand in operands)
         self.lines: list[str] = []
         self.constants: list[object] = []
         self.arrays: dict[Buffer, str] = {}  # the variable that holds each buffer's array
@@ -116,9 +116,9 @@ class _Writer:
                 raise Error(f"{output.name} must be {dtype}{list(shape)}, and is {found.dtype}{list(found.shape)}")
 
     def launcher(self) -> Launcher:
-        library, gpu = self.home.library, self.home.gpu
+        library, gpu = self.placement.library, self.placement.gpu
         if gpu is not None:
-            stream = self.home.stream
+            stream = self.placement.stream
             return CudaLauncher(self.executable, gpu, partial(_borrowing, gpu, stream) if self.borrows else stream)
         if any(kernel.simulated for kernel in self.executable.kernels):
             from egfuse.runtime.launchers.sim import SimLauncher
@@ -168,7 +168,7 @@ class _Writer:
                 array, value = f"a{position}", f"p{position}"
             case _:
                 library, wanted = self.allocation(argument)
-                allocate = self.constant(library.allocator(wanted, self.home.like))
+                allocate = self.constant(library.allocator(wanted, self.placement.like))
                 failure = self.constant(partial(allocation_failure, self.describe(argument)))
                 self.lines.append(f"try: {array} = {allocate}()")
                 self.lines.append(f"except Exception as error: raise {failure}(error) from None")
@@ -181,9 +181,9 @@ class _Writer:
     def allocation(self, buffer: Buffer) -> tuple[Library, Description]:
         wanted = self.describe(buffer)
         if buffer.role == "output":
-            return self.home.library, wanted
+            return self.placement.library, wanted
         flat = Description(uint8, (self.lead(buffer) + wanted.bytes,), (1,), wanted.gpu)
-        return NUMPY if wanted.gpu is None else self.home.library, flat
+        return NUMPY if wanted.gpu is None else self.placement.library, flat
 
     def lead(self, buffer: Buffer) -> int:
         """The bytes to leave before element (0, ..., 0), for strides that are negative."""
@@ -191,17 +191,19 @@ class _Writer:
 
     def result(self, result: Result) -> str:
         self.value(result.buffer)
-        array, library = self.arrays[result.buffer], self.home.library
+        array, library = self.arrays[result.buffer], self.placement.library
         if result.buffer.role == "output":
             return f"{array}.owner" if library is DLPACK else array
-        assert isinstance(library, NativeLibrary) and not self.home.mixed
-        wanted = Description(result.buffer.dtype, self.each(result.shape), self.each(result.strides), self.home.gpu)
+        assert isinstance(library, NativeLibrary) and not self.placement.mixed
+        wanted = Description(
+            result.buffer.dtype, self.each(result.shape), self.each(result.strides), self.placement.gpu
+        )
         if not wanted.span:
-            return f"{self.constant(library.allocator(wanted, self.home.like))}()"
+            return f"{self.constant(library.allocator(wanted, self.placement.like))}()"
         return f"{self.constant(library.viewer(wanted, self.size(result.offset)))}({array})"
 
     def describe(self, buffer: Buffer) -> Description:
-        return Description(buffer.dtype, self.each(buffer.shape), self.each(buffer.strides), self.home.gpu)
+        return Description(buffer.dtype, self.each(buffer.shape), self.each(buffer.strides), self.placement.gpu)
 
     def size(self, index: Index) -> int:
         return index if isinstance(index, int) else index.evaluate(**self.sizes)

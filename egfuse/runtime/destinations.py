@@ -74,7 +74,7 @@ class Overlaps:
         return pairs
 
 
-def separated(operands: Sequence[Operand], arguments: Sequence[Any], updated: Collection[int]) -> list[Operand]:
+def without_overlap(operands: Sequence[Operand], arguments: Sequence[Any], updated: Collection[int]) -> list[Operand]:
     """`operands`, with a copy in place of each that overlaps an updated one."""
     result = list(operands)
     if not updated:
@@ -93,7 +93,7 @@ def separated(operands: Sequence[Operand], arguments: Sequence[Any], updated: Co
 def _copy_of(operand: Operand) -> Operand:
     if operand.library is DLPACK:  # on the CPU, since on a GPU all arrays are of the updated one's library
         return Operand(operand.name, to_numpy(operand.value.owner))
-    copy([operand], copies := drafts([operand]))
+    copy([operand], copies := temporaries([operand]))
     return copies[0]
 
 
@@ -107,7 +107,7 @@ def are_direct(outputs: Sequence[Operand], operands: Sequence[Operand]) -> bool:
     )
 
 
-def drafts(outputs: Sequence[Operand]) -> list[Operand]:
+def temporaries(outputs: Sequence[Operand]) -> list[Operand]:
     """A temporary row-major array like each of `outputs`."""
     made = []
     for output in outputs:

@@ -6,6 +6,7 @@ interrupt that call finishes on its helper thread, which then starts no other.
 
 import atexit
 import functools
+import os
 import sys
 import threading
 from collections import deque
@@ -16,7 +17,7 @@ from queue import Empty, SimpleQueue
 from typing import Any, ParamSpec, TypeVar
 
 from egfuse.runtime.forks import holding_off_forks
-from egfuse.runtime.launchers.threads import thread_count
+from egfuse.support.errors import Error
 
 Item = TypeVar("Item", bound=Hashable)
 Made = TypeVar("Made")
@@ -29,6 +30,15 @@ _abandoned: ContextVar[tuple[threading.Event, ...]] = ContextVar("abandoned", de
 
 class _Abandoned(BaseException):
     """Ends a helper for which nobody waits."""
+
+
+def thread_count() -> int:
+    """How many threads egfuse may use: `EGFUSE_THREADS`, or else one for each core that the process may run on."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    wanted = os.environ.get("EGFUSE_THREADS") or str(allowed)
+    if not wanted.isdecimal() or int(wanted) < 1:
+        raise Error(f"EGFUSE_THREADS must be a positive integer, and is {wanted!r}")
+    return int(wanted)
 
 
 def stop_if_abandoned() -> None:

@@ -14,7 +14,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from egfuse.compiler.options import parse_options
 from egfuse.compiler.workers import Workers
-from egfuse.runtime.launchers.threads import thread_count
+from egfuse.runtime.parallel import thread_count
 from egfuse.support.errors import Error
 from egfuse.torch.corrections import Untraceable, corrected
 from egfuse.torch.counts import count

@@ -16,8 +16,8 @@ from egfuse.runtime.devices import ALIGNMENT, Block, Device
 from egfuse.runtime.executable import Executable
 from egfuse.runtime.scalars import packer
 from egfuse.support.errors import Error
-from egfuse.tune.comparing import POISON, Standard, padded
-from egfuse.tune.running import Place, Run, Stopwatch, byte_range, nothing, rounded_up
+from egfuse.tune.comparison import POISON, Standard, padded
+from egfuse.tune.stopwatch import Place, Run, Stopwatch, byte_range, nothing, rounded_up
 from egfuse.tune.subject import Subject
 
 _PERIOD = 65_521  # values that are drawn, and then repeated on the device; a prime, so that no rows are alike

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from egfuse.extract.decisions import Decisions, KernelDecision
-from egfuse.tune.building import Built, Option
+from egfuse.tune.builds import Built, Option
 
 # Standard deviations of the logarithm of a time.
 _SCALE, _STRUCTURE, _TRAIT, _UNEXPLAINED = 1.0, 0.08, 0.02, 0.015

@@ -8,13 +8,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from egfuse.compiler.tuning import file as tuning
-from egfuse.compiler.tuning.file import Entry, Tuning
+from egfuse.compiler.tuning.entries import NO_TUNING, Entry, Tuning, best_of
+from egfuse.compiler.tuning.file import VERSION, load_tuning, tuning_json
 from egfuse.support.atomic import append_lines, write_files
 from egfuse.support.errors import Error
 
 Row = dict[str, Any]
-_FORMAT = {"version": tuning.VERSION}  # of the plans in a log
+_FORMAT = {"version": VERSION}  # of the plans in a log
 
 
 def update(path: Path, entries: Iterable[Entry] = (), machines: Mapping[str, Mapping[str, float]] = {}) -> Tuning:
@@ -24,9 +24,9 @@ def update(path: Path, entries: Iterable[Entry] = (), machines: Mapping[str, Map
     path = path.resolve()
     try:
         with _locked(path.parent):
-            old = tuning.load(path) if path.exists() and path.stat().st_size else tuning.NONE
+            old = load_tuning(path) if path.exists() and path.stat().st_size else NO_TUNING
             new = Tuning(str(path), {**old.entries, **{e.key: e for e in entries}}, {**old.machines, **machines})
-            write_files({path: new.to_json().encode()})
+            write_files({path: tuning_json(new).encode()})
     except OSError as error:
         raise Error(f"cannot save to {path}: {error.strerror}") from None
     return new
@@ -45,8 +45,8 @@ def _locked(folder: Path) -> Iterator[None]:
 
 def merge(path: Path, others: Iterable[Path]) -> Tuning:
     """What `path` held gives way, or else a stale entry with a great gain could never be replaced."""
-    files = [tuning.load(other) for other in others]
-    entries = tuning.best_of(entry for file in files for entry in file.entries.values()).values()
+    files = [load_tuning(other) for other in others]
+    entries = best_of(entry for file in files for entry in file.entries.values()).values()
     return update(path, entries, {device: rates for file in files for device, rates in file.machines.items()})
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from egfuse.compiler.options import parse_options
 from egfuse.compiler.pipeline import Pipeline
 from egfuse.compiler.program import Request
-from egfuse.compiler.tuning import file as tuning
+from egfuse.compiler.tuning.entries import NO_TUNING
 from egfuse.graph.files import from_json
 from egfuse.graph.fusion import Fusion
 from egfuse.graph.specialization import Layout, bind
@@ -40,7 +40,7 @@ class Subject:
         return ", ".join(f"{argument.term.dtype}{list(layout.shape)}" for argument, layout in pairs)
 
     def stages(self) -> tuple[Pipeline, Request]:
-        options = parse_options({**dict(self.options), "rules": self.rules(), "tuning": tuning.NONE})
+        options = parse_options({**dict(self.options), "rules": self.rules(), "tuning": NO_TUNING})
         return Pipeline(self.fusion, options), Request(bind(self.fusion, self.layouts)[0], self.target)
 
 

@@ -19,7 +19,7 @@ from egfuse.runtime.executable import decode
 from egfuse.runtime.targets import Target
 from egfuse.support.processes import announce
 from egfuse.tune.bench import Bench
-from egfuse.tune.running import Stopwatch
+from egfuse.tune.stopwatch import Stopwatch
 from egfuse.tune.subject import Subject
 
 LEAST_GAIN, LEAST_GAIN_US = 0.004, 0.05  # below this, a gain changes with where the arrays lie

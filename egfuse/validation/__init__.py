@@ -72,7 +72,7 @@ def results_of(program: Program, arguments: Sequence[Any]) -> list[Array]:
     """The outputs, and then the new value of each updated argument. Those arguments get their old values back."""
     require_count(program.fusion, len(arguments))
     updated = destinations.given([arguments[n] for n in program.fusion.updates], len(program.fusion.updates))
-    destinations.copy(updated, saved := destinations.drafts(updated))
+    destinations.copy(updated, saved := destinations.temporaries(updated))
     try:
         results = program(*arguments)
         synchronize()

@@ -5,7 +5,7 @@ import pytest
 
 import egfuse as eg
 from egfuse.extract.partition import groups
-from egfuse.tune.building import planner_of
+from egfuse.tune.builds import planner_of
 from tests.tune.subjects import subject_of
 
 

@@ -17,12 +17,13 @@ import pytest
 import egfuse as eg
 from egfuse.compiler.program import symbols_of
 from egfuse.compiler.random_inputs import make_inputs
-from egfuse.compiler.tuning import file as tuning
+from egfuse.compiler.tuning.entries import RATES, Entry, Tuning, fusion_digest
+from egfuse.compiler.tuning.file import load_tuning, rate_range, tuning_json
 from egfuse.extract.decisions import KernelDecision
 from egfuse.ir.extents import values_of
 from egfuse.ir.ops import OPS
 from egfuse.ir.terms import walk
-from egfuse.tune import building
+from egfuse.tune import builds
 from tests.files.test_names import BAIT
 from tests.files.test_samples import FUSIONS, centred, tuning_for_this_machine
 from tests.processes import forget_peak, peak_mb
@@ -177,7 +178,7 @@ def outcome_of_fusion(rng, path, seen):
     except eg.Error:
         return "refused by load"
     fusion.save(again := path.with_suffix(".again"))
-    if (digest := tuning.fusion_digest(eg.load(again))) in seen:
+    if (digest := fusion_digest(eg.load(again))) in seen:
         return "like an earlier one"
     seen.add(digest)
     sizes = {name: rng.choice([0, 1, 2, 4, 4, 6, 6, 9, 40]) for name in symbols_of(fusion)}
@@ -210,7 +211,7 @@ def outcome_of_fusion(rng, path, seen):
 
 
 def mutate_rates(rng, document):
-    rates = {name: rng.choice(tuning.rate_range(name)) for name in rng.sample(tuning.RATES, rng.choice([1, 5, 30]))}
+    rates = {name: rng.choice(rate_range(name)) for name in rng.sample(RATES, rng.choice([1, 5, 30]))}
     document["machines"] = {entry["device"]: rates for entry in document["entries"]}
 
 
@@ -232,7 +233,7 @@ def tunable(number, target):
     fusion = eg.Fusion()
     fusion.output(FUNCTIONS[number](fusion, fusion.input((40, 70), eg.float32), fusion.input(3, eg.int64)))
     subject = subject_of(fusion, target)
-    return fusion, subject.stages(), building.planner_of(subject)[0].explore()
+    return fusion, subject.stages(), builds.planner_of(subject)[0].explore()
 
 
 def redrawn_file(rng, target):
@@ -244,8 +245,8 @@ def redrawn_file(rng, target):
         partition = form.redrawn(groups).partition
         groups = [partition.decision(group, rng.choice(group.search.ranked)) for group in partition.groups]
     key, decisions = pipeline.tuning_key(request), replace(decisions, kernels=tuple(groups))
-    entry = tuning.Entry(key, "f", "", decisions, 1, 2, 1, 1, "finished", "")
-    return fusion, {}, tuning.Tuning("", {key: entry}).to_json().encode()
+    entry = Entry(key, "f", "", decisions, 1, 2, 1, 1, "finished", "")
+    return fusion, {}, tuning_json(Tuning("", {key: entry})).encode()
 
 
 def outcome_of_tuning(rng, path, seen):
@@ -262,7 +263,7 @@ def outcome_of_tuning(rng, path, seen):
     with warnings.catch_warnings(record=True) as told:
         warnings.simplefilter("always")
         try:
-            loaded = tuning.load(path)
+            loaded = load_tuning(path)
         except eg.Error:
             return "refused by load"
         used = repr([target, [(key, entry.plan) for key, entry in loaded.entries.items()], loaded.machines])
@@ -306,8 +307,8 @@ def test_damage_is_refused_or_harmless(outcome_of, seeds, tmp_path):
 @pytest.mark.parametrize("target", ["cpu", "sim"])
 def test_the_cost_model_holds_at_the_ends_of_every_rate(target, end, tmp_path):
     device = subject_of(centred(), target, m=40).target.device
-    rates = {name: tuning.rate_range(name)[end ^ ("_per_us" in name or "per_cycle" in name)] for name in tuning.RATES}
-    (path := tmp_path / "tuned.json").write_text(tuning.Tuning(machines={device: rates}).to_json())
+    rates = {name: rate_range(name)[end ^ ("_per_us" in name or "per_cycle" in name)] for name in RATES}
+    (path := tmp_path / "tuned.json").write_text(tuning_json(Tuning(machines={device: rates})))
     program = eg.compile(centred(), target=target, tuning=path)
     assert eg.validate(program, *make_inputs(centred(), {"m": 40}, 0)).verdict == "right"
     assert 0 < program.specialize(m=2**31).estimate_us < math.inf

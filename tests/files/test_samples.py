@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import egfuse as eg
-from egfuse.compiler.tuning import file as tuning
+from egfuse.compiler.tuning.file import load_tuning, tuning_json
 from egfuse.runtime.targets import target_named
-from egfuse.tune.building import planner_of
+from egfuse.tune.builds import planner_of
 from tests.tune.subjects import subject_of
 
 FOLDER = Path(__file__).parent
@@ -127,23 +127,23 @@ def test_the_plans_of_each_version_are_followed(tmp_path, target, rows, version)
 
 def test_the_keys_of_version_2_are_still_those_of_its_plans(tmp_path):
     (path := tmp_path / "tuned.json").write_text(tuning_for_this_machine())
-    (entry,) = (entry for entry in tuning.load(path).entries.values() if entry.key.target == "sim")
+    (entry,) = (entry for entry in load_tuning(path).entries.values() if entry.key.target == "sim")
     found = planner_of(subject_of(centred(), "sim", m=200))[0].exactly(entry.plan).decisions()
     assert found.neighbourhoods == entry.plan.neighbourhoods
     assert [kernel.key for kernel in found.kernels] == [kernel.key for kernel in entry.plan.kernels]
 
 
 def test_version_1_keeps_every_measurement_and_rate_when_it_is_saved_again(tmp_path):
-    old, new = json.loads(TUNINGS[0].read_bytes()), json.loads(text := tuning.load(TUNINGS[0]).to_json())
+    old, new = json.loads(TUNINGS[0].read_bytes()), json.loads(text := tuning_json(load_tuning(TUNINGS[0])))
     assert new["version"] == 2 and new["machines"] == old["machines"]
     assert [entry | {"plan": None} for entry in new["entries"]] == [entry | {"plan": None} for entry in old["entries"]]
     (path := tmp_path / "tuned.json").write_text(text)
-    assert tuning.load(path).entries == tuning.load(TUNINGS[0]).entries
+    assert load_tuning(path).entries == load_tuning(TUNINGS[0]).entries
 
 
 def test_a_schedule_of_version_1_that_names_none_is_kept_and_reported(tmp_path):
     (path := tmp_path / "tuned.json").write_text(tuning_for_this_machine(1).replace("1 x 1 steps", "edited by hand"))
-    assert "edited by hand" in tuning.load(path).to_json()
+    assert "edited by hand" in tuning_json(load_tuning(path))
     with pytest.warns(UserWarning, match="schedule of its kernel 2 is no longer on offer"):
         assert eg.compile(centred(), target="sim", tuning=path).specialize(m=200).kernels
 
@@ -165,9 +165,9 @@ SPELLINGS = {
 @pytest.mark.parametrize("sample", [*FUSIONS, *TUNINGS], ids=lambda path: path.stem)
 def test_every_spelling_reads_whole(tmp_path, sample, spelling):
     (path := tmp_path / "file.json").write_bytes(SPELLINGS[spelling](text := sample.read_text(encoding="utf-8")))
-    loaded = tuning.load(path) if sample in TUNINGS else eg.load(path)
+    loaded = load_tuning(path) if sample in TUNINGS else eg.load(path)
     is_migrated = sample == TUNINGS[0]
-    assert json.loads(loaded.to_json()) == json.loads(tuning.load(sample).to_json() if is_migrated else text)
+    assert json.loads(tuning_json(loaded)) == json.loads(tuning_json(load_tuning(sample)) if is_migrated else text)
 
 
 @pytest.mark.parametrize("sample", [FUSIONS[0], TUNINGS[1]], ids=lambda path: path.stem)
@@ -175,4 +175,4 @@ def test_a_newer_version_is_refused_before_its_fields_are_judged(tmp_path, sampl
     document = {"format": json.loads(sample.read_bytes())["format"], "version": 3, "anything": []}
     (path := tmp_path / "file.json").write_text(json.dumps(document))
     with pytest.raises(eg.Error, match=r"version 3, and this egfuse reads (version 1|versions 1 to 2): upgrade egfuse"):
-        tuning.load(path) if sample in TUNINGS else eg.load(path)
+        load_tuning(path) if sample in TUNINGS else eg.load(path)

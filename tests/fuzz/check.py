@@ -12,7 +12,7 @@ from egfuse.graph.files import from_json
 from egfuse.graph.sizes import measure
 from egfuse.ir.extents import values_of
 from egfuse.ir.terms import Scatter, walk
-from egfuse.runtime.compiling import compiling
+from egfuse.runtime.interpreter_state import compiling
 from egfuse.runtime.transfer import to_numpy
 from tests.fuzz.devices import OnGpu, OnHost
 from tests.fuzz.oracle import Failure, Oracle, written

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import egfuse as eg
-from egfuse.runtime.arguments import Operand, home_of
+from egfuse.runtime.arguments import Operand, placement_of
 from egfuse.runtime.calls import prepare
 from egfuse.runtime.launchers.modules import MODULES
 from egfuse.runtime.transfer import to_gpu, to_numpy
@@ -31,7 +31,7 @@ def executable_of(function, *arguments):
 
 def call_of(executable, x, a):
     operands = [Operand("x", x), Operand("a", a, scalar=True)]
-    return prepare(executable, {}, operands, home_of(operands, wants_gpu=True), ())
+    return prepare(executable, {}, operands, placement_of(operands, wants_gpu=True), ())
 
 
 def test_eight_threads_compile_and_call_at_once():

@@ -12,7 +12,7 @@ import egfuse as eg
 from egfuse.jit import jitted
 from egfuse.runtime import parallel
 from egfuse.runtime.compilers import llvm
-from egfuse.runtime.compiling import compiling
+from egfuse.runtime.interpreter_state import compiling
 from egfuse.support.lazy import cached_property
 from tests.processes import finish, run, start
 from tests.runtime import scenarios

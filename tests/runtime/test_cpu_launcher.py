@@ -12,7 +12,8 @@ import pytest
 import egfuse as eg
 from egfuse.extract.machines.cpu import host_cpu
 from egfuse.runtime.arrays.library import OpenMp
-from egfuse.runtime.launchers.threads import ParallelRun, thread_count
+from egfuse.runtime.launchers.threads import ParallelRun
+from egfuse.runtime.parallel import thread_count
 
 X = np.random.default_rng(0).normal(size=(1031, 2048)).astype(np.float32)
 KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int32, ctypes.c_int32)

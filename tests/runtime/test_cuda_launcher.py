@@ -22,7 +22,7 @@ import egfuse as eg
 from egfuse.extract.buffers import Buffer, Result
 from egfuse.ir.index import Symbol
 from egfuse.runtime import arrays, driver
-from egfuse.runtime.arguments import Operand, home_of
+from egfuse.runtime.arguments import Operand, placement_of
 from egfuse.runtime.calls import MISS, prepare
 from egfuse.runtime.executable import Binary, Executable, Kernel
 from egfuse.runtime.launchers import cuda, faults, modules
@@ -208,7 +208,7 @@ def kernel(name, *arguments, blocks=(N + 127) // 128, threads=128, cluster=1, re
 def call_for(x, *kernels, checks=()):
     operands = [Operand("x", x), Operand("scale", 1.0, scalar=True)]
     executable = Executable((X, SCALE, Y), kernels, (Result(Y, (N,), (1,)),), checks)
-    return prepare(executable, {"n": x.shape[0]}, operands, home_of(operands, wants_gpu=True), ())
+    return prepare(executable, {"n": x.shape[0]}, operands, placement_of(operands, wants_gpu=True), ())
 
 
 def test_parameters_grid_and_stream(gpu):
@@ -337,7 +337,7 @@ def test_running_out_of_memory_is_an_error_of_both_libraries(gpu, role):
 def test_no_argument_is_changed_by_a_call_that_runs_out_of_memory(gpu):
     operands = [Operand("x", x := gpu.array((8,), np.float32, 0))]
     executable = Executable((X, Y), (kernel("update", X), kernel("k", X, Y)), (Result(Y, (N,), (1,)),), ())
-    call, gpu.room = prepare(executable, {"n": 8}, operands, home_of(operands, True), (), updated=[0]), 0
+    call, gpu.room = prepare(executable, {"n": 8}, operands, placement_of(operands, True), (), updated=[0]), 0
     with pytest.raises(eg.Error, match="cannot allocate"):
         call((x,))
     assert not gpu.launches

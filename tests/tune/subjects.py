@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 import egfuse as eg
-from egfuse.compiler.tuning.file import Entry, plan_digest
+from egfuse.compiler.tuning.entries import Entry, plan_digest
 from egfuse.graph.specialization import declared_layouts
 from egfuse.runtime.targets import target_named
-from egfuse.tune import building, records
+from egfuse.tune import builds, records
 from egfuse.tune.subject import Subject
 
 
@@ -24,7 +24,7 @@ def subject_of(fusion, target="cpu", **sizes):
 def entry_for(fusion):
     """One that names the cost model's second choice."""
     subject = subject_of(fusion)
-    form = building.planner_of(subject)[0].cheapest()
+    form = builds.planner_of(subject)[0].cheapest()
     decisions, other = form.decisions(), form.partition.groups[-1].search.ranked[1].schedule.fields()
     decisions = replace(decisions, kernels=(*decisions.kernels[:-1], replace(decisions.kernels[-1], schedule=other)))
     pipeline, request = subject.stages()

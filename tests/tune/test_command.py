@@ -15,11 +15,11 @@ import pytest
 import egfuse as eg
 from egfuse.cli import main
 from egfuse.compiler import dumps
-from egfuse.compiler.tuning import file as tuning
+from egfuse.compiler.tuning.file import load_tuning
 from egfuse.graph.specialization import Layout
 from egfuse.runtime.executable import decode, encode
 from egfuse.support import processes
-from egfuse.tune import fitting, records, session, trials
+from egfuse.tune import model_fit, records, search, trials
 from tests.tune.subjects import centre, entry_for, saved, subject_of
 
 
@@ -63,7 +63,7 @@ def test_what_torch_compile_dumped_is_tuned_when_it_runs_again(capsys, monkeypat
     with monkeypatch.context() as patch:
         patch.setenv("EGFUSE_DUMP", "fusions")
         compiled(model, dynamic=True)(x)
-    monkeypatch.setattr(session, "Process", Here)
+    monkeypatch.setattr(search, "Process", Here)
     (row,) = tune(capsys, "fusions --budget 0")
     assert "float32[40, 300]" in row["inputs"]
     followed, choose = [], Pipeline._choose
@@ -71,7 +71,7 @@ def test_what_torch_compile_dumped_is_tuned_when_it_runs_again(capsys, monkeypat
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*is skipped")
         torch.testing.assert_close(compiled(model, dynamic=True, tuning="tuned.json")(x), model(x))
-    assert followed[-1][1] in tuning.load("tuned.json").entries.values()
+    assert followed[-1][1] in load_tuning("tuned.json").entries.values()
 
 
 def test_a_search_survives_an_interrupt_and_a_plan_that_crashes(capsys, monkeypatch):
@@ -84,11 +84,11 @@ def test_a_search_survives_an_interrupt_and_a_plan_that_crashes(capsys, monkeypa
         os.killpg(child.pid, signal.SIGINT)
         out, err = child.communicate()
     assert child.returncode == 130 and b"interrupted" in out and b"share of floor" in out and b"Traceback" not in err
-    (before,) = tuning.load("tuned.json").entries.values()
+    (before,) = load_tuning("tuned.json").entries.values()
     first = [row["plan"] for row in records.read(Path("tuned.json.journal"))]
     assert before.tried == len(first) > 0
 
-    timed, rounds = session.Session._timed, []
+    timed, rounds = search.Tuner._timed, []
 
     def sabotaged(self, function, subject, default, best, plans, *rest):
         rounds.append(len(plans))
@@ -99,31 +99,31 @@ def test_a_search_survives_an_interrupt_and_a_plan_that_crashes(capsys, monkeypa
         self._start -= 600 * (len(rounds) == 2)  # the budget ends
         return timed(self, function, subject, default, best, plans, *rest)
 
-    monkeypatch.setattr(session.Session, "_timed", sabotaged)
+    monkeypatch.setattr(search.Tuner, "_timed", sabotaged)
     (row,) = tune(capsys, command)
     assert rounds[1] == rounds[0] - 1 and row["tried"] == before.tried + rounds[0]
     assert len(row["rejected"]) == 1 and "crashed" in row["rejected"][0]
     assert row["tuned_us"] <= row["default_us"] and not Path("tuned.json.journal").exists()
     assert "tuned" in str(eg.compile(centre(512), target="cpu", tuning="tuned.json").explain())
-    assert sum(map(len, fitting.kernels_in(records.read(Path("samples")), subject_of(centre()).target))) > 3
+    assert sum(map(len, model_fit.kernels_in(records.read(Path("samples")), subject_of(centre()).target))) > 3
 
 
 @pytest.mark.parametrize("is_faster", [False, True])
 def test_a_plan_that_beat_another_default_must_win_again(capsys, monkeypatch, is_faster):
-    monkeypatch.setattr(session, "Process", Here)
+    monkeypatch.setattr(search, "Process", Here)
     monkeypatch.setattr(trials, "contest", lambda _, __, ___, times: ([*times][-1], 1e4, 2e4) if is_faster else None)
     centre().save("f.json")
     saved(Path(), old := replace(entry_for(centre()), default_plan="of an older egfuse"))
     tune(capsys, "f.json --budget 0")
-    (new,) = tuning.load("tuned.json").entries.values()
+    (new,) = load_tuning("tuned.json").entries.values()
     assert new.default_plan == entry_for(centre()).default_plan and new.tried == 1
     assert (new.plan == old.plan) == (new.tuned_us < new.default_us) == is_faster
 
 
 def test_an_interrupted_search_of_other_fusions_takes_no_budget(capsys, monkeypatch):
-    monkeypatch.setattr(session, "Process", Here)
+    monkeypatch.setattr(search, "Process", Here)
     budgets = []
-    monkeypatch.setattr(session.Session, "_search", lambda self, _: budgets.append(self._left))
+    monkeypatch.setattr(search.Tuner, "_search", lambda self, _: budgets.append(self._left))
     centre(8).save("f.json")
     saved(Path(), other := entry_for(centre()))
     records.append(Path("tuned.json.journal"), [{"key": other.key, "spent": 80}])
@@ -132,17 +132,17 @@ def test_an_interrupted_search_of_other_fusions_takes_no_budget(capsys, monkeypa
 
 
 def test_calibration_writes_rates_that_are_used(capsys, monkeypatch):
-    monkeypatch.setattr(session, "Process", Here)
+    monkeypatch.setattr(search, "Process", Here)
     centre(512).save("f.json")
     assert main(["tune", "--calibrate", "f.json", "--target", "cpu", "--budget", "0", "--json"]) == 0
-    report, file = json.loads(capsys.readouterr().out), tuning.load("tuned.json")
+    report, file = json.loads(capsys.readouterr().out), load_tuning("tuned.json")
     assert " ".join(report) == "version output rates error regret device timed"
     assert not file.entries and file.machines == {report["device"]: {k: x for k, (_, x) in report["rates"].items()}}
     assert eg.compile(centre(512), tuning="tuned.json").estimate_us != eg.compile(centre(512)).estimate_us
 
 
 def names(monkeypatch, capsys, command):
-    monkeypatch.setattr(session.Session, "run", lambda _: None)
+    monkeypatch.setattr(search.Tuner, "run", lambda _: None)
     return [row["name"] for row in tune(capsys, command)]
 
 
@@ -164,7 +164,7 @@ def test_other_sizes_keep_the_layout_that_was_dumped(monkeypatch, capsys, ran, w
     (fusion := centre("m")).save("f.json")
     dumps.Calls(fusion, Path("f.json"))([Layout((40, 256), ran, 4)])
     found = []
-    monkeypatch.setattr(session.Session, "run", lambda self: found.extend(t.subject.layouts for t in self._tasks))
+    monkeypatch.setattr(search.Tuner, "run", lambda self: found.extend(t.subject.layouts for t in self._tasks))
     tune(capsys, "f.calls f.json")
     tune(capsys, "f.json --size m=3000")
     assert found == [(Layout((40, 256), ran, 4),), (Layout((3000, 256), wanted, 4),)]

@@ -9,9 +9,9 @@ import pytest
 
 import egfuse as eg
 from egfuse.cli import main
-from egfuse.compiler.tuning import file as tuning
+from egfuse.compiler.tuning.file import load_tuning, tuning_json
 from egfuse.extract.decisions import Reductions, Rewrite
-from egfuse.tune import building, records
+from egfuse.tune import builds, records
 from tests.tune.subjects import centre, entry_for, saved, subject_of
 
 
@@ -25,7 +25,7 @@ def schedules(program):
 
 
 def described(entry):
-    plan = building.planner_of(subject_of(centre()))[0].exactly(entry.plan).plan()
+    plan = builds.planner_of(subject_of(centre()))[0].exactly(entry.plan).plan()
     found = [chosen.schedule.fields() for kernel in plan.kernels for _, chosen in kernel.bodies]
     assert found == [kernel.schedule for kernel in entry.plan.kernels]
     return [kernel.description for kernel in plan.kernels]
@@ -81,7 +81,7 @@ def test_other_fusions_are_left_alone(entry, tmp_path):
 
 def test_decisions_outlive_a_change_elsewhere_in_the_graph(tmp_path):
     """The entry takes a rewrite and a schedule that the cost model would not."""
-    entry, planner = entry_for(centre()), building.planner_of(subject_of(centre()))[0]
+    entry, planner = entry_for(centre()), builds.planner_of(subject_of(centre()))[0]
     variant = next(variant for variant in planner.explore()[1:] if variant.choice.taken)
     slowest = [variant.partition.decision(group, group.search.ranked[-1]) for group in variant.partition.groups[:1]]
     tuned = variant.redrawn([*slowest, *map(variant.partition.decision, variant.partition.groups[1:])])
@@ -102,7 +102,7 @@ def test_a_file_reads_the_same_as_editors_save_it(entry, tmp_path):
     text = path.read_text()
     document = json.loads(text, object_pairs_hook=lambda pairs: dict(reversed(pairs)))
     path.write_bytes(json.dumps(document, indent=4).replace("\n", "\r\n").encode("utf-8-sig"))
-    assert tuning.load(path).entries == {entry.key: entry} and tuning.load(path).to_json() == text
+    assert load_tuning(path).entries == {entry.key: entry} and tuning_json(load_tuning(path)) == text
 
 
 DAMAGE = {
@@ -142,7 +142,7 @@ def test_merging_keeps_the_greater_gain_in_any_order(entry, tmp_path, capsys):
     for name, order in (("a", files), ("b", files[::-1])):
         assert main(["tune", "--merge", *order, "-o", str(tmp_path / name), "--json"]) == 0
         assert json.loads(capsys.readouterr().out) == {"version": 1, "output": str(tmp_path / name), "entries": 2}
-    assert tuning.load(tmp_path / "a").entries == {better.key: better, elsewhere.key: elsewhere}
+    assert load_tuning(tmp_path / "a").entries == {better.key: better, elsewhere.key: elsewhere}
     assert (tmp_path / "a").read_text() == (tmp_path / "b").read_text()
 
 
@@ -157,7 +157,7 @@ def test_the_order_of_repeated_entries_makes_no_difference(entry, tmp_path):
     both = [*document["entries"], document["entries"][0] | {"tuned_us": 8}]  # as a merge in git may leave
     for entries in (both, both[::-1]):
         path.write_text(json.dumps(document | {"entries": entries}))
-        assert tuning.load(path).entries == {entry.key: entry}
+        assert load_tuning(path).entries == {entry.key: entry}
 
 
 def test_keys_stay_as_users_files_have_them():

@@ -11,11 +11,11 @@ from egfuse.extract.decisions import Decisions, KernelDecision
 from egfuse.extract.loops.body import Refusal
 from egfuse.runtime.devices import Host
 from egfuse.runtime.executable import decode
-from egfuse.tune import building, fitting, trials
+from egfuse.tune import builds, model_fit, trials
 from egfuse.tune.bench import Bench
-from egfuse.tune.building import Built, Option
+from egfuse.tune.builds import Built, Option
 from egfuse.tune.explorer import Explorer, neighbours
-from egfuse.tune.running import Stopwatch
+from egfuse.tune.stopwatch import Stopwatch
 from tests.tune.subjects import subject_of
 
 
@@ -79,12 +79,12 @@ def effects(fault=lambda x: x):
 @pytest.fixture(scope="module")
 def bench():
     subject = subject_of(effects())
-    return Bench(*trials._tools(subject.target), subject, decode(building.first_plans(subject, None)[0].executable))
+    return Bench(*trials._tools(subject.target), subject, decode(builds.first_plans(subject, None)[0].executable))
 
 
 def test_other_boundaries_give_the_same_results(bench):
     subject = subject_of(effects())
-    forms, _ = building.planner_of(subject)
+    forms, _ = builds.planner_of(subject)
     default, plans = forms.cheapest(), {}
     for decisions in neighbours(default.decisions(), default.partition.shared_values()):
         try:
@@ -98,10 +98,8 @@ def test_other_boundaries_give_the_same_results(bench):
 
 def test_a_wrong_plan_is_found(bench):
     last = eg.reshape(eg.arange(48 * 300), (48, 300)) == 48 * 300 - 1
-    wrong = decode(
-        building.first_plans(subject_of(effects(lambda x: eg.where(last, x + 0.001, x))), None)[0].executable
-    )
-    right = decode(building.first_plans(subject_of(effects()), None)[0].executable)
+    wrong = decode(builds.first_plans(subject_of(effects(lambda x: eg.where(last, x + 0.001, x))), None)[0].executable)
+    right = decode(builds.first_plans(subject_of(effects()), None)[0].executable)
     idle = replace(right, kernels=())  # the plan before it has left right results behind
     first, second, third = bench.check([bench.load(each) for each in (wrong, right, idle)])
     assert "in 1 of 14,400 elements" in first and second is None and "14,400 of 14,400" in third
@@ -110,7 +108,7 @@ def test_a_wrong_plan_is_found(bench):
 def test_no_plan_passes_a_check_that_can_tell_nothing():
     fusion = eg.Fusion()
     fusion.output(eg.sqrt(fusion.input((64,), eg.float32) - 100))
-    plan = building.first_plans(subject := subject_of(fusion), None)[0].executable
+    plan = builds.first_plans(subject := subject_of(fusion), None)[0].executable
     bench = Bench(*trials._tools(subject.target), subject, decode(plan))
     with pytest.raises(eg.Error, match="no other plan can be checked"):
         bench.check([bench.load(replace(decode(plan), kernels=()))])
@@ -126,7 +124,7 @@ def divergence(nudge):
 
 def test_a_sum_may_cancel_on_the_positive_inputs():
     """It is about 0.06 on the normal ones and 0.002 there, and the logarithms are each rounded by 1e-6."""
-    plain, rounded, wrong = (building.first_plans(divergence(nudge), None)[0].executable for nudge in (0, 1e-6, 1e-5))
+    plain, rounded, wrong = (builds.first_plans(divergence(nudge), None)[0].executable for nudge in (0, 1e-6, 1e-5))
     bench = trials.bench_of(divergence(0), plain)
     first, second = bench.check([bench.load(decode(each)) for each in (rounded, wrong)])
     assert first is None and "64 of 64" in second
@@ -153,8 +151,8 @@ def test_a_fit_finds_the_rates_that_made_the_times():
     fusion = eg.Fusion()
     fusion.output(eg.sum(fusion.input((4096, 1000), eg.float32), axis=1))
     subject = subject_of(fusion, "sm_90")
-    search, start = building.planner_of(subject)[0].cheapest().partition.groups[0].search, subject.target.machine
+    search, start = builds.planner_of(subject)[0].cheapest().partition.groups[0].search, subject.target.machine
     true = replace(start, memory_bytes_per_us=start.memory_bytes_per_us / 3, launch_us=4)
     kernels = [[(estimate, estimate(true)) for estimate in map(search.estimator, search.ranked)]]
-    fitted = fitting.fit(kernels, start, ["memory_bytes_per_us", "launch_us"])
-    assert fitting.error(kernels, start) > 2 and fitting.error(kernels, fitted) < 1.05
+    fitted = model_fit.fit(kernels, start, ["memory_bytes_per_us", "launch_us"])
+    assert model_fit.error(kernels, start) > 2 and model_fit.error(kernels, fitted) < 1.05

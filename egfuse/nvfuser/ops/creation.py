@@ -7,7 +7,7 @@ from egfuse.graph.tensor import Tensor
 from egfuse.ir.dtypes import DType, category, float32, int64
 from egfuse.ir.index import flatten, row_major
 from egfuse.ir.terms import Iota, Term, coordinates
-from egfuse.nvfuser.building import Builder, Quantity, as_tensor
+from egfuse.nvfuser.builder import Builder, Quantity, as_tensor
 from egfuse.nvfuser.ops.table import Extent, Vector, op
 from egfuse.support.errors import Error
 

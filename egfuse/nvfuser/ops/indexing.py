@@ -7,7 +7,7 @@ from egfuse.graph.tensor import Tensor
 from egfuse.ir.dtypes import bool_, int64
 from egfuse.ir.extents import as_axis
 from egfuse.ir.terms import Input
-from egfuse.nvfuser.building import Builder, Operand, Quantity, as_tensor
+from egfuse.nvfuser.builder import Builder, Operand, Quantity, as_tensor
 from egfuse.nvfuser.ops.table import op
 from egfuse.support.errors import Error
 

@@ -4,7 +4,7 @@ import torch
 
 from egfuse.graph import functions as eg
 from egfuse.graph.tensor import Tensor
-from egfuse.nvfuser.building import Builder
+from egfuse.nvfuser.builder import Builder
 from egfuse.nvfuser.ops.table import op
 from egfuse.support.errors import Error
 

@@ -4,7 +4,7 @@ from egfuse.graph import functions as eg
 from egfuse.graph.tensor import Tensor
 from egfuse.ir.dtypes import category, int64
 from egfuse.ir.extents import as_axis
-from egfuse.nvfuser.building import Builder, Quantity, as_tensor
+from egfuse.nvfuser.builder import Builder, Quantity, as_tensor
 from egfuse.nvfuser.layouts import may_repeat, ranks_of
 from egfuse.nvfuser.ops.table import Axes, Flags, Integers, Vector, op
 from egfuse.support.errors import Error

@@ -3,7 +3,7 @@
 from egfuse.graph import functions as eg
 from egfuse.graph.tensor import Tensor
 from egfuse.ir.terms import Cast, Input
-from egfuse.nvfuser.building import Builder, Quantity, as_tensor
+from egfuse.nvfuser.builder import Builder, Quantity, as_tensor
 from egfuse.nvfuser.ops.table import op
 from egfuse.support.errors import Error
 

@@ -14,7 +14,7 @@ from egfuse.ir.dtypes import DType, bool_, category, float32, float64, int64, pr
 from egfuse.ir.index import Expr
 from egfuse.ir.reference import evaluate
 from egfuse.ir.rounding import limits
-from egfuse.nvfuser.building import Builder, Operand, Quantity, as_tensor
+from egfuse.nvfuser.builder import Builder, Operand, Quantity, as_tensor
 from egfuse.nvfuser.ops.table import op
 from egfuse.support.errors import Error
 

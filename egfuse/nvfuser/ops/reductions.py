@@ -4,7 +4,7 @@ from egfuse.graph import functions as eg
 from egfuse.graph.tensor import Tensor
 from egfuse.ir.dtypes import DType, bool_, float64, int32
 from egfuse.ir.index import product
-from egfuse.nvfuser.building import Builder
+from egfuse.nvfuser.builder import Builder
 from egfuse.nvfuser.ops.table import Axes, op
 from egfuse.support.errors import Error
 

@@ -11,7 +11,8 @@ from egfuse.ir.index import typical
 from egfuse.runtime.arrays.library import Library
 from egfuse.runtime.executable import Binary, Executable, Kernel
 from egfuse.runtime.launchers import Body, Call, Launch, Launcher, slots_format
-from egfuse.runtime.launchers.threads import ParallelRun, thread_count
+from egfuse.runtime.launchers.threads import ParallelRun
+from egfuse.runtime.parallel import thread_count
 from egfuse.support.errors import OutOfRange
 
 _THREAD_US = 40.0  # of estimated work for each thread: two threads were measured to pay from 70 to 90 in all

@@ -14,9 +14,9 @@ from functools import partial
 from typing import Any
 
 from egfuse.runtime import driver
-from egfuse.runtime.attributes import function_attributes
 from egfuse.runtime.driver import STREAM, Context
 from egfuse.runtime.executable import Binary
+from egfuse.runtime.kernel_attributes import function_attributes
 from egfuse.runtime.parallel import interruptible, map_distinct
 from egfuse.support.errors import Error
 

@@ -11,7 +11,6 @@ from time import perf_counter
 from typing import Any
 
 from egfuse.runtime.arrays.library import OpenMp
-from egfuse.support.errors import Error
 
 _PIECE_US = 10.0  # the least work that is worth taking at once
 _MOST_PIECES = 64  # for each thread
@@ -19,14 +18,6 @@ _STALL_US = 2000.0  # less than a time slice
 _POOL_CALLS = 64  # calls that use the pool in place of OpenMP, once that has stalled twice in a row
 
 _LOADED: list[object] = []  # never unloaded, since helper threads may still be running it at exit
-
-
-def thread_count() -> int:
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    wanted = os.environ.get("EGFUSE_THREADS") or str(allowed)
-    if not wanted.isdecimal() or int(wanted) < 1:
-        raise Error(f"EGFUSE_THREADS must be a positive integer, and is {wanted!r}")
-    return int(wanted)
 
 
 @cache

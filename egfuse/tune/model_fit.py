@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from egfuse.compiler.dumps import layouts_from
-from egfuse.compiler.tuning.file import RATES
+from egfuse.compiler.tuning.entries import RATES
 from egfuse.compiler.tuning.plans import read_plan
 from egfuse.extract.decisions import Decisions, Fields, KernelDecision
 from egfuse.extract.loops.body import Refusal
 from egfuse.extract.machines.description import Machine
 from egfuse.runtime.targets import Target
-from egfuse.tune.building import planner_of
+from egfuse.tune.builds import planner_of
 from egfuse.tune.records import Row
 from egfuse.tune.subject import Subject
 

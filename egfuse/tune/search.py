@@ -9,13 +9,13 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from egfuse.compiler.tuning.file import Entry, Key, plan_digest
+from egfuse.compiler.tuning.entries import Entry, Key, plan_digest
 from egfuse.compiler.tuning.plans import read_plan, write_plan
 from egfuse.extract.decisions import Decisions
-from egfuse.runtime.launchers.threads import thread_count
+from egfuse.runtime.parallel import thread_count
 from egfuse.support.processes import Failure, Pool, Process
-from egfuse.tune import building, records, trials
-from egfuse.tune.building import Built, Option
+from egfuse.tune import builds, records, trials
+from egfuse.tune.builds import Built, Option
 from egfuse.tune.explorer import Explorer
 from egfuse.tune.records import Row
 from egfuse.tune.subject import Subject
@@ -74,11 +74,11 @@ class _Search:
         return self.task.idle_rounds < 0, above / (1 + max(0, self.task.idle_rounds)) ** 2
 
 
-class Session:
+class Tuner:
     def __init__(self, tasks: Sequence[Task], settings: Settings, show: Show) -> None:
         self._tasks, self._settings, self._show = tasks, settings, show
         self._is_gpu = tasks[0].subject.target.machine.is_gpu
-        self._pool = Pool(max(1, min(32, thread_count() - self._is_gpu)), _COMPILE_SECONDS, building.prepare)
+        self._pool = Pool(max(1, min(32, thread_count() - self._is_gpu)), _COMPILE_SECONDS, builds.prepare)
         self._runner = Process()
         self._journal = list(records.read(settings.journal)) if settings.journal.exists() else []
         self._start = math.inf  # until the search begins
@@ -100,7 +100,7 @@ class Session:
 
     def _survey(self, entries: Sequence[Entry | None]) -> tuple[list[_Search], tuple[float, float]]:
         pairs, submit = list(zip(self._tasks, entries, strict=True)), self._pool.submit
-        builds = [submit(building.first_plans, task.subject, entry and entry.plan) for task, entry in pairs]
+        builds = [submit(builds.first_plans, task.subject, entry and entry.plan) for task, entry in pairs]
         if not self._is_gpu:  # the CPU cannot be timed while it compiles
             wait(builds)
         rates = self._runner.call(_COMPILE_SECONDS, trials.rates, self._tasks[0].subject.target)
@@ -171,12 +171,12 @@ class Session:
     def _propose(self, search: _Search, count: int) -> list[Future[Built | None]]:
         subject, proposals = search.task.subject, search.explorer.propose(count)
         if search.other_variants is None:
-            search.other_variants = self._pool.submit(building.other_variants, subject)
+            search.other_variants = self._pool.submit(builds.other_variants, subject)
         if not proposals:
             self._take_variants(search, may_wait=True)
             proposals = search.explorer.propose(count)
         default_us = sum(option.estimate_us for option in search.default.chosen)
-        return [self._pool.submit(building.build, subject, decisions, default_us) for decisions in proposals]
+        return [self._pool.submit(builds.build, subject, decisions, default_us) for decisions in proposals]
 
     def _take_variants(self, search: _Search, may_wait: bool) -> None:
         future, seconds = search.other_variants, max(0, self._left) if may_wait else 0

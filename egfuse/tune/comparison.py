@@ -11,7 +11,7 @@ from egfuse.ir.rounding import limits
 from egfuse.ir.terms import Cast, Term, walk
 from egfuse.runtime.devices import Block, Device
 from egfuse.runtime.scalars import packer
-from egfuse.tune.running import Run, own_program, rounded_up
+from egfuse.tune.stopwatch import Run, own_program, rounded_up
 from egfuse.validation import ordinary_error
 
 POISON = 0xFF  # a NaN in every float, so an element that is not written differs

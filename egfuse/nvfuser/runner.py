@@ -11,7 +11,7 @@ from egfuse.compiler.program import Program
 from egfuse.graph.fusion import Fusion
 from egfuse.graph.sizes import measure
 from egfuse.ir.extents import values_of
-from egfuse.nvfuser.building import LibraryCall
+from egfuse.nvfuser.builder import LibraryCall
 from egfuse.nvfuser.ops.creation import OFFSET_STEP
 from egfuse.nvfuser.schedules import left_open
 from egfuse.nvfuser.stages import Whole, cut
