@@ -4,6 +4,7 @@ While AOTAutograd traces, each call of the graph goes through `_Corrector.call`.
 and aliases, or raises `Untraceable`, and the graph then runs uncompiled.
 """
 
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,7 +13,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dynamo.symbolic_convert import TensorifyState
 from torch._functorch import config
+from torch._functorch._aot_autograd.schemas import OutputType
 from torch._ops import HigherOrderOperator
 from torch._subclasses.functional_tensor import FunctionalTensor, disable_functional_mode
 from torch.fx import GraphModule, Node
@@ -20,8 +23,9 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
+from egfuse.torch.nodes import is_plain
 from egfuse.torch.passes.editing import traced
-from egfuse.torch.probing import eager_layouts, layout_of
+from egfuse.torch.probing import eager_layouts, hint, layout_of
 from egfuse.torch.tangents import link_gradients
 
 # The modules whose functions have no effect but on their operands, so that a probe may call them.
@@ -59,6 +63,7 @@ def corrected(root: GraphModule) -> Iterator[None]:
         has_windows = any(_name(target) in _WINDOWS for _, target in calls.values())
         with config.patch({"guess_tangent_strides_as_outputs": False} if has_windows else {}):
             yield
+        TensorifyState.clear()  # else the floats that became constants here would also in the graph after a break
     finally:
         root.graph.erase_node(link)
         for node, call in calls.items():
@@ -70,9 +75,35 @@ def corrected(root: GraphModule) -> Iterator[None]:
 def _writes_to_a_number(node: Node) -> bool:
     """AOTAutograd would have Dynamo trace again with that float as a constant, and Dynamo would then drop this node."""
     value = traced(node)
-    is_float = node.op.startswith("call_") and isinstance(getattr(value, "item_memo", None), torch.SymFloat)
+    is_float = isinstance(value, Tensor) and value.dtype is torch.float64 and value.is_cpu and not value.dim()
     is_in_place = is_float and any(traced(operand) is value for operand in node.all_input_nodes)
-    return is_in_place and all(user.target == "item" for user in node.users)
+    if not is_in_place or any(user.target != "item" for user in node.users):
+        return False
+    return any(traced(argument) is value for argument in node.graph.find_nodes(op="placeholder"))
+
+
+def check_changed_arguments(arguments: Sequence[Any], metadata: Any) -> None:
+    """Raises for the writes to arguments that AOTAutograd, which has described them in `metadata`, would get wrong."""
+    changes, copied = [each.mutates_data for each in metadata.input_info], metadata.mutated_inp_runtime_indices
+    returned = {each.base_idx for each in metadata.output_info if each.output_type is OutputType.is_input}
+    if copied and any(changes[position] and position not in copied for position in returned):
+        # It puts that argument in the place of another result.
+        raise Untraceable("it returns an argument that it changes, and changes another that needs a gradient")
+    if any(changes) and len(changes) < len(arguments):  # it has merged the arguments that overlap into their base
+        if metadata.num_outputs_aliased or copied:
+            raise Untraceable("it changes one of two arguments that overlap, and returns a view or needs a gradient")
+    elif len(changes) == len(arguments):
+        for argument in (arguments[position] for position in copied if changes[position]):
+            if is_plain(argument) and argument.requires_grad and not _is_like_its_copy(argument):
+                raise Untraceable("it changes an argument that needs a gradient, and is a slice or a view of a leaf")
+
+
+def _is_like_its_copy(argument: Tensor) -> bool:
+    """AOTAutograd traces a clone of such an argument, and afterwards calls `copy_` on the argument."""
+    layout = layout_of(argument)
+    span = 1 + sum((extent - 1) * stride for extent, stride in zip(layout.shape, layout.strides, strict=True))
+    is_whole = span <= math.prod(layout.shape) and hint(argument.storage_offset()) == 0
+    return is_whole and (argument._base is None or not argument._base.is_leaf)
 
 
 def _is_tensor_call(node: Node) -> bool:

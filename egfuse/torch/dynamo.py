@@ -16,7 +16,7 @@ from egfuse.compiler.options import parse_options
 from egfuse.compiler.workers import Workers
 from egfuse.runtime.parallel import thread_count
 from egfuse.support.errors import Error
-from egfuse.torch.corrections import Untraceable, corrected
+from egfuse.torch.corrections import Untraceable, check_changed_arguments, corrected
 from egfuse.torch.counts import count
 from egfuse.torch.decompositions import decompositions
 from egfuse.torch.guards import differentiable_once, guarded, uncompiled
@@ -69,7 +69,7 @@ def backend(
     try:
         with closing(Workers(_worker_count(gm))) as workers, corrected(gm):
             are_plain = all(is_plain(each) for each in example_inputs if isinstance(each, torch.Tensor))
-            compilation = _Compilation(settings, fallback, workers, len(example_inputs), are_plain)
+            compilation = _Compilation(settings, fallback, workers, list(example_inputs), are_plain)
             compiler = aot_autograd(
                 fw_compiler=compilation.compile_forward,
                 bw_compiler=compilation.compile_backward,
@@ -86,6 +86,7 @@ def backend(
         reason = cause if isinstance(error, Untraceable) else f"tracing it raised {type(error).__name__}: {cause}"
         return uncompiled(gm, reason, fallback)
     written = compilation.written()
+    compilation.arguments = ()  # the backward pass keeps the compilation, and must not keep these tensors
     # Compiled autograd traces the backward graph again, and needs every gradient.
     if compilation.trains and not torch._dynamo.config.compiled_autograd:
         forward = without_zeros(forward, sorted(written))
@@ -121,7 +122,7 @@ class _Compilation:
     options: Mapping[str, Any]
     fallback: bool
     workers: Workers
-    arguments: int  # how many Dynamo's graph has
+    arguments: Sequence[Any]  # of the call that is traced
     gives_none: bool  # for a gradient; AOTAutograd cannot make a tensor of a subclass from None
     backward: GraphModule | None = None  # until the forward graph is compiled
     trains: bool = False
@@ -134,8 +135,8 @@ class _Compilation:
 
     def written(self) -> set[int]:
         """The positions of the arguments that may change. AOTAutograd has fewer if it merged some that overlap."""
-        if any(self.changes) and len(self.changes) != self.arguments:
-            return set(range(self.arguments))
+        if any(self.changes) and len(self.changes) != len(self.arguments):
+            return set(range(len(self.arguments)))
         return {position for position, changes in enumerate(self.changes) if changes}
 
     def compile_inference(self, module: GraphModule, inputs: object) -> Callable[[list[Any]], Any]:
@@ -148,9 +149,7 @@ class _Compilation:
         if (context := TracingContext.try_get()) and (metadata := context.fw_metadata):
             self.changes = [argument.mutates_data for argument in metadata.input_info]
             copied = _copied_results(module.graph, metadata)
-            if any(self.changes) and len(self.changes) < self.arguments and metadata.num_outputs_aliased_to_inputs:
-                # AOTAutograd has merged them into one, and would take the result's view from the wrong one.
-                raise Untraceable("it changes one of two arguments that overlap, and returns a view of an argument")
+            check_changed_arguments(self.arguments, metadata)
             # No saved value is overwritten here. PyTorch would refuse `retain_graph`, in case one were.
             metadata.bw_donated_idxs = []
         prepared = self._prepare(module.graph, copied)

@@ -111,7 +111,31 @@ def check_writes_that_tracing_would_lose(device):
     def to_a_number(total, x):
         total.add_(x.sum().cpu())
 
+    def to_a_copy_of_a_view(x):
+        x.flatten().zero_()
+        return x + 1
+
+    def to_a_detached_view(x):
+        x.detach().mul_(2)
+
+    def to_both(count, x):
+        count += 1
+        x *= 2
+        return x.sum(), F.dropout(count, 0.0)
+
+    def after_a_break(total):
+        total[total > 0] = 2
+        total.neg_()
+
+    def trained():
+        return rnd(6, 4).to(device).requires_grad_()
+
     with warnings.catch_warnings(action="ignore"):
+        agrees(to_a_copy_of_a_view, lambda: [trained().clone()[::2]], fallback=True)
+        agrees(to_a_detached_view, lambda: [trained()[1:]], fallback=True)
+        agrees(to_both, lambda: [rnd(3).to(device), trained().clone()], fallback=True)
+        torch.compile(after_a_break, backend="egfuse")(total := torch.tensor(1.5, dtype=torch.float64))
+        assert total == -2
         x = rnd(3, 4).to(device).requires_grad_().clone()
         assert compiled(to_a_part, fallback=True)(x).data_ptr() == x[1].data_ptr()
         agrees(to_a_number, lambda: [torch.tensor(1.5, dtype=torch.float64), rnd(4).to(device)], fallback=True)

@@ -70,7 +70,7 @@ def outcome(seed, device, _routes=()):
     """The failure of the case of a seed, or None."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        case = draw(seed)
+        case = draw(seed, device)
         try:
             check(case, seed, device)
         except Exception as error:

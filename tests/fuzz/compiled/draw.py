@@ -124,10 +124,14 @@ def _statement(rng, templates, values):
     names = list(values)
     x = rng.choice(names + names[-2:])
     others = [name for name in names if _broadcasts(values[name].shape, values[x].shape)]
-    if "_foreach_" in template and values[x].requires_grad:
-        # Eager's gradient counts only one of the writes to a tensor that is listed twice.
-        others = [name for name in others if not share_memory(values[name], values[x])] or ["None"]
-    elif templates is UPDATES and "_foreach_" not in template:
+    if "_foreach_" in template:
+        # Eager's gradient misses a write to a view, or a second write to a tensor. On a GPU the two would race.
+        others = [name for name in others if not (values[name].requires_grad and values[name]._is_view())]
+        if values[x].requires_grad or values[x].is_cuda:
+            others = [name for name in others if not share_memory(values[name], values[x])]
+        if not others or (values[x].requires_grad and values[x]._is_view()):
+            return "pass", values[x]
+    elif templates is UPDATES:
         # Eager's result is undefined if an op reads elements that it is writing at other positions.
         others = [x] + [name for name in others if not share_memory(values[name], values[x])]
     d, e = (rng.randrange(max(1, values[x].dim())) for _ in range(2))
@@ -163,13 +167,13 @@ def _is_usable(value):
     return 0 < value.numel() <= 600 and value.dim() <= 5 and bool((value.detach().double().abs() < 200).all())
 
 
-def draw(seed):
+def draw(seed, device):
     rng = random.Random(seed)
     setup, leaves, parameters = _arguments(rng)
     body, names, is_exact = [], list(parameters), True
 
     def run(lines):
-        scope = _scope() | {"device": "cpu"}
+        scope = _scope() | {"device": device}
         exec("\n".join(setup + lines), scope)
         return scope
 
