@@ -62,7 +62,9 @@ class Neighbourhoods:
         for number in (pending := [self._class_of[result] for result in neighbourhood.results]):
             if number in nodes:
                 continue
-            if (term := self._terms.get(number)) is not None and self._is_loaded(term, inside):
+            # An argument that only a rejected e-node reads has no chosen term.
+            given = next((Term(node.head) for node in classes[number].nodes if isinstance(node.head, Input)), None)
+            if (term := self._terms.get(number, given)) is not None and self._is_loaded(term, inside):
                 (buffer,) = self._storage.buffers(term)
                 head = Input(len(arguments), term.shape, term.dtype, buffer.role == "scalar")
                 arguments.append(Argument(buffer.name, Term(head), buffer.strides, buffer.alignment))

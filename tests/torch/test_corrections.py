@@ -12,7 +12,7 @@ from egfuse.torch import indices, programs
 from egfuse.torch.ops.table import ROWS
 from tests.fuzz.compiled.check import outcome
 from tests.torch.compiling import compiled
-from tests.torch.corrections import CHECKS
+from tests.torch.corrections import CHECKS, agrees
 
 
 @pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
@@ -23,6 +23,16 @@ def test_agrees_with_eager(check):
 @pytest.mark.parametrize("seed", range(20))
 def test_random_function(seed):
     assert outcome(seed, "cpu") is None
+
+
+def test_a_write_that_replaces_all_of_an_argument():
+    def function(a, b):
+        a.select(0, 0).mul_(2)
+        b.index_copy_(0, torch.arange(1).flip(0), b * 2)
+        a.addcmul_(b, b)
+        a.neg_()
+
+    agrees(function, lambda: [torch.ones(1, dtype=torch.bfloat16), torch.tensor(1.5)])
 
 
 def test_an_old_pytorch_is_refused(monkeypatch):
