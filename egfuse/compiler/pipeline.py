@@ -106,11 +106,10 @@ class Pipeline:
         from egfuse.explanation.report import report
 
         chosen, entry = self._choose(planner := self.planner(request), request)
-        others = [variant.plan() for variant in planner.explore() if variant.choice is not chosen.choice]
+        others = [variant for variant in planner.explore() if variant.choice is not chosen.choice]
         sources = [kernel.source for kernel in executable.kernels]
         tuned = entry.describe() if entry else ""
-        facts = report(chosen.plan(), chosen.roots, others, sources, self.options.rules, request.specialization, tuned)
-        return Explanation(facts)
+        return Explanation(report(chosen, others, sources, self.options.rules, request.specialization, tuned))
 
     def _compiled(self, request: Request) -> tuple[Executable, bool]:
         variant, followed = self._choose(self.planner(request), request)

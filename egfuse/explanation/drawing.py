@@ -37,7 +37,8 @@ def colour(kernel: int) -> str:
     return f"k{kernel % _COLOURS}"
 
 
-def drawing(nodes: Sequence[Node]) -> str:
+def drawing(nodes: Sequence[Node], firsts: Sequence[int]) -> str:
+    """Each kernel has the colour of the one that `firsts` gives for it."""
     places = {node: _Place(row, _width(node)) for node, row in _rows(nodes).items()}
     everything = [*places.values(), *_connect(places)]
     rows: list[list[_Place]] = [[] for _ in range(max((place.row + 1 for place in everything), default=0))]
@@ -49,7 +50,8 @@ def drawing(nodes: Sequence[Node]) -> str:
     left = min((place.x - place.width / 2 for place in everything), default=0) - _MARGIN
     width = max((place.x + place.width / 2 for place in everything), default=0) + _MARGIN - left
     height = 2 * _MARGIN + max(len(rows) - 1, 0) * _ROW + _HEIGHT
-    shapes = [*(edge for place in everything for edge in _edges(place)), *map(_box, places, places.values())]
+    shapes = [edge for place in everything for edge in _edges(place)]
+    shapes += [_box(node, place, firsts) for node, place in places.items()]
     fit = f"max-width: {width:.0f}px; min-width: {width * _SMALLEST_SCALE:.0f}px"
     size = f'viewBox="{left:.0f} 0 {width:.0f} {height}" style="{fit}"'
     return "\n".join([f'<svg {size} role="img" aria-label="the graph">', *shapes, "</svg>"])
@@ -117,10 +119,11 @@ def _edges(upper: _Place) -> Iterator[str]:
         yield f'<path d="{curve}{"" if lower.width else f" v{_HEIGHT}"}"/>'
 
 
-def _box(node: Node, place: _Place) -> str:
+def _box(node: Node, place: _Place, firsts: Sequence[int]) -> str:
     computed = f"\nin {', '.join(map(kernel_name, node.kernels))}" if node.kernels else ""
     formula = "" if node.role == "input" else f" = {node.formula}"
-    classes = " ".join(["node", node.role, *map(colour, node.kernels[:1]), *["recomputed"] * (len(node.kernels) > 1)])
+    classes = f"node {node.role} {colour(firsts[node.kernels[0]])}" if node.kernels else f"node {node.role}"
+    classes += " recomputed" if len(node.kernels) > 1 else ""
     corner = 6 if node.role == "op" else _HEIGHT // 2
     return (
         f'<g class="{classes}" transform="translate({place.x:.0f} {place.y})">'

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+from egfuse.explanation.views import view_kinds
 from egfuse.extract.plan import Plan
 from egfuse.ir.index import Index
 from egfuse.ir.terms import (
@@ -30,13 +31,17 @@ Role: TypeAlias = Literal["input", "op", "output", "check"]
 
 @dataclass(frozen=True, eq=False)
 class Node:
+    term: Term
     name: str
     role: Role
     label: str  # short, for a drawing
     formula: str  # in full, over the names of its operands
-    type: str
-    operands: tuple["Node", ...]
-    kernels: tuple[int, ...]  # that compute it; several if it is recomputed
+    operands: tuple["Node", ...] = ()
+    kernels: tuple[int, ...] = ()  # that compute it; several if it is recomputed
+
+    @property
+    def type(self) -> str:
+        return f"{'/'.join(map(str, self.term.type.dtypes))}{_list(self.term.shape)}"
 
     @property
     def definition(self) -> str:
@@ -56,21 +61,21 @@ def nodes_of(plan: Plan, roots: Sequence[Term]) -> list[Node]:
             names[term] = f"{term.head.value:.7g}" if term.dtype.is_float else str(term.head.value)
         elif isinstance(term.head, Input):
             name = names[term] = visible(plan.graph.arguments[term.head.position].name)
-            nodes[term] = Node(name, "input", name, name, _type(term), (), ())
+            nodes[term] = Node(term, name, "input", name, name)
         else:
             names[term] = f"%{len(nodes) - len(plan.graph.arguments)}"
             label, formula = _spelling(term, [names[operand] for operand in term.operands])
             if any(operand not in nodes for operand in term.operands):
                 label += f"({', '.join('·' if x in nodes else names[x] for x in term.operands)})"
             operands = tuple(nodes[operand] for operand in term.operands if operand in nodes)
-            nodes[term] = Node(names[term], "op", label, formula, _type(term), operands, tuple(kernels.get(term, ())))
+            nodes[term] = Node(term, names[term], "op", label, formula, operands, tuple(kernels.get(term, ())))
     ends: list[tuple[Role, str]] = [("output", visible(output.name)) for output in plan.graph.outputs]
     ends += [("check", "index out of range")] * len(plan.graph.checks)
     ends += [("output", f"new {visible(plan.graph.arguments[update.position].name)}") for update in plan.graph.updates]
     return [
         *nodes.values(),
         *(
-            Node(name, role, name, names[root], _type(root), (nodes[root],) if root in nodes else (), ())
+            Node(root, name, role, name, names[root], (nodes[root],) if root in nodes else ())
             for (role, name), root in zip(ends, roots, strict=True)
         ),
     ]
@@ -84,10 +89,6 @@ def _element(name: str, mapping: IndexMap) -> str:
     return f"{name}{_list(mapping.index)}" if mapping.index else name
 
 
-def _type(term: Term) -> str:
-    return f"{'/'.join(map(str, term.type.dtypes))}{_list(term.shape)}"
-
-
 def _spelling(term: Term, operands: Sequence[str]) -> tuple[str, str]:
     """A label, and a formula in which `i0`, `i1`, ... are the coordinates of the result."""
     listed = ", ".join(operands)
@@ -97,7 +98,8 @@ def _spelling(term: Term, operands: Sequence[str]) -> tuple[str, str]:
         case Cast():
             return "cast", f"cast({listed})"
         case View(mapping):
-            return "view", _element(listed, mapping)
+            kind = " + ".join(view_kinds(term.operands[0].shape, mapping))
+            return kind, f"{kind} {_element(listed, mapping)}"
         case Gather(mapping):
             return "gather", f"{_element(operands[0], mapping)} with i{len(term.shape)} from {operands[1]}"
         case Scatter(mapping, _, add):
@@ -107,7 +109,8 @@ def _spelling(term: Term, operands: Sequence[str]) -> tuple[str, str]:
             return "copy", f"copy({listed})"
         case Select(condition, then, otherwise):
             first, second = _element(operands[0], then), _element(operands[1], otherwise)
-            return "select", f"{first} if {condition} >= 0 else {second}"
+            kind = "pad" if any(isinstance(x.head, Full) or not x.shape for x in term.operands) else "concat"
+            return kind, f"{kind} {first} if {condition} >= 0 else {second}"
         case Reduce(monoid, axes, parts):
             label = f"{'' if parts is None else 'partial '}{monoid}"
             return f"{label} over {_list(axes)}", f"{label}({listed}) over {_list(axes)}"

@@ -1,11 +1,11 @@
 """An explanation as one HTML page. All text goes through `escape`, and the page's policy forbids scripts and loads."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from html import escape
 from importlib.resources import files
 
 from egfuse.explanation.drawing import colour, drawing
-from egfuse.explanation.report import KernelReport, Report, cost, kernel_name
+from egfuse.explanation.report import KernelReport, Report, kernel_cost, kernel_name, plan_cost
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
@@ -20,23 +20,27 @@ def _parts(report: Report) -> Iterator[str]:
     yield '<meta name="viewport" content="width=device-width, initial-scale=1">'
     yield f"<title>egfuse: {escape(report.title)}</title>"
     yield f"<style>{files(__package__).joinpath('page.css').read_text('utf-8')}</style></head><body>"
-    yield f"<header><h1>{escape(report.title)}</h1><p>{cost(report, 'µs')}</p></header>"
+    yield f"<header><h1>{escape(report.title)}</h1><p>{plan_cost(report.plan, 'µs')}</p></header>"
     yield '<main><section id="graph"><h2>Graph</h2><p class="legend">'
-    yield from map(_chip, range(len(report.kernels)))
+    firsts = [kernel.first for kernel in report.kernels]
+    yield from (_chip(number, firsts) for number in dict.fromkeys(firsts))
     if any(len(node.kernels) > 1 for node in report.nodes):
         yield '<span class="chip recomputed">in several kernels</span>'
-    yield f'</p><div class="drawing">{drawing(report.nodes)}</div>'
+    yield f'</p><div class="drawing">{drawing(report.nodes, firsts)}</div>'
     yield from (f'<p class="note">{escape(note)}</p>' for note in (*report.notes, *report.views))
     yield '</section><div><section id="kernels"><h2>Kernels</h2>'
-    for number, kernel in enumerate(report.kernels):
-        yield from _kernel(number, kernel, report)
+    for first in dict.fromkeys(firsts):
+        yield from _kernel({number: kernel for number, kernel in enumerate(report.kernels) if kernel.first == first})
     yield "</section>" if report.kernels else '<p class="note">None is needed.</p></section>'
-    boundaries = [(f"{_chip(first)} {_chip(second)}", escape(reason)) for first, second, reason in report.boundaries]
-    forms = [(f"{estimate_us:,.1f} µs", escape(form)) for form, estimate_us in report.other_forms]
-    rules = [(f"<code>{escape(name)}</code>", escape(family), escape(says)) for name, family, says in report.rules]
+    boundaries = [(f"{_chip(a, firsts)} {_chip(b, firsts)}", escape(reason)) for a, b, reason in report.boundaries]
+    variants = [(f"<b>{plan_cost(plan, 'µs')}</b>\n{escape(change)}",) for plan, change in report.other_variants]
+    rules = [
+        (f"<b>{escape(name)}</b>{''.join(f'<code>{escape(equation)}</code>' for equation in equations)}",)
+        for name, equations in report.rules
+    ]
     for name, heading, rows in (
         ("boundaries", "Why kernels are not one", boundaries),
-        ("forms", "Other forms that were costed", forms),
+        ("variants", "Other variants of the graph", variants),
         ("rules", "Rules that shaped the graph", rules),
     ):
         if rows:
@@ -44,13 +48,17 @@ def _parts(report: Report) -> Iterator[str]:
     yield "</div></main></body></html>\n"
 
 
-def _kernel(number: int, kernel: KernelReport, report: Report) -> Iterator[str]:
+def _kernel(equal: Mapping[int, KernelReport]) -> Iterator[str]:
+    """One card for kernels with the same source and schedule."""
+    (number, kernel), *repeats = equal.items()
     planned = kernel.planned
-    yield f'<article class="{colour(number)}"><h3>{kernel.title}'
-    yield f"<span>{cost(planned, 'µs')}</span></h3>"
+    yield f'<article class="{colour(number)}"><h3>{kernel_name(number)}'
+    yield f"<span>{kernel_cost(planned, 'µs')}</span></h3>"
     facts = (("reads", kernel.reads), ("writes", kernel.writes), ("schedule", planned.description))
     yield _table((name, escape(fact)) for name, fact in facts)
-    terms = [node.definition for node in report.nodes if number in node.kernels]
+    terms = [node.definition for node in kernel.nodes]
+    if rows := [(kernel_name(n), escape(f"reads {other.reads}; writes {other.writes}")) for n, other in repeats]:
+        yield f"<details><summary>Later kernels with this code: {len(rows)}</summary>{_table(rows)}</details>"
     if runners_up := [(f"{estimate_us:,.1f} µs", escape(schedule)) for schedule, estimate_us in planned.runners_up]:
         yield f'<details class="runners-up"><summary>Runners-up</summary>{_table(runners_up)}</details>'
     for name, text in (("Terms", "\n".join(terms)), ("Source", kernel.source)):
@@ -64,5 +72,5 @@ def _table(rows: Iterable[Sequence[str]]) -> str:
     return f"<table>{''.join(f'<tr>{row}</tr>' for row in cells)}</table>"
 
 
-def _chip(kernel: int) -> str:
-    return f'<span class="chip {colour(kernel)}">{kernel_name(kernel)}</span>'
+def _chip(kernel: int, firsts: Sequence[int]) -> str:
+    return f'<span class="chip {colour(firsts[kernel])}">{kernel_name(kernel)}</span>'

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from textwrap import indent
 
-from egfuse.explanation.report import Report, cost, kernel_name
+from egfuse.explanation.report import Report, kernel_cost, kernel_name, plan_cost
 
 
 def text(report: Report, source: bool) -> str:
@@ -11,13 +11,18 @@ def text(report: Report, source: bool) -> str:
 
 
 def _lines(report: Report, source: bool) -> Iterator[str]:
-    yield f"{report.title}: {cost(report, 'us')}\n"
-    yield from (f"input {node.name}: {node.type}" for node in report.nodes if node.role == "input")
+    yield f"{report.title}: {plan_cost(report.plan, 'us')}\n"
+    yield from report.inputs
     yield from report.notes
     for number, kernel in enumerate(report.kernels):
-        yield f"\n{kernel.title}: {cost(kernel.planned, 'us')}"
+        if kernel.first != number:
+            span = f", for {kernel.nodes[0].name} to {kernel.nodes[-1].name}" if kernel.nodes else ""
+            gap = "\n" if report.kernels[number - 1].first == number - 1 else ""
+            yield f"{gap}{kernel_name(number)}: the code of {kernel_name(kernel.first)}{span}"
+            continue
+        yield f"\n{kernel_name(number)}: {kernel_cost(kernel.planned, 'us')}"
         yield f"  reads {kernel.reads}; writes {kernel.writes}"
-        yield from (f"    {n.definition}" for n in report.nodes if number in n.kernels)
+        yield from (f"    {node.definition}" for node in kernel.nodes)
         yield indent(kernel.planned.description, "  schedule: ")
         for schedule, estimate_us in kernel.planned.runners_up:
             yield f"  runner-up, {estimate_us:,.1f} us: {schedule}"
@@ -27,11 +32,13 @@ def _lines(report: Report, source: bool) -> Iterator[str]:
     yield from (n.definition for n in report.nodes if n.role == "op" and not n.kernels)
     yield from (f"{n.role} {n.name} = {n.formula}" for n in report.nodes if n.role in ("output", "check"))
     yield from report.views
-    if report.boundaries or report.other_forms:
+    if report.boundaries or report.other_variants:
         yield ""
     for first, second, reason in report.boundaries:
         yield f"{kernel_name(first)} and {kernel_name(second)} are not one: {reason}"
-    for form, estimate_us in report.other_forms:
-        yield f"another form, {estimate_us:,.1f} us: {form}"
-    yield f"\nrules used:{' none' * (not report.rules)}"
-    yield from (f"  {name} ({family}): {summary}" for name, family, summary in report.rules)
+    for plan, difference in report.other_variants:
+        yield f"another variant of the graph: {plan_cost(plan, 'us')}\n  {difference}"
+    yield "\nrules used:" if report.rules else "\nrules used: none"
+    for name, equations in report.rules:
+        yield f"  {name}"
+        yield from (indent(equation, "    ") for equation in equations)

@@ -111,7 +111,10 @@ def test_an_architecture_is_compiled_for_and_not_run(emit, mark):
     small, large = program.specialize(m=7, n=10), program.specialize(m=8192, n=4096)
     assert mark in program.kernels[0].source and small.estimate_us < large.estimate_us
     report = str(large.explain())
-    assert large.kernels[0].schedule.splitlines()[0] in report and f"{large.kernels[0].traffic_bytes:,}" in report
+    assert (
+        large.kernels[0].schedule.splitlines()[0] in report
+        and f"{large.kernels[0].traffic_bytes / 1e6:.1f} MB" in report
+    )
     with pytest.raises(eg.Error, match="only compiled"):
         program(X, 1.0)
 

@@ -5,12 +5,14 @@ import re
 import shutil
 import subprocess
 from itertools import combinations, pairwise
+from pathlib import Path
 
 import pytest
 
 import egfuse as eg
 from tests.founding import compiled, example
 from tests.fuzz.generate import generate
+from tests.tune.subjects import centre, entry_for, saved
 
 NAME = "é</style></title></pre></svg><img src=x onerror=alert(1)><script>\"'&amp; */ é"
 CHROMIUM = shutil.which("chromium")
@@ -57,11 +59,95 @@ def test_the_text_has_each_decision(backward):
     text = str(backward.explain())
     assert text.startswith("2 kernels for sm_90") and "__global__" not in text
     for kernel, part in zip(backward.kernels, re.split(r"\nkernel \d:", text)[1:], strict=True):
-        assert f"{kernel.estimate_us:,.1f} us, {kernel.traffic_bytes:,} bytes" in part
+        costs = re.match(r" about (\S+) us, (\S+) x its floor of (\S+) us, (\S+) MB of memory traffic", part)
+        us, ratio, floor_us, traffic = map(float, costs.groups())
+        assert us == round(kernel.estimate_us, 1) and ratio == pytest.approx(us / floor_us, rel=0.05)
+        assert traffic == pytest.approx(kernel.traffic_bytes / 1e6, rel=0.01)
         assert re.findall(r"  schedule: (.*)", part) == kernel.schedule.splitlines()
         assert "runner-up" in part and "sum(" in part
     assert re.search(r"kernel 1 and kernel 2 are not one: \w", text)
-    assert re.search(r"another form, .* without reduce_in_parts", text) and "reduce_in_parts (rfactor)" in text
+    name = re.search(r"without reduce_in_parts .*? at (%\d+)", text)
+    assert re.search(rf"{name[1]}: float32\[1024\] = sum\(", text)
+    differences = re.findall(r"another variant of the graph: about .* us, .* MB of memory traffic\n  (.*)", text)
+    assert len(set(differences)) == len(differences) > 1
+    assert all(re.match(r"\d kernels?, with(out)? \w+ for \[", difference) for difference in differences)
+    assert "  reduce_in_parts (rfactor)\n    fold(a)\n      -> reduce(" in text
+
+
+def explained(function, shape=(6, 8), **options):
+    fusion = eg.Fusion()
+    fusion.output(function(fusion.input(shape, eg.float32, name="x")), name="y")
+    return eg.compile(fusion, **{"target": "sim"} | options).explain()
+
+
+def test_the_manual_shows_real_output():
+    page = (Path(__file__).parents[2] / "docs/explain.md").read_text("utf-8")
+    shown = re.search(r"```text\n(.*?)\n```", page, re.S)[1]
+    exec(re.search(r"```python\n(.*?)\nprint", page, re.S)[1], names := {})
+    pattern = ".*".join(map(re.escape, shown.split("...")))
+    assert re.fullmatch(pattern, str(names["explanation"]), re.S), names["explanation"]
+
+
+def test_sizes_are_in_megabytes_unless_tiny():
+    text = str(explained(lambda x: eg.sum(x, axis=1), (1000, 500)))
+    assert "input x: float32[1000, 500], 2.00 MB" in text and "reads x (2.00 MB); writes y (4,000 bytes)" in text
+
+
+VIEWS = {
+    "transpose": lambda x: x.T,
+    "reshape": lambda x: eg.reshape(x, (4, 12)),
+    "unsqueeze": lambda x: x[:, None],
+    "squeeze": lambda x: eg.squeeze(x, 1),
+    "broadcast": lambda x: eg.broadcast_to(x, (3, 6, 8)),
+    "slice": lambda x: x[2, 1::2],
+    "flip": lambda x: x[::-1],
+    "roll": lambda x: eg.roll(x, 1, axis=0),
+    "pad": lambda x: eg.pad(x, ((1, 0), (0, 0))),
+    "concat": lambda x: eg.concat([x, x]),
+    "slice + transpose": lambda x: x[:, ::2].T,
+    "reshape + transpose": lambda x: eg.reshape(x, (8, 6)).T,
+    "reshape + slice": lambda x: eg.reshape(x[1:5], (32,)),
+    "flip + reshape": lambda x: eg.reshape(x, (48,))[::-1],
+}
+
+
+@pytest.mark.parametrize("kind", VIEWS)
+def test_a_view_is_named_by_its_kind(kind):
+    explanation = explained(VIEWS[kind], (6, 1) if kind == "squeeze" else (6, 8))
+    assert f" = {kind} x[" in str(explanation) and f'<text y="16">{kind}' in explanation.html()
+
+
+def test_a_users_rule_is_shown_by_its_equation_as_text():
+    @eg.rule(numerics="fast")
+    def exp_product(a, b):
+        return eg.exp(a) * eg.exp(b), eg.exp(a + b), a.ndim < 3
+
+    explanation = explained(lambda x: eg.exp(x) * eg.exp(-x * x), numerics="fast", rules=[exp_product])
+    equation = str(exp_product.equations[0])
+    assert "<" in equation and f"exp_product (user)\n    {equation}" in str(explanation)
+    assert f"<code>{html.escape(equation)}</code>" in explanation.html()
+
+
+def test_the_title_says_when_tuning_applied_in_part(tmp_path):
+    changed = centre()
+    changed.output(eg.max(changed.input((7, 9), eg.float64), axis=1))
+    explanation = eg.compile(changed, target="cpu", tuning=saved(tmp_path, entry_for(centre()))).explain()
+    assert re.match(r"\d kernels? for .*, tuned in part: ", str(explanation))
+    assert ", tuned in part</h1>" in explanation.html()
+
+
+def test_equal_layers_are_shown_once():
+    def layers(x):
+        for _ in range(12):
+            x = eg.tanh(x - eg.mean(x, axis=0))
+            x = x - eg.mean(x, axis=1, keepdims=True)
+        return x
+
+    explanation = explained(layers, (2048, 768), target="sm_90")
+    text, page = explanation.text(source=True), explanation.html()
+    kernels, repeats = int(text.split()[0]), len(re.findall(r"\nkernel \d+: the code of kernel \d, for %", text))
+    assert kernels >= 12 and kernels - repeats == text.count("__global__") == page.count("__global__") <= 6
+    assert text.count("are not one") <= 12 and "more like these" in page
 
 
 def test_the_text_says_which_sizes_a_plan_is_for():
@@ -79,9 +165,10 @@ def test_any_fusion_is_explained_with_a_reason_for_each_boundary(seed):
     case = generate(seed)
     program = eg.compile(case.fusion, target="sim").specialize(**case.sizes)
     explanation = program.explain()
-    for first, second in pairwise(range(1, len(program.kernels) + 1)):
-        assert f"kernel {first} and kernel {second} are not one: " in str(explanation)
-    assert explanation.html().count("<article") == len(program.kernels)
+    codes = [(kernel.source, kernel.schedule) for kernel in program.kernels]
+    pairs = re.findall(r"kernel (\d+) and kernel (\d+) are not one: \w", str(explanation))
+    assert set(pairwise(codes)) <= {(codes[int(a) - 1], codes[int(b) - 1]) for a, b in pairs}
+    assert explanation.html().count("<article") == len(set(codes))
     assert explanation.html().count('class="node output') == len(case.fusion.results)
 
 
@@ -129,4 +216,6 @@ def test_the_page_in_a_browser(browse, backward):
 def test_names_stay_text_in_a_narrow_browser(browse):
     seen = browse(named(NAME), 400)
     assert not {"script", "img", "link", "iframe"} & set(seen["tags"]) and seen["overflow"] == 0
-    assert f"output {NAME} is a view of {NAME}" in seen["text"] and seen["nodes"][0]["title"].startswith(NAME)
+    assert f"output {NAME} is a view of {NAME} (transpose)" in seen["text"] and seen["nodes"][0]["title"].startswith(
+        NAME
+    )
