@@ -3,12 +3,13 @@ file or a rule may.
 
 They come from interval arithmetic, which may refuse a safe term, but can prove all that the functions build. A view
 `x[i0 + 1]` of shape `(n - 1,)` reads from 1 to `n - 1`, so it needs `1 >= 0` and `n - 1 <= x.shape[0] - 1`. A call
-tests such conditions at its sizes, and an exported launcher gets them as expressions.
+tests such conditions at its sizes, an exported launcher gets them as expressions, and the rule checker proves them.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from typing import NamedTuple
 
 from egfuse.ir.extents import Condition, require_shape, value_of
 from egfuse.ir.index import (
@@ -25,11 +26,32 @@ from egfuse.ir.index import (
     variables,
 )
 from egfuse.ir.limits import MAX_INTEGER
-from egfuse.ir.terms import Gather, IndexMap, Iota, Scatter, Select, Term, View
+from egfuse.ir.terms import Gather, IndexMap, Iota, Scatter, Select, Shape, Term, View
 from egfuse.support.errors import Error
 
 Span = tuple[Index, Index]  # both ends included
 Box = Sequence[Span]  # of each coordinate
+
+
+class Access(NamedTuple):
+    """A term uses `map` at each point of `domain` where `condition >= 0`, to index an operand of shape `source`."""
+
+    map: IndexMap
+    domain: Shape
+    condition: Index
+    source: Shape
+
+
+def accesses(term: Term) -> list[Access]:
+    shapes = [operand.shape for operand in term.operands]
+    match term.head:
+        case View(mapping):
+            return [Access(mapping, mapping.shape, 0, shapes[0])]
+        case Gather(mapping, extent) | Scatter(mapping, extent):
+            return [Access(mapping, (*mapping.shape, extent), 0, shapes[0])]
+        case Select(test, then, otherwise):
+            return [Access(then, then.shape, test, shapes[0]), Access(otherwise, then.shape, -1 - test, shapes[1])]
+    return []
 
 
 def require_in_range(term: Term, sizes: Mapping[str, int]) -> None:
@@ -56,26 +78,20 @@ class _Intervals:
         box = self._box(term.head.map.shape if isinstance(term.head, Scatter) else term.shape)
         if _is_empty(box):
             return
-        match term.head:
-            case Iota(value=value):
-                self._span(value, box, limit=2**63 - 1)
-            case View(map=mapping):
-                self._inside(mapping, box, term.operands[0])
-            case Gather(map=mapping, extent=extent) | Scatter(map=mapping, extent=extent):
-                self._inside(mapping, [*box, *self._box([extent])], term.operands[0])
-            case Select(condition=condition, then=then, otherwise=otherwise):
-                self._span(condition, box)
-                self._inside(then, self._narrowed(box, condition), term.operands[0])
-                self._inside(otherwise, self._narrowed(box, -1 - condition), term.operands[1])
+        if isinstance(term.head, Iota):
+            self._span(term.head.value, box, limit=2**63 - 1)
+        if isinstance(term.head, Select):
+            self._span(term.head.condition, box)
+        for access in accesses(term):
+            picks = self._box(access.domain[len(box) :])
+            if not _is_empty(used := self._narrowed([*box, *picks], access.condition)):
+                for index, extent in zip(access.map.index, access.source, strict=True):
+                    self._within(index, used, self._value(extent))
 
     def _box(self, shape: Sequence[Index]) -> list[Span]:
         extents = [self._span(extent, ())[0] for extent in shape]
         require_shape(extents)
         return [(0, extent - 1) for extent in extents]
-
-    def _inside(self, mapping: IndexMap, box: Box, source: Term) -> None:
-        for index, extent in () if _is_empty(box) else zip(mapping.index, source.shape, strict=True):
-            self._within(index, box, self._value(extent))
 
     def _within(self, index: Index, box: Box, size: Index) -> None:
         low, high = self._span(index, box)

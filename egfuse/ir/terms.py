@@ -328,3 +328,15 @@ def map_indices(head: Head, change: Callable[[Index], Index]) -> Head:
         case Reduce(monoid, axes, parts) if parts is not None:
             return Reduce(monoid, axes, change(parts))
     return head
+
+
+def indices_in(head: Head) -> list[Index]:
+    """Every extent and index expression in `head`."""
+    found: list[Index] = []
+
+    def note(index: Index) -> Index:
+        found.append(index)
+        return index
+
+    map_indices(head, note)
+    return found

@@ -36,7 +36,7 @@ from egfuse.ir.terms import (
     Select,
     Term,
     View,
-    map_indices,
+    indices_in,
 )
 from egfuse.support.errors import Error, within
 
@@ -143,14 +143,7 @@ def _nodes(top: _Record, fusion: Fusion) -> dict[int, Term]:
 
 
 def _is_symbolic(term: Term) -> bool:
-    indices = [extent for operand in term.operands for extent in operand.shape]
-
-    def note(index: Index) -> Index:
-        indices.append(index)
-        return index
-
-    map_indices(term.head, note)
-    return bool(names_in(*indices))
+    return bool(names_in(*indices_in(term.head), *(extent for operand in term.operands for extent in operand.shape)))
 
 
 def _term(node: _Record, terms: dict[int, Term], fusion: Fusion) -> Term:

@@ -5,7 +5,7 @@ them. Arithmetic that comes out constant gives an `int`. `//` and `%` round down
 simplify as far as the bounds of their variables allow.
 """
 
-from egfuse.ir.index.polynomials import (
+from egfuse.ir.index.expressions import (
     Atom,
     Coordinate,
     Expr,
@@ -18,28 +18,26 @@ from egfuse.ir.index.polynomials import (
     Symbol,
     Variable,
     atom_of,
+    ceil_divide,
+    divide,
     evaluate,
+    exact_quotient,
     interval,
+    is_nonnegative,
+    is_within,
+    maximum,
+    minimum,
     polynomial,
     product,
+    quotient,
+    remainder,
     terms_of,
     total,
     typical,
     variables,
 )
-from egfuse.ir.index.simplifying import (
-    ceil_divide,
-    divide,
-    exact_quotient,
-    is_nonnegative,
-    is_within,
-    maximum,
-    minimum,
-    quotient,
-    remainder,
-)
 from egfuse.ir.index.strides import flatten, row_major, unflatten
-from egfuse.ir.index.substituting import substitute
+from egfuse.ir.index.substitution import substitute
 
 __all__ = [
     "Atom",

@@ -1,10 +1,9 @@
-"""Between an index along several axes, and a position in memory."""
+"""Conversion between an index along several axes and a position in memory."""
 
 from collections.abc import Iterable
 
-from egfuse.ir.index.polynomials import Index, product, total
-from egfuse.ir.index.simplifying import divide
-from egfuse.ir.index.substituting import recombine
+from egfuse.ir.index.expressions import Index, divide, product, total
+from egfuse.ir.index.substitution import recombine
 
 
 def row_major(shape: tuple[Index, ...]) -> tuple[Index, ...]:

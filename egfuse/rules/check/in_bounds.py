@@ -2,6 +2,8 @@
 
 Kernels do not test the index of a view, so `view(x, m)` with a map that was made for a larger tensor would read the
 memory beside `x`. A gather clamps its pick to the extent that the rule names, so that extent must fit the source too.
+The conditions are those of `egfuse.ir.bounds`. Where one fails, a search for a counterexample tells a wrong rule from
+one that is only unproved.
 """
 
 import itertools
@@ -11,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from egfuse.ir import index
-from egfuse.ir.bounds import require_in_range
+from egfuse.ir.bounds import Access, accesses, range_conditions, require_in_range
 from egfuse.ir.extents import require_shape, values_of
-from egfuse.ir.index import Coordinate, Expr, Index, Loop, Minimum, Symbol, is_nonnegative, is_within, variables
-from egfuse.ir.terms import Gather, Head, IndexMap, Scatter, Select, Shape, Term, View, at, map_indices, walk
+from egfuse.ir.index import Coordinate, Expr, Index, Minimum, Symbol, is_nonnegative, variables
+from egfuse.ir.terms import Head, Shape, Term, indices_in, walk
 from egfuse.support.errors import Error
 
 
@@ -23,7 +25,7 @@ class Unproved(Exception):
 
 
 def symbols_in(terms: Iterable[Term]) -> list[Symbol]:
-    return sorted({v for t in terms for i in _indices(t.head) for v in variables(i) if isinstance(v, Symbol)})
+    return sorted({v for t in terms for i in indices_in(t.head) for v in variables(i) if isinstance(v, Symbol)})
 
 
 def edge_sizes(symbols: Sequence[Symbol]) -> list[dict[str, int]]:
@@ -40,49 +42,25 @@ def require_in_bounds(matched: Sequence[Term], right: Term, names_maps: bool) ->
 
     Unless the rule `names_maps` itself, array functions made them, and have proved them for all symbolic sizes.
     """
-    symbols, safe = symbols_in(matched), {_access(term) for term in matched}
+    symbols, safe = symbols_in(matched), {_signature(term) for term in matched}
     extents = {extent for term in matched for extent in term.shape if extent != 0}
     for term in walk([right]):
-        if _access(term) in safe:
+        if _signature(term) in safe:
             continue
         _require_well_formed(term, symbols, extents)
         for sizes in edge_sizes(symbols):
             try:
                 require_in_range(term, sizes)
             except Error as error:
-                if any(_leaves_at_an_edge(*read, sizes) for read in _reads(term)):
+                if any(_leaves_at_an_edge(access, sizes) for access in accesses(term)):
                     raise Error(f"it reads outside a tensor: {error}") from None
                 raise Unproved(f"it may read outside a tensor: {error}") from None
         if names_maps and symbols_in([term, *term.operands]) and not _is_safe_at_every_size(term):
             raise Unproved(f"it may read outside a tensor of shape {list(term.operands[0].shape)} at some size")
 
 
-def _access(term: Term) -> tuple[Head, tuple[Shape, ...]]:
+def _signature(term: Term) -> tuple[Head, tuple[Shape, ...]]:
     return term.head, tuple(operand.shape for operand in term.operands)
-
-
-def _indices(head: Head) -> list[Index]:
-    found: list[Index] = []
-
-    def note(each: Index) -> Index:
-        found.append(each)
-        return each
-
-    map_indices(head, note)
-    return found
-
-
-def _reads(term: Term) -> list[tuple[IndexMap, Shape, Index, Shape]]:
-    """Each map, the box that it runs over, the condition (>= 0) under which it is used, and the shape that it reads."""
-    shapes = [operand.shape for operand in term.operands]
-    match term.head:
-        case View(mapping):
-            return [(mapping, mapping.shape, 0, shapes[0])]
-        case Gather(mapping, extent) | Scatter(mapping, extent):
-            return [(mapping, (*mapping.shape, extent), 0, shapes[0])]
-        case Select(condition, then, otherwise):
-            return [(then, then.shape, condition, shapes[0]), (otherwise, then.shape, -1 - condition, shapes[1])]
-    return []
 
 
 def _require_well_formed(term: Term, symbols: Sequence[Symbol], extents: Container[Index]) -> None:
@@ -94,21 +72,22 @@ def _require_well_formed(term: Term, symbols: Sequence[Symbol], extents: Contain
     def is_positive(i: Index) -> bool:
         return i in extents or is_nonnegative(i - 1)
 
-    if not all(isinstance(i, int | Expr) for i in _indices(term.head)):
+    if not all(isinstance(i, int | Expr) for i in indices_in(term.head)):
         raise Error(f"its extents and indices must be integers, in {term.head}")
-    box = next((box for _, box, _, _ in _reads(term)), term.shape)
+    box = next((access.domain for access in accesses(term)), term.shape)
     known = {*symbols, *map(Coordinate, range(len(box)))}
-    if any(variables(e) - set(symbols) for e in box) or any(variables(i) - known for i in _indices(term.head)):
+    if any(variables(e) - set(symbols) for e in box) or any(variables(i) - known for i in indices_in(term.head)):
         raise Error(f"it uses an extent or a coordinate that the match does not have, in {term.head}")
     require_shape(box)
     if not all(isinstance(extent, int) or is_positive(extent) for extent in box):
         raise Unproved(f"an extent of {list(box)} may be 0 or less")
-    if 0 not in box and not all(is_positive(d) for i in _indices(term.head) for d in _divisors(i)):
+    if 0 not in box and not all(is_positive(d) for i in indices_in(term.head) for d in _divisors(i)):
         raise Unproved(f"a divisor may be 0 or less, in {term.head}")
 
 
-def _leaves_at_an_edge(mapping: IndexMap, box: Shape, condition: Index, source: Shape, sizes: dict[str, int]) -> bool:
-    """Looks for a read outside `source` at the ends of each axis, and where a condition such as `i >= 5` changes."""
+def _leaves_at_an_edge(access: Access, sizes: dict[str, int]) -> bool:
+    """Looks for a read outside the source at the ends of each axis, and where a condition such as `i >= 5` flips."""
+    mapping, box, condition, source = access
 
     def at_points(i: Index, points: Sequence[Any]) -> Any:
         given = {v: points[v.axis] if isinstance(v, Coordinate) else sizes[v.name] for v in variables(i)}
@@ -121,24 +100,7 @@ def _leaves_at_an_edge(mapping: IndexMap, box: Shape, condition: Index, source: 
 
 
 def _is_safe_at_every_size(term: Term) -> bool:
-    for mapping, box, condition, source in _reads(term):
-        loops = [Loop(f"@{axis}", extent).expr for axis, extent in enumerate(box)]
-        if 0 in box or is_nonnegative(-1 - at(condition, loops)):
-            continue
-        if not any(all(map(is_within, mapping(cover), source)) for cover in _covers(loops, box, condition)):
-            return False
-    return True
-
-
-def _covers(loops: Sequence[Index], box: Shape, condition: Index) -> Iterator[Sequence[Index]]:
-    """Indices that each reach every point of `box` where `condition >= 0`: all of it, or the part past a border."""
-    yield loops
-    for axis, extent in enumerate(box):
-        for slope in (1, -1):
-            rest = condition - slope * Coordinate(axis).expr
-            if not any(isinstance(v, Coordinate) for v in variables(rest)):
-                part = Loop("@part", extent + rest).expr - rest if slope > 0 else Loop("@part", rest + 1).expr
-                yield [*loops[:axis], part, *loops[axis + 1 :]]
+    return all(any(map(is_nonnegative, condition)) for condition in range_conditions(term))
 
 
 def _divisors(expression: Index) -> Iterator[Index]:

@@ -1,8 +1,8 @@
-"""Putting expressions in the place of variables."""
+"""Substitution of expressions for variables."""
 
 from collections.abc import Callable, Mapping
 
-from egfuse.ir.index.polynomials import (
+from egfuse.ir.index.expressions import (
     Atom,
     Expr,
     Index,
@@ -10,11 +10,13 @@ from egfuse.ir.index.polynomials import (
     Quotient,
     Remainder,
     Variable,
+    minimum,
     polynomial,
+    quotient,
+    remainder,
     terms_of,
     total,
 )
-from egfuse.ir.index.simplifying import minimum, quotient, remainder
 
 _OPERATIONS: dict[type[Atom], Callable[..., Index]] = {Quotient: quotient, Remainder: remainder, Minimum: minimum}
 
