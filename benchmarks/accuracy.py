@@ -14,7 +14,7 @@ from egfuse.ir.ops import OPS
 
 FUNCTIONS = """divide reciprocal sqrt rsqrt exp exp2 expm1 log log2 log10 log1p sigmoid tanh erf sin cos tan
 asin acos atan atan2 sinh cosh asinh acosh atanh hypot pow""".split()  # noqa: SIM905
-LANES = 4
+WIDTH = 4
 
 
 def sample(random, size, dtype):
@@ -39,7 +39,7 @@ def measure(row, accuracies, route, operands, dtype):
     def emit(builder, *values):
         return [compute(builder, row.name, values, accuracy, route != "cpu") for accuracy in accuracies]
 
-    results = Map(emit, [dtype] * row.arity, len(operands[0]), LANES, route)(*operands[: row.arity])
+    results = Map(emit, [dtype] * row.arity, len(operands[0]), WIDTH, route)(*operands[: row.arity])
     wide = np.float64 if dtype is float32 else np.longdouble
     with np.errstate(all="ignore"):
         exact = row.numpy(*(operand.astype(wide) for operand in operands[: row.arity]))

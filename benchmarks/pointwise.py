@@ -19,21 +19,21 @@ THREADS = 32
 class Map:
     """A kernel that applies `function(builder, *operands) -> results` to arrays of `size` elements.
 
-    `size` is a multiple of `THREADS * lanes`. A route is "cpu", "cuda" (C++ through NVRTC) or "ptx".
+    `size` is a multiple of `THREADS * width`. A route is "cpu", "cuda" (C++ through NVRTC) or "ptx".
     """
 
-    def __init__(self, function, dtypes, size, lanes, route):
+    def __init__(self, function, dtypes, size, width, route):
         builder, threads = Builder(), 1 if route == "cpu" else THREADS
         thread, block = builder.value("thread", DTYPES["int32"]), builder.value("block", DTYPES["int32"])
         builder.emit(ir.Position(thread, "thread"))
         builder.emit(ir.Position(block, "block"))
         index = builder.apply(
-            "multiply", builder.apply("add", builder.apply("multiply", block, threads), thread), lanes
+            "multiply", builder.apply("add", builder.apply("multiply", block, threads), thread), width
         )
 
         def pieces(dtype):
-            step = lanes if route == "cpu" else min(lanes, 16 // dtype.itemsize)
-            return [range(start, start + step) for start in range(0, lanes, step)]
+            step = width if route == "cpu" else min(width, 16 // dtype.itemsize)
+            return [range(start, start + step) for start in range(0, width, step)]
 
         inputs, operands = [ir.Global(builder.name("in"), dtype) for dtype in dtypes], []
         for memory in inputs:
@@ -41,19 +41,19 @@ class Map:
             for piece in pieces(memory.dtype):
                 loaded = builder.value("loaded", memory.dtype, len(piece))
                 builder.emit(ir.Load(loaded, ir.Address(memory, index, piece.start)))
-                picks += [(loaded, lane) for lane in range(len(piece))]
+                picks += [(loaded, element) for element in range(len(piece))]
             operands.append(builder.pack(picks))
         outputs, self.rows, self.places = {}, Counter(), []  # the results of one dtype are the rows of one array
         for result in function(builder, *operands):
-            dtype, result = result.dtype, builder.widen(result, lanes)
+            dtype, result = result.dtype, builder.widen(result, width)
             memory = outputs.setdefault(dtype, ir.Global(builder.name("out"), dtype, written=True))
             for piece in pieces(dtype):
                 address = ir.Address(memory, index, self.rows[dtype] * size + piece.start)
-                builder.emit(ir.Store(address, builder.pack([(result, lane) for lane in piece])))
+                builder.emit(ir.Store(address, builder.pack([(result, element) for element in piece])))
             self.places.append((dtype, self.rows[dtype]))
             self.rows[dtype] += 1
         self.kernel = ir.Kernel("map", (*inputs, *outputs.values()), (), tuple(builder.statements), threads)
-        self.size, self.blocks, self.route = size, size // (threads * lanes), route
+        self.size, self.blocks, self.route = size, size // (threads * width), route
         self.launch = None  # as `launcher` returns; made at the first call unless one is put here
 
     def __call__(self, *arrays):

@@ -14,12 +14,12 @@ T = TypeVar("T")
 
 
 @lru_cache(maxsize=4096, typed=True)
-def _constant(value: Number, text: str, dtype: DType, lanes: int) -> ir.Constant:
-    return ir.Constant(dtype.to_bits(value), dtype, lanes)
+def _constant(value: Number, text: str, dtype: DType, width: int) -> ir.Constant:
+    return ir.Constant(dtype.to_bits(value), dtype, width)
 
 
-def constant(value: Number, dtype: DType, lanes: int = 1) -> ir.Constant:
-    return _constant(value, repr(value), dtype, lanes)  # the text tells 0.0 from -0.0
+def constant(value: Number, dtype: DType, width: int = 1) -> ir.Constant:
+    return _constant(value, repr(value), dtype, width)  # the text tells 0.0 from -0.0
 
 
 class Builder:
@@ -35,8 +35,8 @@ class Builder:
         self._names[stem] += 1
         return f"{stem}_{self._names[stem]}"
 
-    def value(self, hint: str, dtype: DType, lanes: int = 1) -> ir.Value:
-        return ir.Value(self.name(hint), dtype, lanes)
+    def value(self, hint: str, dtype: DType, width: int = 1) -> ir.Value:
+        return ir.Value(self.name(hint), dtype, width)
 
     def emit(self, statement: ir.Statement) -> None:
         self.statements.append(statement)
@@ -66,7 +66,7 @@ class Builder:
 
         def make() -> ir.Value:
             dtype = bool_ if OPS[op].predicate else typed[-1].dtype
-            result = self.value(op, dtype, max(operand.lanes for operand in typed))
+            result = self.value(op, dtype, max(operand.width for operand in typed))
             self.emit(ir.Let(result, op, typed))
             return result
 
@@ -74,15 +74,15 @@ class Builder:
 
     def convert(self, operand: ir.Operand, dtype: DType, bitwise: bool = False) -> ir.Operand:
         def make() -> ir.Value:
-            result = self.value("bits" if bitwise else f"as_{dtype.name}", dtype, operand.lanes)
+            result = self.value("bits" if bitwise else f"as_{dtype.name}", dtype, operand.width)
             self.emit(ir.Convert(result, operand, bitwise))
             return result
 
         return operand if operand.dtype is dtype else self.once((operand, dtype, bitwise), make)
 
-    def pack(self, lanes: Sequence[tuple[ir.Operand, int]]) -> ir.Operand:
-        first, picks = lanes[0][0], tuple(lanes)
-        if picks == tuple((first, lane) for lane in range(first.lanes)):
+    def pack(self, elements: Sequence[tuple[ir.Operand, int]]) -> ir.Operand:
+        first, picks = elements[0][0], tuple(elements)
+        if picks == tuple((first, element) for element in range(first.width)):
             return first
         if isinstance(first, ir.Constant) and all(operand == first for operand, _ in picks):
             return ir.Constant(first.bits, first.dtype, len(picks))
@@ -94,25 +94,25 @@ class Builder:
 
         return self.once(picks, make)
 
-    def lane(self, operand: ir.Operand, lane: int) -> ir.Operand:
-        return operand if operand.lanes == 1 else self.pack([(operand, lane)])
+    def element(self, operand: ir.Operand, position: int) -> ir.Operand:
+        return operand if operand.width == 1 else self.pack([(operand, position)])
 
-    def count_lanes(self, lanes: int, dtype: DType) -> ir.Operand:
+    def iota(self, width: int, dtype: DType) -> ir.Operand:
         """The vector 0, 1, 2, ..."""
-        return self.pack([(constant(lane, dtype), 0) for lane in range(lanes)])
+        return self.pack([(constant(element, dtype), 0) for element in range(width)])
 
-    def widen(self, operand: ir.Operand, lanes: int) -> ir.Operand:
-        return operand if operand.lanes == lanes else self.pack([(operand, 0)] * lanes)
+    def widen(self, operand: ir.Operand, width: int) -> ir.Operand:
+        return operand if operand.width == width else self.pack([(operand, 0)] * width)
 
     def declare(self, hint: str, initial: ir.Operand) -> ir.Value:
         """A value that can be assigned. Use it only through `read`, since equal ops on it are computed once."""
-        result = self.value(hint, initial.dtype, initial.lanes)
+        result = self.value(hint, initial.dtype, initial.width)
         self.emit(ir.Declare(result, initial))
         return result
 
     def read(self, variable: ir.Value) -> ir.Value:
-        result = self.value("current", variable.dtype, variable.lanes)
-        self.emit(ir.Pack(result, tuple((variable, lane) for lane in range(variable.lanes))))
+        result = self.value("current", variable.dtype, variable.width)
+        self.emit(ir.Pack(result, tuple((variable, element) for element in range(variable.width))))
         return result
 
 

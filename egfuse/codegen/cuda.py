@@ -28,7 +28,7 @@ _BITCASTS = {
 _UNCONTRACTED = {"add": "add", "subtract": "sub", "multiply": "mul"}
 _INDENT = "  "
 
-_Lanewise = ir.Let | ir.Convert | Instruction
+_Elementwise = ir.Let | ir.Convert | Instruction
 
 
 def print_cuda(kernel: ir.Kernel, capability: int = 80, may_contract: bool = False) -> str:
@@ -92,9 +92,9 @@ def _literal(bits: int, dtype: DType) -> str:
 
 @dataclass
 class _Loop:
-    lanes: int
+    width: int
     indent: str
-    statements: list[_Lanewise] = field(default_factory=list)
+    statements: list[_Elementwise] = field(default_factory=list)
 
 
 class _Printer:
@@ -114,7 +114,7 @@ class _Printer:
                 if statement.result not in self._made_in:
                     yield f"{item.indent}{_declaration(statement.result)};"
             yield f"{item.indent}#pragma unroll"
-            yield f"{item.indent}for (int i = 0; i < {item.lanes}; ++i) {{"
+            yield f"{item.indent}for (int i = 0; i < {item.width}; ++i) {{"
             for statement in item.statements:
                 result = statement.result
                 target = f"{_TYPES[result.dtype]} {result.name}" if result in self._made_in else f"{result.name}[i]"
@@ -123,32 +123,32 @@ class _Printer:
 
     def block(self, body: Sequence[Statement], indent: str) -> None:
         for statement in body:
-            if isinstance(statement, _Lanewise):
-                self._lanewise(statement, indent)
+            if isinstance(statement, _Elementwise):
+                self._elementwise(statement, indent)
                 continue
             match statement:
                 case ir.For(counter, count, inner):
                     name = counter.name
-                    start = f"for ({_TYPES[counter.dtype]} {name} = 0; {name} < {self._lane(count, 0)}; ++{name}) {{"
+                    start = f"for ({_TYPES[counter.dtype]} {name} = 0; {name} < {self._element(count, 0)}; ++{name}) {{"
                     self._items += [f"{indent}#pragma unroll 1", indent + start]
                     self.block(inner, indent + _INDENT)
                     self._items.append(indent + "}")
                 case ir.If(condition, inner):
-                    self._items.append(f"{indent}if ({self._lane(condition, 0)}) {{")
+                    self._items.append(f"{indent}if ({self._element(condition, 0)}) {{")
                     self.block(inner, indent + _INDENT)
                     self._items.append(indent + "}")
                 case _:
                     self._items.append(indent + self._line(statement))
 
-    def _lanewise(self, statement: _Lanewise, indent: str) -> None:
+    def _elementwise(self, statement: _Elementwise, indent: str) -> None:
         result = statement.result
         loop = self._items[-1] if self._items and isinstance(self._items[-1], _Loop) else None
-        if result.lanes == 1:  # it cannot depend on the open loop, so it need not close it
+        if result.width == 1:  # it cannot depend on the open loop, so it need not close it
             line = f"{indent}{_declaration(result)} = {self._expression(statement)};"
             self._items.insert(len(self._items) - (loop is not None), line)
             return
-        if loop is None or loop.lanes != result.lanes:
-            loop = _Loop(result.lanes, indent)
+        if loop is None or loop.width != result.width:
+            loop = _Loop(result.width, indent)
             self._items.append(loop)
         for operand in (statement.operand,) if isinstance(statement, ir.Convert) else statement.operands:
             if isinstance(operand, ir.Value) and self._made_in.get(operand, loop) is not loop:
@@ -161,36 +161,36 @@ class _Printer:
             case ir.Position(result, of):
                 return f"int {result.name} = {of}Idx.x;"
             case ir.Pack(result, picks):
-                return _initialize(result, [self._lane(*pick) for pick in picks])
+                return _initialize(result, [self._element(*pick) for pick in picks])
             case ir.Declare(result, initial):
-                return _initialize(result, [self._lane(initial, lane) for lane in range(result.lanes)])
+                return _initialize(result, [self._element(initial, element) for element in range(result.width)])
             case ir.Assign(target, value):
-                return " ".join(f"{self._lane(target, n)} = {self._lane(value, n)};" for n in range(target.lanes))
+                return " ".join(f"{self._element(target, n)} = {self._element(value, n)};" for n in range(target.width))
             case ir.Comment(text):
                 return _comment(text)
             case Effect():
                 return self._effect(statement)
         raise AssertionError(f"not legalized: {statement}")
 
-    def _lane(self, operand: ir.Operand, lane: int) -> str:
-        """One lane, from outside any loop."""
+    def _element(self, operand: ir.Operand, element: int) -> str:
+        """One element, from outside any loop."""
         if isinstance(operand, ir.Constant):
             return _literal(operand.bits, operand.dtype)
         self._made_in.pop(operand, None)
-        return operand.name if operand.lanes == 1 else f"{operand.name}[{lane}]"
+        return operand.name if operand.width == 1 else f"{operand.name}[{element}]"
 
-    def _current_lane(self, operand: ir.Operand) -> str:
+    def _current_element(self, operand: ir.Operand) -> str:
         if isinstance(operand, ir.Constant):
             return _literal(operand.bits, operand.dtype)
-        return operand.name if operand.lanes == 1 or operand in self._made_in else f"{operand.name}[i]"
+        return operand.name if operand.width == 1 or operand in self._made_in else f"{operand.name}[i]"
 
-    def _expression(self, statement: _Lanewise) -> str:
+    def _expression(self, statement: _Elementwise) -> str:
         dtype = statement.result.dtype
         if isinstance(statement, ir.Convert):
-            operand = self._current_lane(statement.operand)
+            operand = self._current_element(statement.operand)
             reinterpret = statement.bitwise and dtype.is_float != statement.operand.dtype.is_float
             return f"{_BITCASTS[dtype]}({operand})" if reinterpret else f"({_TYPES[dtype]}){operand}"
-        operands = [self._current_lane(operand) for operand in statement.operands]
+        operands = [self._current_element(operand) for operand in statement.operands]
         if isinstance(statement, Instruction):
             inputs = [(_TYPES[o.dtype], CONSTRAINTS[o.dtype]) for o in statement.operands]
             self.helpers[_helper(statement.name, f'asm("{statement.text}"', dtype, 1, tuple(inputs), False)] = None
@@ -213,13 +213,13 @@ class _Printer:
             else:
                 dtype = int32 if item[0].dtype is bool_ else item[0].dtype
                 inputs.append((_TYPES[dtype], CONSTRAINTS[dtype]))
-                arguments.append(self._lane(*item))
+                arguments.append(self._element(*item))
         result, assembly = effect.result, f'asm volatile("{effect.text}"'
-        outputs = (result.dtype, result.lanes) if result else (None, 0)
+        outputs = (result.dtype, result.width) if result else (None, 0)
         self.helpers[_helper(effect.name, assembly, *outputs, tuple(inputs), effect.zeroed)] = None
         if result is None:
             return f"{effect.name}({', '.join(arguments)});"
-        if result.lanes == 1:
+        if result.width == 1:
             return f"{_declaration(result)} = {effect.name}({', '.join(arguments)});"
         return f"{_declaration(result)}; {effect.name}({', '.join([result.name, *arguments])});"
 
@@ -235,27 +235,27 @@ class _Printer:
 
 @lru_cache(maxsize=1024)
 def _helper(
-    name: str, assembly: str, dtype: DType | None, lanes: int, inputs: tuple[tuple[str, str], ...], zeroed: bool
+    name: str, assembly: str, dtype: DType | None, width: int, inputs: tuple[tuple[str, str], ...], zeroed: bool
 ) -> str:
     """A function of `inputs`, each a type and a constraint. It returns a scalar, or fills its first argument."""
     parameters = [f"{type_} {letter}" for (type_, _), letter in zip(inputs, "abcdefgh", strict=False)]
     reads = ", ".join(f'"{constraint}"({letter})' for (_, constraint), letter in zip(inputs, "abcdefgh", strict=False))
     returns, before, writes, after = "void", "", "", ""
     if dtype is not None:
-        outputs = ["r"] if lanes == 1 else [f"r[{lane}]" for lane in range(lanes)]
+        outputs = ["r"] if width == 1 else [f"r[{element}]" for element in range(width)]
         writes = ", ".join(f'"{"+" if zeroed else "="}{CONSTRAINTS[dtype]}"({output})' for output in outputs)
         before = " = ".join([*outputs, "0; "]) if zeroed else ""
-        if lanes == 1:
+        if width == 1:
             returns, before, after = _TYPES[dtype], f"{_TYPES[dtype]} {before or 'r; '}", " return r;"
         else:
-            parameters.insert(0, f"{_TYPES[dtype]} (&r)[{lanes}]")
+            parameters.insert(0, f"{_TYPES[dtype]} (&r)[{width}]")
     signature = f"static __device__ __forceinline__ {returns} {name}({', '.join(parameters)})"
     return f"{signature} {{\n{_INDENT}{before}{assembly} : {writes} : {reads});{after}\n}}"
 
 
 def _declaration(value: ir.Value) -> str:
-    return f"{_TYPES[value.dtype]} {value.name}" + (f"[{value.lanes}]" if value.lanes > 1 else "")
+    return f"{_TYPES[value.dtype]} {value.name}" + (f"[{value.width}]" if value.width > 1 else "")
 
 
-def _initialize(value: ir.Value, lanes: Sequence[str]) -> str:
-    return f"{_declaration(value)} = {lanes[0] if value.lanes == 1 else '{' + ', '.join(lanes) + '}'};"
+def _initialize(value: ir.Value, elements: Sequence[str]) -> str:
+    return f"{_declaration(value)} = {elements[0] if value.width == 1 else '{' + ', '.join(elements) + '}'};"

@@ -3,7 +3,7 @@
 A kernel is the program of one thread, run by `threads` threads in each of `blocks` blocks. On the CPU a block has
 one thread, no barrier, shuffle, copy or mailbox, and its shared memory is on the stack.
 
-A value is a vector of `lanes` elements (1 is a scalar), defined once and visible to the end of its block of
+A value is a vector of `width` elements (1 is a scalar), defined once and visible to the end of its block of
 statements. Narrow floats are only loaded, stored, packed, converted, and chosen by `where`. A bool takes one byte
 in memory, and any byte but 0 is true. Integers wrap.
 """
@@ -23,14 +23,14 @@ from egfuse.ir.index import Index
 class Value:
     name: str  # an ASCII identifier that no other value or memory of the kernel has, and no target reserves
     dtype: DType
-    lanes: int = 1
+    width: int = 1
 
 
 @dataclass(frozen=True)
 class Constant:
     bits: int
     dtype: DType
-    lanes: int = 1  # all alike
+    width: int = 1  # all alike
 
     @property
     def value(self) -> Number:
@@ -67,7 +67,7 @@ Memory: TypeAlias = Global | Shared
 class Address:
     """Element `index + offset` of `memory`. `index` is a scalar int32 or int64, and either may be negative.
 
-    An access covers as many elements as its value has lanes. On a GPU that is 1, 2, 4, 8 or 16 bytes, at a multiple
+    An access covers as many elements as its value has. On a GPU that is 1, 2, 4, 8 or 16 bytes, at a multiple
     of that size. On the CPU it is any number of elements, aligned like one.
     """
 
@@ -86,7 +86,7 @@ class Position:
 
 @dataclass(frozen=True)
 class Let:
-    """A row of the op table, lane by lane. An operand has the result's lanes, or is a scalar that all lanes share.
+    """A row of the op table, element by element. An operand has the result's width, or is a scalar.
 
     Each op rounds once: a printer neither contracts nor reassociates.
     """
@@ -107,15 +107,15 @@ class Convert:
 
 @dataclass(frozen=True)
 class Pack:
-    """A value made of lanes of others: one `(operand, lane)` for each lane of the result."""
+    """A value made of elements of others: one `(operand, position)` for each element of the result."""
 
     result: Value
-    lanes: tuple[tuple[Operand, int], ...]
+    elements: tuple[tuple[Operand, int], ...]
 
 
 @dataclass(frozen=True)
 class Declare:
-    """Defines a value that `Assign` may change. `initial` has its dtype and lanes."""
+    """Defines a value that `Assign` may change. `initial` has its dtype and width."""
 
     result: Value
     initial: Operand
@@ -173,11 +173,11 @@ class Report:
 
 @dataclass(frozen=True)
 class Copy:
-    """Starts to copy `lanes` elements (4, 8 or 16 bytes) from global to shared memory, where `mask` holds."""
+    """Starts to copy `width` elements (4, 8 or 16 bytes) from global to shared memory, where `mask` holds."""
 
     target: Address
     source: Address
-    lanes: int
+    width: int
     mask: Operand | None = None
 
 

@@ -90,7 +90,7 @@ class _Verifier:
         _require(kernel.resident >= 1, "at least one block is resident")
         for parameter in kernel.parameters:
             if isinstance(parameter, ir.Value):
-                _require(parameter.lanes == 1, f"the parameter {parameter.name} is not a scalar")
+                _require(parameter.width == 1, f"the parameter {parameter.name} is not a scalar")
                 self.define(parameter)
             else:
                 self.claim(parameter.name)
@@ -113,21 +113,21 @@ class _Verifier:
 
     def define(self, value: ir.Value) -> None:
         self.claim(value.name)
-        if value.lanes < 1:
-            raise InvalidKernel(f"{value.name} has no lanes")
+        if value.width < 1:
+            raise InvalidKernel(f"{value.name} has no elements")
         self.visible[value] = None
 
     def use(self, operand: ir.Operand) -> None:
         if isinstance(operand, ir.Value):
             if operand not in self.visible:
                 raise InvalidKernel(f"{operand.name} is used where it is not defined")
-        elif operand.bits >> (1 if operand.dtype is bool_ else 8 * operand.dtype.itemsize) or operand.lanes < 1:
+        elif operand.bits >> (1 if operand.dtype is bool_ else 8 * operand.dtype.itemsize) or operand.width < 1:
             raise InvalidKernel(f"{operand} is not a constant of its type")
 
-    def use_as(self, operand: ir.Operand, dtype: DType, lanes: int, role: str) -> None:
+    def use_as(self, operand: ir.Operand, dtype: DType, width: int, role: str) -> None:
         self.use(operand)
-        if operand.dtype is not dtype or operand.lanes != lanes:
-            raise InvalidKernel(f"{role} must be {lanes} x {dtype}, not {operand.lanes} x {operand.dtype}")
+        if operand.dtype is not dtype or operand.width != width:
+            raise InvalidKernel(f"{role} must be {width} x {dtype}, not {operand.width} x {operand.dtype}")
 
     def check_block(self, body: tuple[ir.Statement, ...]) -> None:
         for statement in body:
@@ -162,8 +162,8 @@ class _Verifier:
             self.use(operand)
             if operand.dtype is not expected:
                 raise InvalidKernel(f"an operand of {op.name} must be {expected}, not {operand.dtype}")
-            if operand.lanes != result.lanes and operand.lanes != 1:
-                raise InvalidKernel("an operand has the result's lanes, or is a scalar")
+            if operand.width != result.width and operand.width != 1:
+                raise InvalidKernel("an operand has the result's width, or is a scalar")
             expected = dtype
         if dtype.number_kind not in op.kinds:
             raise InvalidKernel(f"{op.name} does not take {dtype}")
@@ -175,29 +175,29 @@ class _Verifier:
 
     def check_pack(self, pack: ir.Pack) -> None:
         result = pack.result
-        _require(len(pack.lanes) == result.lanes, "a pack names a source for each of its lanes")
-        for operand, lane in pack.lanes:
+        _require(len(pack.elements) == result.width, "a pack names a source for each of its elements")
+        for operand, element in pack.elements:
             self.use(operand)
-            if operand.dtype is not result.dtype or not 0 <= lane < operand.lanes:
-                raise InvalidKernel(f"{operand} has no lane {lane} of {result.dtype}")
+            if operand.dtype is not result.dtype or not 0 <= element < operand.width:
+                raise InvalidKernel(f"{operand} has no element {element} of {result.dtype}")
         self.define(result)
 
     def check_convert(self, convert: ir.Convert) -> None:
         result, operand = convert.result, convert.operand
         self.use(operand)
-        _require(operand.lanes == result.lanes, "a conversion keeps the lanes")
+        _require(operand.width == result.width, "a conversion keeps the width")
         if convert.bitwise:
             _require(operand.dtype.itemsize == result.dtype.itemsize, "a bitwise conversion keeps the size")
         self.define(result)
 
-    def check_address(self, address: ir.Address, dtype: DType, lanes: int, mask: ir.Operand | None) -> None:
+    def check_address(self, address: ir.Address, dtype: DType, width: int, mask: ir.Operand | None) -> None:
         memory, index = address.memory, address.index
         if memory not in self.memories:
             raise InvalidKernel(f"{memory.name} is not a memory of this kernel")
         if memory.dtype is not dtype:
             raise InvalidKernel(f"{memory.name} holds {memory.dtype}, not {dtype}")
-        if self.gpu and lanes * dtype.itemsize not in (1, 2, 4, 8, 16):
-            raise InvalidKernel(f"a GPU accesses 1, 2, 4, 8 or 16 bytes, not {lanes * dtype.itemsize}")
+        if self.gpu and width * dtype.itemsize not in (1, 2, 4, 8, 16):
+            raise InvalidKernel(f"a GPU accesses 1, 2, 4, 8 or 16 bytes, not {width * dtype.itemsize}")
         self.use_as(index, int64 if index.dtype is int64 else int32, 1, "an index")
         if mask is not None:
             self.use_as(mask, bool_, 1, "a mask")
@@ -212,16 +212,16 @@ class _Verifier:
         self.check_direction(access.address.memory, writes=not isinstance(access, ir.Load))
         match access:
             case ir.Load():
-                self.check_address(access.address, access.result.dtype, access.result.lanes, access.mask)
+                self.check_address(access.address, access.result.dtype, access.result.width, access.mask)
                 self.define(access.result)
             case ir.Store():
                 self.use(access.value)
-                self.check_address(access.address, access.value.dtype, access.value.lanes, access.mask)
+                self.check_address(access.address, access.value.dtype, access.value.width, access.mask)
             case ir.Put(address, value, mask, add):
                 _require(isinstance(address.memory, ir.Global), "a put goes to global memory")
                 _require(not add or value.dtype.itemsize >= 4, "only elements of 4 or 8 bytes are added")
                 self.use(value)
-                self.check_address(address, value.dtype, value.lanes, mask)
+                self.check_address(address, value.dtype, value.width, mask)
             case ir.Report():
                 _require(isinstance(access.address.memory, ir.Global), "a report goes to global memory")
                 self.check_address(access.address, int32, 1, access.mask)
@@ -231,21 +231,21 @@ class _Verifier:
             case ir.Assign(target, value):
                 self.use(target)
                 _require(target in self.variables, "only a declared value may be assigned")
-                self.use_as(value, target.dtype, target.lanes, "an assigned value")
+                self.use_as(value, target.dtype, target.width, "an assigned value")
             case ir.Declare(result, initial):
-                self.use_as(initial, result.dtype, result.lanes, "an initial value")
+                self.use_as(initial, result.dtype, result.width, "an initial value")
                 self.define(result)
                 self.variables.add(result)
             case ir.If(condition, body):
                 self.use_as(condition, bool_, 1, "a condition")
                 self.check_nested(body, None)
             case ir.For(counter, count, body):
-                _require(counter.dtype.is_integer and counter.lanes == 1, "a counter is a scalar integer")
+                _require(counter.dtype.is_integer and counter.width == 1, "a counter is a scalar integer")
                 self.use_as(count, counter.dtype, 1, "a count")
                 self.check_nested(body, counter)
             case ir.Position(result, of):
                 _require(of in ("thread", "block"), "a position is of a thread or a block")
-                _require(result.dtype is int32 and result.lanes == 1, "a position is a scalar int32")
+                _require(result.dtype is int32 and result.width == 1, "a position is a scalar int32")
                 self.define(result)
             case ir.Comment(text):
                 _check_text(text)
@@ -268,15 +268,15 @@ class _Verifier:
             case ir.Shuffle(result, value, distance):
                 _require(0 < distance < 32, "a shuffle's distance is from 1 to 31")
                 _require(not result.dtype.is_narrow, "a narrow float is not shuffled")
-                self.use_as(value, result.dtype, result.lanes, "a shuffled value")
+                self.use_as(value, result.dtype, result.width, "a shuffled value")
                 self.define(result)
-            case ir.Copy(target, source, lanes, mask):
+            case ir.Copy(target, source, width, mask):
                 inward = isinstance(target.memory, ir.Shared) and isinstance(source.memory, ir.Global)
                 _require(inward, "a copy goes from global to shared memory")
-                _require(lanes * source.memory.dtype.itemsize in (4, 8, 16), "a copy moves 4, 8 or 16 bytes")
+                _require(width * source.memory.dtype.itemsize in (4, 8, 16), "a copy moves 4, 8 or 16 bytes")
                 for address, writes in (source, False), (target, True):
                     self.check_direction(address.memory, writes)
-                    self.check_address(address, source.memory.dtype, lanes, mask)
+                    self.check_address(address, source.memory.dtype, width, mask)
             case ir.WaitCopies(pending):
                 _require(pending >= 0, "the number of pending groups is not negative")
             case ir.OpenMailboxes(mailboxes):

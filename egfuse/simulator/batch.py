@@ -42,33 +42,33 @@ class Batch:
 
 @dataclass(frozen=True)
 class Access:
-    """Each of `threads` accesses `lanes` elements of `memory`, from its entry of `starts` on."""
+    """Each of `threads` accesses `width` elements of `memory`, from its entry of `starts` on."""
 
     batch: Batch
     verb: str
     memory: ir.Memory
     threads: Array
     starts: Array
-    lanes: int
+    width: int
 
-    def fail(self, kind: Kind, lane: int, entry: int, reason: str) -> NoReturn:
-        thread, element = self.batch.describe(self.threads[entry]), self.starts[entry] + lane
-        self.batch.fail(kind, f"{thread} {self.verb} {self.memory.name}[{element}], {reason}")
+    def fail(self, kind: Kind, element: int, entry: int, reason: str) -> NoReturn:
+        thread, index = self.batch.describe(self.threads[entry]), self.starts[entry] + element
+        self.batch.fail(kind, f"{thread} {self.verb} {self.memory.name}[{index}], {reason}")
 
     def forbid(self, wrong: Array, kind: Kind, reason: str) -> None:
-        """Fails if `wrong`, which has a column for each thread and may have a row for each lane, holds anywhere."""
+        """Fails if `wrong`, which has a column for each thread and may have a row for each element, holds anywhere."""
         if wrong.any():
-            lane, entry = np.argwhere(np.atleast_2d(wrong))[0]
-            self.fail(kind, lane, entry, reason)
+            element, entry = np.argwhere(np.atleast_2d(wrong))[0]
+            self.fail(kind, element, entry, reason)
 
     def locate(self, address: int, low: int, high: int) -> Array:
-        """The elements, by lane and thread, given that element 0 is at `address` and `[low, high)` exist."""
-        elements = self.starts + np.arange(self.lanes)[:, None]
-        if self.starts.min() < low or self.starts.max() > high - self.lanes:
+        """The indices, a column for each thread, given that element 0 is at `address` and `[low, high)` exist."""
+        elements = self.starts + np.arange(self.width)[:, None]
+        if self.starts.min() < low or self.starts.max() > high - self.width:
             self.forbid((elements < low) | (elements >= high), "out of bounds", f"outside [{low}, {high})")
         itemsize = self.memory.dtype.itemsize
-        width = itemsize * (1 if self.batch.kernel.threads == 1 else self.lanes)
-        if width > itemsize or address % itemsize:
-            misaligned = (address + self.starts * itemsize) & (width - 1)
-            self.forbid(misaligned, "misaligned", f"whose address is not a multiple of {width} bytes")
+        alignment = itemsize * (1 if self.batch.kernel.threads == 1 else self.width)
+        if alignment > itemsize or address % itemsize:
+            misaligned = (address + self.starts * itemsize) & (alignment - 1)
+            self.forbid(misaligned, "misaligned", f"whose address is not a multiple of {alignment} bytes")
         return elements

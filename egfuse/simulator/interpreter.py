@@ -1,6 +1,6 @@
 """Runs each statement for thousands of threads at once.
 
-A value is an array with a row for each lane and a column for each thread, or one column if all threads agree.
+A value is an array with a row for each element and a column for each thread, or one column if all threads agree.
 Inactive threads compute too, but touch no memory and no variable.
 """
 
@@ -65,8 +65,8 @@ def _bind(
     return scalars, {parameter: memories[region] for parameter, region in regions.items()}
 
 
-def _uniform(bits: int, dtype: DType, lanes: int) -> Array:
-    return _from_bits(np.full((lanes, 1), bits, f"u{dtype.itemsize}"), dtype)
+def _uniform(bits: int, dtype: DType, width: int) -> Array:
+    return _from_bits(np.full((width, 1), bits, f"u{dtype.itemsize}"), dtype)
 
 
 def _from_bits(bits: Array, dtype: DType) -> Array:
@@ -90,7 +90,7 @@ class _Interpreter:
         value = self.values.get(operand)
         if value is None:
             assert isinstance(operand, ir.Constant), f"{operand} is not defined"
-            value = self.values[operand] = _uniform(operand.bits, operand.dtype, operand.lanes)
+            value = self.values[operand] = _uniform(operand.bits, operand.dtype, operand.width)
         return value
 
     def pick(self, operand: ir.Operand, threads: Array) -> Array:
@@ -113,12 +113,12 @@ class _Interpreter:
             match statement:
                 case ir.Let(result, op, operands):
                     value = np.asarray(OPS[op].numpy(*map(self.get, operands)), result.dtype.numpy)
-                    values[result] = value if len(value) == result.lanes else value.repeat(result.lanes, axis=0)
-                case ir.Pack(result, lanes):
-                    rows = [self.get(operand)[lane] for operand, lane in lanes]
+                    values[result] = value if len(value) == result.width else value.repeat(result.width, axis=0)
+                case ir.Pack(result, picks):
+                    rows = [self.get(operand)[element] for operand, element in picks]
                     packed = values[result] = np.empty((len(rows), max(map(len, rows))), result.dtype.numpy)
-                    for lane, row in enumerate(rows):
-                        packed[lane] = row
+                    for element, row in enumerate(rows):
+                        packed[element] = row
                 case ir.Convert(result, operand, bitwise):
                     value = self.get(operand)
                     values[result] = (
@@ -170,34 +170,34 @@ class _Interpreter:
         unmasked = active if statement.mask is None else self.narrow(active, self.get(statement.mask)[0])
         if unmasked is None:
             if isinstance(statement, ir.Load):
-                self.values[statement.result] = _uniform(0, statement.result.dtype, statement.result.lanes)
+                self.values[statement.result] = _uniform(0, statement.result.dtype, statement.result.width)
             return
         threads = self.batch.everyone if unmasked is self.all_active else np.flatnonzero(unmasked)
 
-        def access(verb: str, address: ir.Address, lanes: int) -> Access:
+        def access(verb: str, address: ir.Address, width: int) -> Access:
             starts = self.pick(address.index, threads)[0].astype(np.int64) + address.offset
-            return Access(self.batch, verb, address.memory, threads, starts, lanes)
+            return Access(self.batch, verb, address.memory, threads, starts, width)
 
         match statement:
             case ir.Load(result, address):
-                bits = self.globals.get(address.memory, self.shared).read(access("reads", address, result.lanes))
+                bits = self.globals.get(address.memory, self.shared).read(access("reads", address, result.width))
                 if len(threads) < self.batch.size:
-                    bits, loaded = np.zeros((result.lanes, self.batch.size), bits.dtype), bits
+                    bits, loaded = np.zeros((result.width, self.batch.size), bits.dtype), bits
                     bits[:, threads] = loaded
                 self.values[result] = _from_bits(bits, result.dtype)
             case ir.Store(address, value):
                 bits = _to_bits(self.pick(value, threads))
-                self.globals.get(address.memory, self.shared).write(access("writes", address, value.lanes), bits)
+                self.globals.get(address.memory, self.shared).write(access("writes", address, value.width), bits)
             case ir.Put(address, value, _, True):
-                self.globals[address.memory].add(access("adds to", address, value.lanes), self.pick(value, threads))
+                self.globals[address.memory].add(access("adds to", address, value.width), self.pick(value, threads))
             case ir.Put(address, value):
                 bits = _to_bits(self.pick(value, threads))
-                self.globals[address.memory].write(access("puts to", address, value.lanes), bits, is_put=True)
+                self.globals[address.memory].write(access("puts to", address, value.width), bits, is_put=True)
             case ir.Report(address):
                 self.globals[address.memory].write(access("reports to", address, 1), np.ones(1), is_put=True)
-            case ir.Copy(target, source, lanes):
-                bits = self.globals[source.memory].read(access("copies from", source, lanes))
-                self.shared.start_copy(access("copies to", target, lanes), bits)
+            case ir.Copy(target, source, width):
+                bits = self.globals[source.memory].read(access("copies from", source, width))
+                self.shared.start_copy(access("copies to", target, width), bits)
             case ir.Send(address, rank, value):
                 bits = _to_bits(self.pick(value, threads))
                 self.shared.send(access("sends to", address, 1), self.pick(rank, threads)[0], bits)

@@ -57,9 +57,9 @@ class RaceDetector:
     def _check(self, access: Access, found: Array, stamps: Array, verb: str) -> None:
         racing = _conflict(found, stamps)
         if racing.any():
-            lane, entry = np.argwhere(racing)[0]
-            other = access.batch.describe((found[lane, entry] & _THREAD) - access.batch.first_thread)
-            access.fail("race", lane, entry, f"which {other} {verb} {self.advice}")
+            element, entry = np.argwhere(racing)[0]
+            other = access.batch.describe((found[element, entry] & _THREAD) - access.batch.first_thread)
+            access.fail("race", element, entry, f"which {other} {verb} {self.advice}")
 
 
 def _conflict(found: Array, stamps: Array) -> Array:

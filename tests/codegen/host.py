@@ -64,13 +64,13 @@ def _emulate(helper):
     signature, body = helper[1], helper[2]
     returns, parameters = signature.split("__forceinline__ ")[1], re.findall(r"(\w)[,)]", signature.split("(", 1)[1])
     if access := re.search(r"(ld|st)\.\w+(?:\.nc)?(?:\.L1::\w+)?(?:\.v(\d))?\.[bu](\d+)", body):
-        lanes, size = int(access[2] or 1), int(access[3]) // 8
+        width, size = int(access[2] or 1), int(access[3]) // 8
         guard = f"if ({parameters[-1]}) " if "@p" in body else ""
         if access[1] == "st":
-            copies = "".join(f"memcpy(at(a) + {n * size}, &{parameters[n + 1]}, {size});" for n in range(lanes))
+            copies = "".join(f"memcpy(at(a) + {n * size}, &{parameters[n + 1]}, {size});" for n in range(width))
             return f"{signature} {{ {guard}{{ {copies} }} }}"
-        before, after = ("", "") if lanes > 1 else (f"{returns.split(' load')[0]} r;", "return r;")
-        return f"{signature} {{ {before} memset(&r, 0, sizeof r); {guard}memcpy(&r, at(a), {lanes * size}); {after} }}"
+        before, after = ("", "") if width > 1 else (f"{returns.split(' load')[0]} r;", "return r;")
+        return f"{signature} {{ {before} memset(&r, 0, sizeof r); {guard}memcpy(&r, at(a), {width * size}); {after} }}"
     if found := re.search(r"prmt\.b32 %0, %1, %2, (\w+)", body):
         value = f"permute(a, b, {found[1]})"
     elif found := re.search(r"(\w+)x2\.f32 \S+ %(\d), %(\d)", body):

@@ -53,13 +53,13 @@ class Writer(Builder):
         self.shared.append(ir.Shared(self.name("tile"), dtype, size))
         return self.shared[-1]
 
-    def load(self, memory, index, lanes=1, mask=None, offset=0):
-        result = self.value("loaded", memory.dtype, lanes)
+    def load(self, memory, index, width=1, mask=None, offset=0):
+        result = self.value("loaded", memory.dtype, width)
         self.emit(ir.Load(result, ir.Address(memory, index, offset), mask))
         return result
 
     def store(self, memory, row, value, mask=None):
-        self.emit(ir.Store(ir.Address(memory, self.apply("multiply", row, value.lanes)), value, mask))
+        self.emit(ir.Store(ir.Address(memory, self.apply("multiply", row, value.width)), value, mask))
 
     def row(self, threads):
         return self.apply("add", self.apply("multiply", self.block_number, threads), self.thread)
@@ -81,27 +81,27 @@ def moves(threads, size):
     row = w.row(threads)
     odd, is_odd = w.apply("equal", w.apply("bitwise_and", row, 1), 1), np.arange(rows)[:, None] % 2 == 1
     for dtype in DTYPES.values():
-        lanes = max(1, size // dtype.itemsize)
-        data, scalar = _random(dtype, rows, lanes), convert(np.array(-3), dtype)[()]
-        source, zero, start = w.input(data), np.zeros_like(data), w.apply("multiply", row, lanes)
-        value, given = w.load(source, start, lanes), w.scalar(scalar)
-        before = w.load(source, w.convert(w.apply("subtract", start, 3 * lanes), int64), lanes, odd, 2 * lanes)
+        width = max(1, size // dtype.itemsize)
+        data, scalar = _random(dtype, rows, width), convert(np.array(-3), dtype)[()]
+        source, zero, start = w.input(data), np.zeros_like(data), w.apply("multiply", row, width)
+        value, given = w.load(source, start, width), w.scalar(scalar)
+        before = w.load(source, w.convert(w.apply("subtract", start, 3 * width), int64), width, odd, 2 * width)
         w.store(w.output("masked_load", np.where(is_odd, np.roll(data, 1, 0), zero)), row, before)
         w.store(w.output("masked_store", np.where(is_odd, data, zero)), row, value, odd)
         w.store(w.output("chosen", np.where(is_odd, data, scalar)), row, w.apply("where", odd, value, given))
         ones = np.where(is_odd, np.ones_like(data), data)
         w.store(w.output("or_one", ones), row, w.apply("where", odd, 1, value))
-        w.store(w.output("constant", np.ones_like(data)), row, constant(1, dtype, lanes))
+        w.store(w.output("constant", np.ones_like(data)), row, constant(1, dtype, width))
         mixed = data[:, ::-1].copy()
         mixed[:, 0] = scalar
-        picks = [(given, 0), *((value, lane) for lane in reversed(range(lanes - 1)))]
+        picks = [(given, 0), *((value, element) for element in reversed(range(width - 1)))]
         w.store(w.output("mixed", mixed), row, w.pack(picks))
-        if lanes % 2 == 0:
-            half = w.pack([(value, lane) for lane in range(lanes // 2, lanes)])
-            w.store(w.output("half", data[:, lanes // 2 :]), row, half)
+        if width % 2 == 0:
+            half = w.pack([(value, element) for element in range(width // 2, width)])
+            w.store(w.output("half", data[:, width // 2 :]), row, half)
         if dtype in (bfloat16, float16):  # each repeat is unpacked in another way
             for _ in range(3):
-                last = w.lane(w.convert(w.read(value), float32), lanes - 1)
+                last = w.element(w.convert(w.read(value), float32), width - 1)
                 w.store(w.output("unpacked", data[:, -1].astype(np.float32)), row, last)
     w.emit(ir.Report(ir.Address(w.output("report", np.array([0, 1], np.int32)), constant(1, int32)), odd))
     return w.finish(f"moves_{size}", threads, rows // threads)
@@ -138,25 +138,25 @@ def exchanges():
     """Shuffles of every dtype that is computed in, and asynchronous copies of every size, read by another warp."""
     w, threads = Writer(), 64
     for dtype in (dtype for dtype in DTYPES.values() if not dtype.is_narrow):
-        for lanes in (1, 2):
-            data = _random(dtype, threads, lanes)
+        for width in (1, 2):
+            data = _random(dtype, threads, width)
             value, result = (
-                w.load(w.input(data), w.apply("multiply", w.thread, lanes), lanes),
-                w.value("s", dtype, lanes),
+                w.load(w.input(data), w.apply("multiply", w.thread, width), width),
+                w.value("s", dtype, width),
             )
-            w.emit(ir.Shuffle(result, value, 4 * lanes))
-            w.store(w.output("shuffled", data[np.arange(threads) ^ 4 * lanes]), w.thread, result)
+            w.emit(ir.Shuffle(result, value, 4 * width))
+            w.store(w.output("shuffled", data[np.arange(threads) ^ 4 * width]), w.thread, result)
     low = w.apply("less", w.thread, 40)
-    for lanes in (2, 4, 8):
-        data, tile = _random(bfloat16, threads, lanes), w.array(bfloat16, threads * lanes)
-        start = w.apply("multiply", w.thread, lanes)
-        w.emit(ir.Copy(ir.Address(tile, start), ir.Address(w.input(data), start), lanes, None if lanes == 4 else low))
+    for width in (2, 4, 8):
+        data, tile = _random(bfloat16, threads, width), w.array(bfloat16, threads * width)
+        start = w.apply("multiply", w.thread, width)
+        w.emit(ir.Copy(ir.Address(tile, start), ir.Address(w.input(data), start), width, None if width == 4 else low))
         for statement in (ir.CommitCopies(), ir.CommitCopies(), ir.WaitCopies(1), ir.Barrier()):
             w.emit(statement)
         expected = np.zeros_like(data)
         expected[:40] = data[39::-1]
-        mirrored = w.apply("multiply", w.apply("subtract", 39, w.thread), lanes)
-        w.store(w.output("copied", expected), w.thread, w.load(tile, mirrored, lanes, low))
+        mirrored = w.apply("multiply", w.apply("subtract", 39, w.thread), width)
+        w.store(w.output("copied", expected), w.thread, w.load(tile, mirrored, width, low))
     return w.finish("exchanges", threads, 1, resident=2)
 
 

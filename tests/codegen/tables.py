@@ -91,7 +91,7 @@ class Case:
 class Table:
     cases: list
     arrays: list
-    lanes: int
+    width: int
 
     def map(self, route):
         dtypes = [DTYPES[array.dtype.name] for array in self.arrays]
@@ -99,7 +99,7 @@ class Table:
         def emit(builder, *values):
             return (case.emit(builder, *values) for case in self.cases)
 
-        return Map(emit, dtypes, len(self.arrays[0]), self.lanes, route)
+        return Map(emit, dtypes, len(self.arrays[0]), self.width, route)
 
     def failures(self, results):
         found = []
@@ -136,7 +136,7 @@ def op_case(row, dtype, accuracy, gpu, second=None):
     return Case(name, emit, expect, 0 if exact else ulps, row.cancels)
 
 
-def op_table(dtype, accuracy, gpu, lanes):
+def op_table(dtype, accuracy, gpu, width):
     rows = [row for row in PUBLIC_OPS if dtype.number_kind in row.kinds]
     if accuracy != "exact":
         rows = [row for row in rows if formula(row.name, dtype, accuracy, gpu)]
@@ -148,7 +148,7 @@ def op_table(dtype, accuracy, gpu, lanes):
     if dtype is float32:
         cases += [op_case(OPS["divide"], dtype, accuracy, gpu, second) for second in (3.0, -0.0, 1e-40, 3e38, math.inf)]
         cases += [op_case(OPS["maximum"], dtype, accuracy, gpu, second) for second in (0.0, -0.0, -2.0, math.nan)]
-    return Table(cases, [*operands(dtype), np.random.default_rng(1).random(SIZE) < 0.5], lanes)
+    return Table(cases, [*operands(dtype), np.random.default_rng(1).random(SIZE) < 0.5], width)
 
 
 def variants():
@@ -156,7 +156,7 @@ def variants():
     return [(dtype, "exact") for dtype in COMPUTED] + [(float32, "single"), (float32, "narrow")]
 
 
-def cast_table(lanes):
+def cast_table(width):
     """All pairs of dtypes, by value and by bits, and `where` on every dtype."""
     sources, size, cases = list(DTYPES.values()), 2**16, []
     arrays = [np.resize(operands(dtype)[0], size) for dtype in sources]
@@ -190,7 +190,7 @@ def cast_table(lanes):
                 first=n,
             )
         )
-    return Table(cases, [*arrays, np.random.default_rng(1).random(size) < 0.5], lanes)
+    return Table(cases, [*arrays, np.random.default_rng(1).random(size) < 0.5], width)
 
 
 def rounding_boundaries():

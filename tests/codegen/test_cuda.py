@@ -50,9 +50,9 @@ def failures_on_the_host(table, capability, folder):
 
 
 @needs_compiler
-@pytest.mark.parametrize(("capability", "lanes"), [(80, 4), (90, 1), (90, 8)])
-def test_casts_on_the_host(capability, lanes, tmp_path):
-    assert failures_on_the_host(cast_table(lanes), capability, tmp_path) == []
+@pytest.mark.parametrize(("capability", "width"), [(80, 4), (90, 1), (90, 8)])
+def test_casts_on_the_host(capability, width, tmp_path):
+    assert failures_on_the_host(cast_table(width), capability, tmp_path) == []
 
 
 @needs_compiler
@@ -75,8 +75,8 @@ def three_passes(dtype):
     for _ in range(2):
         total = shift
         for weight in weights():
-            for lane in range(8):
-                total = w.apply("add", total, w.lane(weight, lane))
+            for element in range(8):
+                total = w.apply("add", total, w.element(weight, element))
         shift = w.value("total", float32)
         w.emit(ir.Shuffle(shift, total, 1))
     for n, weight in enumerate(weights()):

@@ -26,16 +26,16 @@ def run_simulated(kernel, blocks, arguments):
     simulate(kernel, blocks, [argument(a, p.dtype) for a, p in zip(arguments, kernel.parameters, strict=True)])
 
 
-@pytest.mark.parametrize("lanes", [1, 8])
+@pytest.mark.parametrize("width", [1, 8])
 @pytest.mark.parametrize(("dtype", "accuracy"), variants(), ids=str)
-def test_ops_on_the_cpu(dtype, accuracy, lanes):
-    table = op_table(dtype, accuracy, False, lanes)
+def test_ops_on_the_cpu(dtype, accuracy, width):
+    table = op_table(dtype, accuracy, False, width)
     assert table.failures(table.map("cpu")(*table.arrays)) == []
 
 
-@pytest.mark.parametrize("lanes", [1, 16])
-def test_casts_on_the_cpu(lanes):
-    table = cast_table(lanes)
+@pytest.mark.parametrize("width", [1, 16])
+def test_casts_on_the_cpu(width):
+    table = cast_table(width)
     assert table.failures(table.map("cpu")(*table.arrays)) == []
 
 
@@ -72,10 +72,10 @@ def test_a_printer_expands_an_op_that_was_emitted_as_it_is():
     np.testing.assert_array_equal(whole, np.abs(np.trunc(x)))
 
 
-def test_a_shared_divisor_costs_two_products_a_lane():
+def test_a_shared_divisor_costs_two_products_an_element():
     builder = Builder()
     compute(builder, "divide", [builder.value("x", float32, 8), builder.value("total", float32)], "single", True)
-    assert [statement.op for statement in builder.statements if statement.result.lanes > 1] == ["multiply"] * 2
+    assert [statement.op for statement in builder.statements if statement.result.width > 1] == ["multiply"] * 2
 
 
 def test_every_row_reaches_every_target():

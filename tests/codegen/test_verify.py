@@ -30,8 +30,8 @@ def on_cpu(*body):
     return kernel(*body, threads=1, cluster=1)
 
 
-def result(dtype=float32, lanes=1, name="result"):
-    return ir.Value(name, dtype, lanes)
+def result(dtype=float32, width=1, name="result"):
+    return ir.Value(name, dtype, width)
 
 
 SEND = ir.Send(at(MAIL), INDEX, REAL, FLAG)
@@ -55,7 +55,7 @@ def test_a_kernel_with_every_statement_passes():
         ir.Load(WIDE, at(X, constant(0, int64)), FLAG),
         ir.Declare(A, ONE),
         ir.For(STEP, INDEX, (ir.Pack(B, ((WIDE, 3),)), ir.If(FLAG, (ir.Assign(A, B),)))),
-        ir.Let(result(lanes=4, name="sum"), "add", (WIDE, A)),
+        ir.Let(result(width=4, name="sum"), "add", (WIDE, A)),
         ir.Let(result(bool_, 4, "below"), "less", (WIDE, ONES)),
         ir.Let(result(bfloat16, name="chosen"), "where", (FLAG, NARROW, NARROW)),
         ir.Declare(result(bfloat16, name="prefetched"), NARROW),
@@ -67,7 +67,7 @@ def test_a_kernel_with_every_statement_passes():
 
 
 def test_only_the_cpu_accesses_any_width():
-    load = ir.Load(result(lanes=3), at(X))
+    load = ir.Load(result(width=3), at(X))
     verify(on_cpu(load))
     with pytest.raises(InvalidKernel, match="not 12"):
         verify(kernel(load))
@@ -103,15 +103,15 @@ BROKEN = [
     ("takes 2", kernel(ir.Let(A, "add", (ONE,)))),
     ("must be int32", kernel(ir.Let(A, "add", (ONE, INDEX)))),
     ("must be bool", kernel(ir.Let(A, "where", (ONE, ONE, ONE)))),
-    ("result's lanes", kernel(ir.Let(A, "add", (ONE, ONES)))),
+    ("result's width", kernel(ir.Let(A, "add", (ONE, ONES)))),
     ("does not take int32", kernel(ir.Let(STEP, "sqrt", (INDEX,)))),
     ("narrow float", kernel(ir.Let(result(bfloat16), "negative", (NARROW,)))),
     ("does not give", kernel(ir.Let(A, "less", (ONE, ONE)))),
-    ("keeps the lanes", kernel(ir.Convert(WIDE, INDEX))),
+    ("keeps the width", kernel(ir.Convert(WIDE, INDEX))),
     ("keeps the size", kernel(ir.Convert(A, NARROW, bitwise=True))),
-    ("each of its lanes", kernel(ir.Pack(WIDE, ((ONE, 0),)))),
-    ("no lane 4", kernel(ir.Pack(A, ((ONES, 4),)))),
-    ("no lane 0 of float32", kernel(ir.Pack(A, ((INDEX, 0),)))),
+    ("each of its elements", kernel(ir.Pack(WIDE, ((ONE, 0),)))),
+    ("no element 4", kernel(ir.Pack(A, ((ONES, 4),)))),
+    ("no element 0 of float32", kernel(ir.Pack(A, ((INDEX, 0),)))),
     ("an initial value", kernel(ir.Declare(WIDE, ONE))),
     ("only a declared", kernel(ir.Assign(REAL, ONE))),
     ("an assigned value", kernel(ir.Declare(A, ONE), ir.Assign(A, INDEX))),
@@ -121,7 +121,7 @@ BROKEN = [
     ("a count must", kernel(ir.For(STEP, constant(3, int64), ()))),
     ("not a memory", kernel(ir.Load(A, at(ir.Global("x", float32))))),
     ("holds float32", kernel(ir.Store(at(Y), INDEX))),
-    ("not 32", kernel(ir.Load(result(lanes=8), at(X)))),
+    ("not 32", kernel(ir.Load(result(width=8), at(X)))),
     ("an index", kernel(ir.Load(A, at(X, constant(0, int16))))),
     ("a mask", kernel(ir.Load(WIDE, at(X), constant(True, bool_, 4)))),
     ("read-only", kernel(ir.Store(at(X), ONE))),

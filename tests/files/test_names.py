@@ -17,7 +17,7 @@ from tests.files.test_samples import centred, tuning_for_this_machine
 BAIT = "\"'); */ ??/\r\n#error bait\n%1 = {0} \\\0\x1b[2J\u202e\u2028\ud800</pre></title><script>[/bold]../é\\"
 NAMES = [BAIT, BAIT + " ", "", "9", "x" * 100_000, "int", "x", "x", "X", "x 1", "x_1", "x_2", "faults", "scratch"]
 NAMES += ["stream", "threadIdx", "entry", "block", "add", "shared_memory", "n", "parts"]
-SYMBOLS = [("parts", "part"), ("l000", "lane"), ("self", "min"), ("int", "block"), ("N", "n"), ("sizes", "x" * 64)]
+SYMBOLS = [("parts", "part"), ("l000", "element"), ("self", "min"), ("int", "block"), ("N", "n"), ("sizes", "x" * 64)]
 
 
 def built(names, message, rows="m", columns="n"):

@@ -20,9 +20,9 @@ def test_ops(route, dtype, accuracy):
     check(table.failures(table.map(route)(*table.arrays)))
 
 
-@pytest.mark.parametrize("lanes", [1, 8])
-def test_casts(route, lanes):
-    table = cast_table(lanes)
+@pytest.mark.parametrize("width", [1, 8])
+def test_casts(route, width):
+    table = cast_table(width)
     check(table.failures(table.map(route)(*table.arrays)))
 
 

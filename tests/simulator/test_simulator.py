@@ -41,8 +41,8 @@ class Sketch(Builder):
     def at(self, memory, index, offset=0):
         return ir.Address(memory, constant(index, int32) if isinstance(index, int) else index, offset)
 
-    def load(self, memory, index, offset=0, lanes=1, mask=None):
-        result = self.value("loaded", memory.dtype, lanes)
+    def load(self, memory, index, offset=0, width=1, mask=None):
+        result = self.value("loaded", memory.dtype, width)
         self.emit(ir.Load(result, self.at(memory, index, offset), mask))
         return result
 
@@ -50,7 +50,7 @@ class Sketch(Builder):
         self.emit(ir.Store(self.at(memory, index), value, mask))
 
     def shuffle(self, value, distance):
-        result = self.value("other", value.dtype, value.lanes)
+        result = self.value("other", value.dtype, value.width)
         self.emit(ir.Shuffle(result, value, distance))
         return result
 
@@ -87,8 +87,8 @@ def test_vectors_and_scalar_arguments_over_many_batches():
     count, scale = ir.Value("count", int32), ir.Value("scale", float32)
     start = k.apply("multiply", k.place, 4)
     inside = k.apply("less", start, count)
-    scaled = k.apply("multiply", k.load(k.x, start, lanes=4, mask=inside), scale)
-    k.store(k.y, start, k.pack([(scaled, lane) for lane in (3, 2, 1, 0)]), inside)
+    scaled = k.apply("multiply", k.load(k.x, start, width=4, mask=inside), scale)
+    k.store(k.y, start, k.pack([(scaled, element) for element in (3, 2, 1, 0)]), inside)
     x, y = aligned(np.arange(size)), aligned(np.zeros(size))
     output = region(y, initialized=False)
     simulate(k.kernel(count, scale), -(-size // 1024), [region(x), output, size, 0.5])
@@ -134,8 +134,8 @@ def block_sum(barrier):
     k.store(k.tile, k.apply("bitwise_right_shift", k.thread, 5), total, leader)
     if barrier:
         k.emit(ir.Barrier())
-    parts = k.load(k.tile, 0, lanes=4)
-    halves = [k.apply("add", k.lane(parts, lane), k.lane(parts, lane + 1)) for lane in (0, 2)]
+    parts = k.load(k.tile, 0, width=4)
+    halves = [k.apply("add", k.element(parts, element), k.element(parts, element + 1)) for element in (0, 2)]
     k.store(k.y, k.block_number, k.apply("add", *halves), k.only(0))
     return k
 
@@ -264,9 +264,9 @@ def test_out_of_bounds(memory, offset, element):
     k.fails("out of bounds", rf"reads {memory}\[{element}\], outside \[0, 64\)")
 
 
-def test_the_last_lane_is_out_of_bounds():
+def test_the_last_element_is_out_of_bounds():
     k = Sketch()
-    k.load(k.x, 4, lanes=4)
+    k.load(k.x, 4, width=4)
     k.fails("out of bounds", r"x\[7\]", x=aligned(np.zeros(7)))
 
 
@@ -297,7 +297,7 @@ def test_a_write_to_a_gap_changes_nothing():
 
 def test_alignment_is_that_of_the_real_address():
     k = Sketch()
-    k.store(k.y, 0, k.load(k.x, 3, lanes=4), k.only(0))
+    k.store(k.y, 0, k.load(k.x, 3, width=4), k.only(0))
     x = aligned(np.arange(16))
     np.testing.assert_array_equal(k.run(x[1:], size=4), [4, 5, 6, 7])
     k.fails("misaligned", r"x\[3\], whose address is not a multiple of 16", x=x)
@@ -415,7 +415,7 @@ def mailing(steps):
         "send_5": lambda: send(5),
         "send_same": lambda: send(2, rank),
         "receive": lambda: k.emit(ir.Receive(k.tile)),
-        "read": lambda: k.store(k.y, k.apply("multiply", k.block_number, 4), k.load(k.tile, 0, lanes=4), k.only(9)),
+        "read": lambda: k.store(k.y, k.apply("multiply", k.block_number, 4), k.load(k.tile, 0, width=4), k.only(9)),
     }
     for step in steps.split():
         actions[step]()

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from egfuse.codegen import ir
 from egfuse.codegen.builder import constant
-from egfuse.codegen.legalize.assembly import Effect, Instruction, Lane
+from egfuse.codegen.legalize.assembly import Effect, ElementOf, Instruction
 from egfuse.codegen.legalize.ops import expand_ops
 from egfuse.codegen.legalize.words import Words, word_count
 from egfuse.codegen.math.expression import BITS_OF_SIZE
@@ -31,8 +31,8 @@ def legalize_for_gpu(kernel: ir.Kernel, capability: int) -> ir.Kernel:
     return replace(kernel, parameters=parameters, shared=(*kernel.shared, *selector.barriers.values()), body=body)
 
 
-def _lanes(operand: ir.Operand) -> list[Lane]:
-    return [(operand, lane) for lane in range(operand.lanes)]
+def _elements(operand: ir.Operand) -> list[ElementOf]:
+    return [(operand, element) for element in range(operand.width)]
 
 
 def _space(address: ir.Address) -> str:
@@ -45,15 +45,15 @@ def _piece(address: ir.Address) -> Hashable:
 
 
 def _describe(size: int, registers: ir.Operand) -> str:
-    return f"{8 * size}_bits" if size < 4 else f"{registers.dtype}x{registers.lanes}".removesuffix("x1")
+    return f"{8 * size}_bits" if size < 4 else f"{registers.dtype}x{registers.width}".removesuffix("x1")
 
 
 def _access(size: int, registers: ir.Operand, first: int) -> tuple[str, str]:
     """The type suffix of a load or store of `size` bytes, and its registers, numbered from `first`."""
-    if registers.lanes == 1:
+    if registers.width == 1:
         return f"{'u' if size < 4 else 'b'}{8 * size}", f"%{first}"
-    names = ", ".join(f"%{first + lane}" for lane in range(registers.lanes))
-    return f"v{registers.lanes}.b{8 * registers.dtype.itemsize}", f"{{{names}}}"
+    names = ", ".join(f"%{first + element}" for element in range(registers.width))
+    return f"v{registers.width}.b{8 * registers.dtype.itemsize}", f"{{{names}}}"
 
 
 class _Selector(Words):
@@ -74,7 +74,7 @@ class _Selector(Words):
     def select(self, statement: ir.Statement) -> None:
         match statement:
             case ir.Let(result, "where", operands) if result.dtype.is_narrow:
-                self.define(self.held(result), self.widen(self.choose(result, *operands), self.held(result).lanes))
+                self.define(self.held(result), self.widen(self.choose(result, *operands), self.held(result).width))
             case ir.Let(result, op, operands):
                 if result.dtype is float32 and (ptx := OPS[op].ptx):
                     text = f"{ptx} {', '.join(f'%{n}' for n in range(len(operands) + 1))};"
@@ -83,7 +83,7 @@ class _Selector(Words):
                     self.emit(statement)
             case ir.Convert(result, operand, bitwise) if result.dtype.is_narrow or operand.dtype.is_narrow:
                 if bitwise:
-                    converted = self.from_words(self.to_words(operand), result.dtype, result.lanes)
+                    converted = self.from_words(self.to_words(operand), result.dtype, result.width)
                 else:
                     converted = self.decode(operand) if operand.dtype.is_narrow else self.encode(operand, result.dtype)
                 self.define(self.held(result), converted)
@@ -103,8 +103,8 @@ class _Selector(Words):
                 self._store(address, value, mask)
             case ir.Report(address, mask):
                 self._store(address, constant(1, int32), mask)
-            case ir.Copy(target, source, lanes, mask):
-                size = lanes * source.memory.dtype.itemsize
+            case ir.Copy(target, source, width, mask):
+                size = width * source.memory.dtype.itemsize
                 text = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [%0], [%1], {size};"
                 self._effect(f"copy_{size}", text, [target, source], mask)
             case ir.CommitCopies():
@@ -140,52 +140,54 @@ class _Selector(Words):
         self,
         name: str,
         text: str,
-        inputs: Sequence[Lane | ir.Address],
+        inputs: Sequence[ElementOf | ir.Address],
         mask: ir.Operand | None,
         result: ir.Value | None = None,
         before: str = "",
     ) -> None:
         """Emits the instruction `text`, predicated rather than branched around, so that loads issue together."""
         if mask is not None:
-            position = len(inputs) + (result.lanes if result else 0)
+            position = len(inputs) + (result.width if result else 0)
             before += f".reg .pred p; setp.ne.b32 p, %{position}, 0; @p "
             name, inputs = f"{name}_if", [*inputs, (mask, 0)]
         self.add(Effect(name, f"{{ {before}{text} }}" if before else text, tuple(inputs), result, mask is not None))
 
     def _load(self, result: ir.Value, address: ir.Address, mask: ir.Operand | None) -> None:
-        dtype, size, space = result.dtype, result.dtype.itemsize * result.lanes, _space(address)
-        registers = result if dtype.itemsize >= 4 else self.value("words", int32, word_count(dtype, result.lanes))
+        dtype, size, space = result.dtype, result.dtype.itemsize * result.width, _space(address)
+        registers = result if dtype.itemsize >= 4 else self.value("words", int32, word_count(dtype, result.width))
         suffix, names = _access(size, registers, 0)
         read_only = ".nc" if isinstance(address.memory, ir.Global) and not address.memory.in_place else ""
         name = "load_coherent" if space == "global" and not read_only else f"load_{space}"
         # ptxas would make one wide load of this and an unmasked neighbour, and so read past the end of a tensor.
         is_apart = space == "global" and mask is not None and _piece(address) in self._unmasked
         name, hint = (f"{name}_apart", ".L1::evict_unchanged") if is_apart else (name, "")
-        text = f"ld.{space}{read_only}{hint}.{suffix} {names}, [%{registers.lanes}];"
+        text = f"ld.{space}{read_only}{hint}.{suffix} {names}, [%{registers.width}];"
         self._effect(f"{name}_{_describe(size, registers)}", text, [address], mask, registers)
         if registers is not result:
-            self.define(self.held(result), self.from_words(registers, dtype, result.lanes))
+            self.define(self.held(result), self.from_words(registers, dtype, result.width))
 
     def _store(self, address: ir.Address, value: ir.Operand, mask: ir.Operand | None) -> None:
-        size, space = value.dtype.itemsize * value.lanes, _space(address)
+        size, space = value.dtype.itemsize * value.width, _space(address)
         registers = value if value.dtype.itemsize >= 4 else self.to_words(value)
         suffix, names = _access(size, registers, 1)
         self._effect(
             f"store_{space}_{_describe(size, registers)}",
             f"st.{space}.{suffix} [%0], {names};",
-            [address, *_lanes(registers)],
+            [address, *_elements(registers)],
             mask,
         )
 
     def _add_to(self, address: ir.Address, value: ir.Operand, mask: ir.Operand | None) -> None:
-        dtype, lanes = value.dtype, value.lanes
-        if dtype is float32 and lanes > 1 and self._capability >= _VECTOR_ADD_CAPABILITY:
-            text = f"red.global.add.v{lanes}.f32 [%0], {_access(4 * lanes, value, 1)[1]};"
-            self._effect(f"add_to_{dtype}x{lanes}", text, [address, *_lanes(value)], mask)
+        dtype, width = value.dtype, value.width
+        if dtype is float32 and width > 1 and self._capability >= _VECTOR_ADD_CAPABILITY:
+            text = f"red.global.add.v{width}.f32 [%0], {_access(4 * width, value, 1)[1]};"
+            self._effect(f"add_to_{dtype}x{width}", text, [address, *_elements(value)], mask)
             return
         text = f"red.global.add.{'f' if dtype.is_float else 'u'}{8 * dtype.itemsize} [%0], %1;"
-        for lane in range(lanes):
-            self._effect(f"add_to_{dtype}", text, [replace(address, offset=address.offset + lane), (value, lane)], mask)
+        for element in range(width):
+            self._effect(
+                f"add_to_{dtype}", text, [replace(address, offset=address.offset + element), (value, element)], mask
+            )
 
     def _shuffle(self, result: ir.Value, value: ir.Operand, distance: int) -> None:
         small = value.dtype.itemsize < 4
@@ -194,11 +196,11 @@ class _Selector(Words):
         if registers.dtype.itemsize == 8:
             halves = " ".join(f"shfl.sync.bfly.b32 {half}, {half}, %2, 31, -1;" for half in ("low", "high"))
             text = f"{{ .reg .b32 low, high; mov.b64 {{low, high}}, %1; {halves} mov.b64 %0, {{low, high}}; }}"
-        arrived = [self.value("shuffled", registers.dtype) for _ in range(registers.lanes)]
-        for lane, scalar in enumerate(arrived):
-            self.add(Effect("shuffle", text, ((registers, lane), (constant(distance, int32), 0)), scalar))
+        arrived = [self.value("shuffled", registers.dtype) for _ in range(registers.width)]
+        for element, scalar in enumerate(arrived):
+            self.add(Effect("shuffle", text, ((registers, element), (constant(distance, int32), 0)), scalar))
         whole = self.pack([(scalar, 0) for scalar in arrived])
-        self.define(self.held(result), self.from_words(whole, result.dtype, result.lanes) if small else whole)
+        self.define(self.held(result), self.from_words(whole, result.dtype, result.width) if small else whole)
 
     def _barrier(self, mailbox: ir.Memory) -> ir.Address:
         assert isinstance(mailbox, ir.Shared)

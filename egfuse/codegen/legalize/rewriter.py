@@ -37,4 +37,4 @@ class Rewriter(Builder):
         if self.statements and getattr(self.statements[-1], "result", None) is value:
             self.statements[-1] = replace(self.statements[-1], result=result)  # type: ignore[arg-type]
         else:
-            self.emit(ir.Pack(result, tuple((value, lane) for lane in range(result.lanes))))
+            self.emit(ir.Pack(result, tuple((value, element) for element in range(result.width))))

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from egfuse.codegen import ir
 from egfuse.codegen.builder import constant
-from egfuse.codegen.legalize.assembly import Effect, Instruction, Lane
+from egfuse.codegen.legalize.assembly import Effect, ElementOf, Instruction
 from egfuse.codegen.legalize.rewriter import Rewriter
 from egfuse.ir.dtypes import DType, bfloat16, bool_, float8_e4m3fn, float8_e5m2, float16, float32, int32
 
@@ -16,8 +16,8 @@ _PTX_TYPES = {bfloat16: "bf16", float16: "f16", float8_e4m3fn: "e4m3", float8_e5
 _HALVES = "{ .reg .b16 low, high; mov.b32 {low, high}, %1; "
 
 
-def word_count(dtype: DType, lanes: int) -> int:
-    return -(-lanes * dtype.itemsize // 4)
+def word_count(dtype: DType, width: int) -> int:
+    return -(-width * dtype.itemsize // 4)
 
 
 class Words(Rewriter):
@@ -33,14 +33,14 @@ class Words(Rewriter):
         self.emit(statement)  # type: ignore[arg-type]
 
     def instruction(self, dtype: DType, name: str, text: str, *operands: ir.Operand) -> ir.Value:
-        result = self.value(name, dtype, max(operand.lanes for operand in operands))
+        result = self.value(name, dtype, max(operand.width for operand in operands))
         self.add(Instruction(result, name, text, operands))
         return result
 
     def held(self, value: ir.Value) -> ir.Value:
         """What stands for `value` in the legalized kernel."""
         if value.dtype.is_narrow and value not in self._held:
-            self._held[value] = ir.Value(value.name, int32, word_count(value.dtype, value.lanes))
+            self._held[value] = ir.Value(value.name, int32, word_count(value.dtype, value.width))
         return self._held.get(value, value)
 
     def use(self, operand: ir.Operand) -> ir.Operand:
@@ -49,52 +49,52 @@ class Words(Rewriter):
         if not operand.dtype.is_narrow:
             return operand
         repeated = operand.bits * (0x00010001 if operand.dtype.itemsize == 2 else 0x01010101)
-        return ir.Constant(repeated, int32, word_count(operand.dtype, operand.lanes))
+        return ir.Constant(repeated, int32, word_count(operand.dtype, operand.width))
 
     def to_words(self, operand: ir.Operand) -> ir.Operand:
         if operand.dtype.is_narrow:
             return self.use(operand)
         return self.gather(self.convert(operand, int32), operand.dtype.itemsize)
 
-    def from_words(self, words: ir.Operand, dtype: DType, lanes: int) -> ir.Operand:
+    def from_words(self, words: ir.Operand, dtype: DType, width: int) -> ir.Operand:
         if dtype.is_narrow:
             return words
         if dtype is bool_:  # testing each byte in place saves a shift
-            tests = [self.apply("bitwise_and", words, 0xFF << 8 * byte) for byte in range(min(4, lanes))]
-            return self.apply("not_equal", self._interleave(tests, lanes), 0)
-        return self.convert(self.spread(words, dtype.itemsize, lanes), dtype)
+            tests = [self.apply("bitwise_and", words, 0xFF << 8 * byte) for byte in range(min(4, width))]
+            return self.apply("not_equal", self._interleave(tests, width), 0)
+        return self.convert(self.spread(words, dtype.itemsize, width), dtype)
 
-    def spread(self, words: ir.Operand, itemsize: int, lanes: int) -> ir.Operand:
+    def spread(self, words: ir.Operand, itemsize: int, width: int) -> ir.Operand:
         """A word for each element, which is in its lowest bits."""
-        shifts = range(8 * itemsize, 8 * min(4, itemsize * lanes), 8 * itemsize)
-        return self._interleave([words, *(self.apply("shift_right", words, shift) for shift in shifts)], lanes)
+        shifts = range(8 * itemsize, 8 * min(4, itemsize * width), 8 * itemsize)
+        return self._interleave([words, *(self.apply("shift_right", words, shift) for shift in shifts)], width)
 
     def gather(self, spread: ir.Operand, itemsize: int) -> ir.Operand:
         for size, selector in ((1, 0x0040), (2, 0x5410)):
-            if itemsize <= size and spread.lanes > 1:
+            if itemsize <= size and spread.width > 1:
                 spread = self._permute(*self._pairs(spread), selector)
         return spread
 
-    def repack(self, result: ir.Value, picks: Sequence[Lane]) -> ir.Operand:
+    def repack(self, result: ir.Value, picks: Sequence[ElementOf]) -> ir.Operand:
         size = result.dtype.itemsize
         per_word = 4 // size
-        if picks == tuple((picks[0][0], lane) for lane in range(picks[0][0].lanes)):
+        if picks == tuple((picks[0][0], element) for element in range(picks[0][0].width)):
             self._originals[result] = self._originals.get(picks[0][0], picks[0][0])
         starts = picks[::per_word]
         if all(
             operand == starts[at // per_word][0]
-            and divmod(lane, per_word) == (starts[at // per_word][1] // per_word, at % per_word)
-            for at, (operand, lane) in enumerate(picks)
+            and divmod(element, per_word) == (starts[at // per_word][1] // per_word, at % per_word)
+            for at, (operand, element) in enumerate(picks)
         ):
-            return self.pack([(self.use(operand), lane // per_word) for operand, lane in starts])
-        spread = [(self.spread(self.use(operand), size, operand.lanes), lane) for operand, lane in picks]
+            return self.pack([(self.use(operand), element // per_word) for operand, element in starts])
+        spread = [(self.spread(self.use(operand), size, operand.width), element) for operand, element in picks]
         return self.gather(self.pack(spread), size)
 
     def choose(self, result: ir.Value, condition: ir.Operand, *sides: ir.Operand) -> ir.Operand:
         size = result.dtype.itemsize
-        if condition.lanes == 1 and all(side.lanes == result.lanes or isinstance(side, ir.Constant) for side in sides):
+        if condition.width == 1 and all(side.width == result.width or isinstance(side, ir.Constant) for side in sides):
             return self.apply("where", condition, *map(self.use, sides))
-        spread = [self.spread(self.use(side), size, side.lanes) for side in sides]
+        spread = [self.spread(self.use(side), size, side.width) for side in sides]
         return self.gather(self.apply("where", condition, *spread), size)
 
     def encode(self, floats: ir.Operand, dtype: DType) -> ir.Operand:
@@ -109,7 +109,7 @@ class Words(Rewriter):
         """A float8 as float16, or a 16-bit float as float32."""
         words, halves = self.use(operand), ("low", "high")
         if operand.dtype is float8_e4m3fn:
-            count = word_count(float16, operand.lanes)
+            count = word_count(float16, operand.width)
             texts = {half: _HALVES + f"cvt.rn.f16x2.e4m3x2 %0, {half}; }}" for half in halves[:count]}
             return self._interleave(
                 [self.instruction(int32, f"{h}_e4m3_pair", t, words) for h, t in texts.items()], count
@@ -120,9 +120,9 @@ class Words(Rewriter):
         repeat = self._unpackings[original]
         self._unpackings[original] += 1
         parts: list[ir.Operand] = []
-        for half, selector in zip(halves[: operand.lanes], (0x1044, 0x3244), strict=False):
+        for half, selector in zip(halves[: operand.width], (0x1044, 0x3244), strict=False):
             word = words
-            if repeat and operand.lanes > 1:
+            if repeat and operand.width > 1:
                 word, half = (
                     self._permute(words, constant(0, int32), selector + repeat % 4 + (repeat // 4 % 4 << 4)),
                     "high",
@@ -137,16 +137,16 @@ class Words(Rewriter):
                 parts.append(
                     self.instruction(float32, f"{half}_float16", _HALVES + f"cvt.f32.f16 %0, {half}; }}", word)
                 )
-        return self._interleave(parts, operand.lanes)
+        return self._interleave(parts, operand.width)
 
     def _permute(self, low: ir.Operand, high: ir.Operand, selector: int) -> ir.Value:
         text = f"prmt.b32 %0, %1, %2, {selector:#06x};"
         return self.instruction(int32, f"permute_{selector:04x}", text, low, high)
 
     def _pairs(self, operand: ir.Operand) -> tuple[ir.Operand, ir.Operand]:
-        evens = range(0, operand.lanes, 2)
-        odds = [min(lane + 1, operand.lanes - 1) for lane in evens]
-        return self.pack([(operand, lane) for lane in evens]), self.pack([(operand, lane) for lane in odds])
+        evens = range(0, operand.width, 2)
+        odds = [min(element + 1, operand.width - 1) for element in evens]
+        return self.pack([(operand, element) for element in evens]), self.pack([(operand, element) for element in odds])
 
-    def _interleave(self, parts: Sequence[ir.Operand], lanes: int) -> ir.Operand:
-        return self.pack([(parts[lane % len(parts)], lane // len(parts)) for lane in range(lanes)])
+    def _interleave(self, parts: Sequence[ir.Operand], width: int) -> ir.Operand:
+        return self.pack([(parts[element % len(parts)], element // len(parts)) for element in range(width)])

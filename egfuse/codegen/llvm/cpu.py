@@ -7,7 +7,7 @@ from functools import cache
 
 from egfuse.codegen import ir
 from egfuse.codegen.builder import constant
-from egfuse.codegen.legalize.assembly import Lane, Statement
+from egfuse.codegen.legalize.assembly import ElementOf, Statement
 from egfuse.codegen.legalize.ops import expand_ops
 from egfuse.codegen.llvm.printer import Printer, literal, overload, type_of
 from egfuse.ir.dtypes import DType, bool_, float16, int32, int64, uint8
@@ -61,31 +61,31 @@ class _CpuPrinter(Printer):
             else:
                 self._load(parameter, slot)
 
-    def part_lanes(self, lanes: int) -> int:
-        return lanes
+    def part_width(self, width: int) -> int:
+        return width
 
-    def parts(self, operand: ir.Operand, lanes: int) -> list[str]:
+    def parts(self, operand: ir.Operand, width: int) -> list[str]:
         if isinstance(operand, ir.Constant):
-            return [literal(operand.bits, operand.dtype, lanes)]
-        if operand.lanes == lanes:
+            return [literal(operand.bits, operand.dtype, width)]
+        if operand.width == width:
             return self.values[operand]
-        type_ = type_of(operand.dtype, lanes)
+        type_ = type_of(operand.dtype, width)
         first = self.emit(f"insertelement {type_} poison, {type_of(operand.dtype)} {self.scalar(operand)}, i32 0")
-        return [self.emit(f"shufflevector {type_} {first}, {type_} poison, <{lanes} x i32> zeroinitializer")]
+        return [self.emit(f"shufflevector {type_} {first}, {type_} poison, <{width} x i32> zeroinitializer")]
 
-    def library_call(self, function: str, dtype: DType, lanes: int, arguments: Sequence[str]) -> str:
-        scalar, vector, result = type_of(dtype), type_of(dtype, lanes), "poison"
-        if lanes == 1:
+    def library_call(self, function: str, dtype: DType, width: int, arguments: Sequence[str]) -> str:
+        scalar, vector, result = type_of(dtype), type_of(dtype, width), "poison"
+        if width == 1:
             return self.call(function, scalar, arguments)
-        for lane in range(lanes):
+        for element in range(width):
             value = self.call(
-                function, scalar, [self.emit(f"extractelement {vector} {a}, i32 {lane}") for a in arguments]
+                function, scalar, [self.emit(f"extractelement {vector} {a}, i32 {element}") for a in arguments]
             )
-            result = self.emit(f"insertelement {vector} {result}, {scalar} {value}, i32 {lane}")
+            result = self.emit(f"insertelement {vector} {result}, {scalar} {value}, i32 {element}")
         return result
 
     def operation(self, spelling: str, type_: str, operands: Sequence[str], hint: str) -> str:
-        """LLVM 22 takes a lane of a quotient for 0 if it knows that both operands are 0 there, so one is hidden."""
+        """LLVM 22 takes an element of a quotient for 0 if it knows that both operands are 0 there, so one is hidden."""
         if spelling == "fdiv" and type_.startswith("<"):
             operands = [self.call(f"llvm.arithmetic.fence.{overload(type_)}", type_, operands[:1]), operands[1]]
         return super().operation(spelling, type_, operands, hint)
@@ -99,7 +99,7 @@ class _CpuPrinter(Printer):
             case ir.Load(result, address, mask):
                 pointer = self._pointer(address)
                 if mask is not None:  # reading zeros from elsewhere needs no branch
-                    self.zero_bytes = max(self.zero_bytes, result.lanes * result.dtype.itemsize)
+                    self.zero_bytes = max(self.zero_bytes, result.width * result.dtype.itemsize)
                     pointer = self.emit(f"select i1 {self.scalar(mask)}, ptr {pointer}, ptr @zeros.0")
                 self._load(result, pointer)
             case ir.Put(address, value, mask, True):
@@ -121,48 +121,50 @@ class _CpuPrinter(Printer):
         return self.emit(f"getelementptr {element}, ptr {pointer}, i64 {address.offset}") if address.offset else pointer
 
     def _load(self, result: ir.Value, pointer: str) -> None:
-        type_ = type_of(_in_memory(result.dtype), result.lanes)
+        type_ = type_of(_in_memory(result.dtype), result.width)
         value = self.emit(f"load {type_}, ptr {pointer}, align 1", result.name)
         self.values[result] = [
             self.emit(f"icmp ne {type_} {value}, zeroinitializer") if result.dtype is bool_ else value
         ]
 
     def _store(self, address: ir.Address, value: ir.Operand, mask: ir.Operand | None) -> None:
-        dtype, lanes = _in_memory(value.dtype), value.lanes
+        dtype, width = _in_memory(value.dtype), value.width
         with nullcontext() if mask is None else self.branch(self.scalar(mask)):
-            stored = self.convert(self.parts(value, lanes)[0], value.dtype, dtype, lanes)
+            stored = self.convert(self.parts(value, width)[0], value.dtype, dtype, width)
             pointer = self._pointer(address)
-            self.lines.append(f"  store {type_of(dtype, lanes)} {stored}, ptr {pointer}, align 1")
+            self.lines.append(f"  store {type_of(dtype, width)} {stored}, ptr {pointer}, align 1")
 
     def _add_to(self, address: ir.Address, value: ir.Operand, mask: ir.Operand | None) -> None:
         op, type_ = "fadd" if value.dtype.is_float else "add", type_of(value.dtype)
         with nullcontext() if mask is None else self.branch(self.scalar(mask)):
-            for lane in range(value.lanes):
-                pointer = self._pointer(replace(address, offset=address.offset + lane))
-                self.emit(f"atomicrmw {op} ptr {pointer}, {type_} {self._pack(value.dtype, [(value, lane)])} monotonic")
+            for element in range(value.width):
+                pointer = self._pointer(replace(address, offset=address.offset + element))
+                self.emit(
+                    f"atomicrmw {op} ptr {pointer}, {type_} {self._pack(value.dtype, [(value, element)])} monotonic"
+                )
 
-    def _pack(self, dtype: DType, picks: Sequence[Lane]) -> str:
-        """Takes all that one vector gives by shuffles, which the back end matches better than lanes moved singly."""
-        lanes, first = len(picks), picks[0][0]
+    def _pack(self, dtype: DType, picks: Sequence[ElementOf]) -> str:
+        """Takes all that one vector gives by shuffles, which the back end matches better than elements moved singly."""
+        width, first = len(picks), picks[0][0]
         sources = list(dict.fromkeys(operand for operand, _ in picks))
-        if len(sources) == 1 and (first.lanes == 1 or [lane for _, lane in picks] == list(range(first.lanes))):
-            return self.parts(first, lanes)[0]
-        if len(sources) == 2 and sources[0].lanes == sources[1].lanes > 1:
-            a, b = (f"{type_of(dtype, first.lanes)} {self.parts(source, first.lanes)[0]}" for source in sources)
-            order = _indices([lane + first.lanes * (operand != first) for operand, lane in picks])
+        if len(sources) == 1 and (first.width == 1 or [element for _, element in picks] == list(range(first.width))):
+            return self.parts(first, width)[0]
+        if len(sources) == 2 and sources[0].width == sources[1].width > 1:
+            a, b = (f"{type_of(dtype, first.width)} {self.parts(source, first.width)[0]}" for source in sources)
+            order = _indices([element + first.width * (operand != first) for operand, element in picks])
             return self.emit(f"shufflevector {a}, {b}, {order}")
-        type_, result = type_of(dtype, lanes), "poison"
+        type_, result = type_of(dtype, width), "poison"
         for source in sources:
-            value = f"{type_of(dtype, source.lanes)} {self.parts(source, source.lanes)[0]}"
-            wanted = [lane if operand == source else None for operand, lane in picks]
-            if lanes == 1:
+            value = f"{type_of(dtype, source.width)} {self.parts(source, source.width)[0]}"
+            wanted = [element if operand == source else None for operand, element in picks]
+            if width == 1:
                 result = self.emit(f"extractelement {value}, i32 {wanted[0]}")
-            elif source.lanes == 1:
-                for position in (position for position, lane in enumerate(wanted) if lane is not None):
+            elif source.width == 1:
+                for position in (position for position, element in enumerate(wanted) if element is not None):
                     result = self.emit(f"insertelement {type_} {result}, {value}, i32 {position}")
             else:
-                moved = self.emit(f"shufflevector {value}, {type_of(dtype, source.lanes)} poison, {_indices(wanted)}")
-                blend = _indices([position + lanes * (lane is not None) for position, lane in enumerate(wanted)])
+                moved = self.emit(f"shufflevector {value}, {type_of(dtype, source.width)} poison, {_indices(wanted)}")
+                blend = _indices([position + width * (element is not None) for position, element in enumerate(wanted)])
                 result = (
                     moved
                     if result == "poison"

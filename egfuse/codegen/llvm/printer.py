@@ -20,15 +20,15 @@ _FLOATS = {float32: "float", float64: "double"}
 
 
 @cache
-def type_of(dtype: DType, lanes: int = 1) -> str:
+def type_of(dtype: DType, width: int = 1) -> str:
     """A narrow float is the integer of its bits."""
     scalar = "i1" if dtype is bool_ else _FLOATS.get(dtype, f"i{8 * dtype.itemsize}")
-    return scalar if lanes == 1 else f"<{lanes} x {scalar}>"
+    return scalar if width == 1 else f"<{width} x {scalar}>"
 
 
 @lru_cache(maxsize=4096)
-def literal(bits: int, dtype: DType, lanes: int = 1) -> str:
-    if lanes > 1:
+def literal(bits: int, dtype: DType, width: int = 1) -> str:
+    if width > 1:
         return f"splat ({type_of(dtype)} {literal(bits, dtype)})"
     if dtype in _FLOATS:
         return "0x" + struct.pack(">d", dtype.from_bits(bits)).hex()  # LLVM writes a float as the equal double
@@ -41,7 +41,7 @@ def overload(type_: str) -> str:
 
 
 class Printer(ABC):
-    """A value is a list of parts: one vector on the CPU, and a scalar for each lane on a GPU."""
+    """A value is a list of parts: one vector on the CPU, and a scalar for each element on a GPU."""
 
     library_prefix = ""
 
@@ -53,11 +53,11 @@ class Printer(ABC):
         self._count = 0
 
     @abstractmethod
-    def part_lanes(self, lanes: int) -> int: ...
+    def part_width(self, width: int) -> int: ...
 
     @abstractmethod
-    def parts(self, operand: ir.Operand, lanes: int) -> list[str]:
-        """The parts of `operand` as a value of `lanes`, which it has unless it is a scalar."""
+    def parts(self, operand: ir.Operand, width: int) -> list[str]:
+        """The parts of `operand` at this `width`, which is its own unless it is a scalar."""
 
     @abstractmethod
     def particular(self, statement: Statement) -> None:
@@ -86,7 +86,7 @@ class Printer(ABC):
         self.declarations[f"declare {type_} @{function}({', '.join([type_] * len(arguments))})"] = None
         return self.emit(f"call {type_} @{function}({', '.join(f'{type_} {a}' for a in arguments)})", hint)
 
-    def library_call(self, function: str, dtype: DType, lanes: int, arguments: Sequence[str]) -> str:
+    def library_call(self, function: str, dtype: DType, width: int, arguments: Sequence[str]) -> str:
         return self.call(self.library_prefix + function, type_of(dtype), arguments)
 
     def operation(self, spelling: str, type_: str, operands: Sequence[str], hint: str) -> str:
@@ -98,10 +98,10 @@ class Printer(ABC):
                 case ir.Let():
                     self._let(statement)
                 case ir.Convert(result, operand, bitwise):
-                    parts, lanes = self.parts(operand, result.lanes), self.part_lanes(result.lanes)
-                    self.values[result] = [self.convert(p, operand.dtype, result.dtype, lanes, bitwise) for p in parts]
+                    parts, width = self.parts(operand, result.width), self.part_width(result.width)
+                    self.values[result] = [self.convert(p, operand.dtype, result.dtype, width, bitwise) for p in parts]
                 case ir.Declare(result, value) | ir.Assign(result, value):
-                    self.values[result] = self.parts(value, result.lanes)
+                    self.values[result] = self.parts(value, result.width)
                 case ir.For(counter, count, inner):
                     with self.loop(counter, "0", self.scalar(count), inner):
                         self.block(inner)
@@ -113,8 +113,8 @@ class Printer(ABC):
                 case _:
                     self.particular(statement)
 
-    def convert(self, value: str, source: DType, target: DType, lanes: int = 1, bitwise: bool = False) -> str:
-        before, after = type_of(source, lanes), type_of(target, lanes)
+    def convert(self, value: str, source: DType, target: DType, width: int = 1, bitwise: bool = False) -> str:
+        before, after = type_of(source, width), type_of(target, width)
         if before == after:
             return value
         if bitwise:
@@ -136,16 +136,16 @@ class Printer(ABC):
 
     def _let(self, statement: ir.Let) -> None:
         result, row, dtype = statement.result, OPS[statement.op], statement.operands[-1].dtype
-        lanes, hint = self.part_lanes(result.lanes), result.name
-        type_, spelling = type_of(dtype, lanes), entry(row.llvm, dtype)
-        parts = zip(*(self.parts(operand, result.lanes) for operand in statement.operands), strict=True)
+        width, hint = self.part_width(result.width), result.name
+        type_, spelling = type_of(dtype, width), entry(row.llvm, dtype)
+        parts = zip(*(self.parts(operand, result.width) for operand in statement.operands), strict=True)
         if spelling is None:
             assert row.library, f"{row.name} has no LLVM spelling for {dtype}"
             function = row.library + ("f" if dtype is float32 else "")
-            made = [self.library_call(function, dtype, lanes, part) for part in parts]
+            made = [self.library_call(function, dtype, width, part) for part in parts]
         elif spelling == "select":
             made = [
-                self.emit(f"select {type_of(bool_, lanes)} {c}, {type_} {a}, {type_} {b}", hint) for c, a, b in parts
+                self.emit(f"select {type_of(bool_, width)} {c}, {type_} {a}, {type_} {b}", hint) for c, a, b in parts
             ]
         elif spelling.startswith("llvm."):
             function = f"{spelling}.{overload(type_)}"
@@ -165,7 +165,7 @@ class Printer(ABC):
 
     def _phis(self, variable: ir.Value, earlier: Sequence[str], label: str) -> list[str]:
         """The instructions that merge `earlier`, coming from `label`, with the variable as the present block has it."""
-        type_ = type_of(variable.dtype, self.part_lanes(variable.lanes))
+        type_ = type_of(variable.dtype, self.part_width(variable.width))
         pairs = zip(earlier, self.values[variable], strict=True)
         return [f"phi {type_} [{old}, %{label}], [{new}, %{self.label}]" for old, new in pairs]
 

@@ -58,24 +58,24 @@ class _PtxPrinter(Printer):
                 f"add i32 ptrtoint (ptr addrspace(3) {_SHARED} to i32), {offset}", array.name
             )
 
-    def part_lanes(self, lanes: int) -> int:
+    def part_width(self, width: int) -> int:
         return 1
 
-    def parts(self, operand: ir.Operand, lanes: int) -> list[str]:
+    def parts(self, operand: ir.Operand, width: int) -> list[str]:
         if isinstance(operand, ir.Constant):
-            return [literal(operand.bits, operand.dtype)] * lanes
-        return self.values[operand] * (lanes // operand.lanes)
+            return [literal(operand.bits, operand.dtype)] * width
+        return self.values[operand] * (width // operand.width)
 
     def particular(self, statement: Statement) -> None:
         match statement:
             case ir.Position(result, of):
                 self.values[result] = [self.call(_REGISTERS[of], "i32", (), result.name)]
             case ir.Pack(result, picks):
-                self.values[result] = [self._lane(*pick) for pick in picks]
+                self.values[result] = [self._element(*pick) for pick in picks]
             case Instruction(result, _, text, operands):
                 constraints = ",".join(CONSTRAINTS[value.dtype] for value in (result, *operands))
                 callee = f'call {type_of(result.dtype)} asm "{_template(text)}", "={constraints}"'
-                columns = [[f"{type_of(o.dtype)} {part}" for part in self.parts(o, result.lanes)] for o in operands]
+                columns = [[f"{type_of(o.dtype)} {part}" for part in self.parts(o, result.width)] for o in operands]
                 calls = (f"{callee}({', '.join(row)}) {_PURE}" for row in zip(*columns, strict=True))
                 self.values[result] = [self.emit(call, result.name) for call in calls]
             case Effect():
@@ -83,8 +83,8 @@ class _PtxPrinter(Printer):
             case _:
                 raise AssertionError(f"not legalized: {statement}")
 
-    def _lane(self, operand: ir.Operand, lane: int) -> str:
-        return self.parts(operand, operand.lanes)[lane]
+    def _element(self, operand: ir.Operand, element: int) -> str:
+        return self.parts(operand, operand.width)[element]
 
     def _address(self, address: ir.Address) -> tuple[str, str]:
         dtype = int64 if isinstance(address.memory, ir.Global) else int32
@@ -104,21 +104,21 @@ class _PtxPrinter(Printer):
                 inputs.append(self._address(item))
             else:
                 dtype = int32 if item[0].dtype is bool_ else item[0].dtype
-                value = self.convert(self._lane(*item), item[0].dtype, dtype)
+                value = self.convert(self._element(*item), item[0].dtype, dtype)
                 inputs.append((CONSTRAINTS[dtype], f"{type_of(dtype)} {value}"))
         result = effect.result
         if result is None:
             self.lines.append(f"  {_call('void', effect.text, [], inputs)}")
             return
-        scalar, lanes = type_of(result.dtype), range(result.lanes)
+        scalar, outputs = type_of(result.dtype), range(result.width)
         if effect.zeroed:  # each is tied to an output
-            inputs += [(str(lane), f"{scalar} zeroinitializer") for lane in lanes]
-        type_ = scalar if result.lanes == 1 else f"{{{', '.join(scalar for _ in lanes)}}}"
+            inputs += [(str(element), f"{scalar} zeroinitializer") for element in outputs]
+        type_ = scalar if result.width == 1 else f"{{{', '.join(scalar for _ in outputs)}}}"
         made = self.emit(
-            _call(type_, effect.text, [f"={CONSTRAINTS[result.dtype]}" for _ in lanes], inputs), result.name
+            _call(type_, effect.text, [f"={CONSTRAINTS[result.dtype]}" for _ in outputs], inputs), result.name
         )
         self.values[result] = (
-            [made] if result.lanes == 1 else [self.emit(f"extractvalue {type_} {made}, {n}") for n in lanes]
+            [made] if result.width == 1 else [self.emit(f"extractvalue {type_} {made}, {n}") for n in outputs]
         )
 
 

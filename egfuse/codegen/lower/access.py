@@ -21,32 +21,30 @@ class Element:
     mask: Mask
 
 
-Vector = Sequence[Element | None]  # one for each lane; None is never accessed
+Vector = Sequence[Element | None]  # one for each element; None is never accessed
 
 
 @dataclass(frozen=True)
 class Run:
     first: Element
-    uses: list[list[tuple[int, int]]]  # for each of its elements, the (vector, lane) that it is
+    uses: list[list[tuple[int, int]]]  # for each of its elements, where it is used: (vector, position in that)
 
     @property
-    def lanes(self) -> list[int]:
-        return [lane for uses in self.uses for _, lane in uses]
+    def positions(self) -> list[int]:
+        return [position for uses in self.uses for _, position in uses]
 
 
-def contiguous(start: Index, lanes: int, mask: Mask = ()) -> Vector:
+def contiguous(start: Index, width: int, mask: Mask = ()) -> Vector:
     base, offset = split_constant(start)
-    return [None if -1 in mask else Element(base, offset + lane, mask) for lane in range(lanes)]
+    return [None if -1 in mask else Element(base, offset + k, mask) for k in range(width)]
 
 
 def runs(context: Context, memory: ir.Memory, alignment: int, vectors: Sequence[Vector]) -> Iterator[Run]:
     places: dict[tuple[Index, Mask], dict[int, list[tuple[int, int]]]] = {}
     for number, vector in enumerate(vectors):
-        for lane, element in enumerate(vector):
+        for k, element in enumerate(vector):
             if element is not None:
-                places.setdefault((element.base, element.mask), {}).setdefault(element.offset, []).append(
-                    (number, lane)
-                )
+                places.setdefault((element.base, element.mask), {}).setdefault(element.offset, []).append((number, k))
     is_gpu = context.machine.is_gpu
     widest = max(1, alignment // memory.dtype.itemsize) if is_gpu else max(map(len, vectors), default=1)
     for (base, mask), uses in places.items():
@@ -69,21 +67,21 @@ def address_of(context: Context, memory: ir.Memory, element: Element) -> ir.Addr
 
 def load(context: Context, memory: ir.Memory, vectors: Sequence[Vector], alignment: int = 16) -> list[ir.Operand]:
     builder = context.builder
-    lanes: list[list[tuple[ir.Operand, int]]] = [[(constant(0, memory.dtype), 0)] * len(vector) for vector in vectors]
+    picks: list[list[tuple[ir.Operand, int]]] = [[(constant(0, memory.dtype), 0)] * len(vector) for vector in vectors]
     for run in runs(context, memory, alignment, vectors):
         address, mask = address_of(context, memory, run.first), context.indices.mask(run.first.mask)
         builder.emit(ir.Load(loaded := builder.value(memory.name, memory.dtype, len(run.uses)), address, mask))
         for position, uses in enumerate(run.uses):
-            for number, lane in uses:
-                lanes[number][lane] = (loaded, position)
-    return [builder.pack(picks) for picks in lanes]
+            for number, k in uses:
+                picks[number][k] = (loaded, position)
+    return [builder.pack(each) for each in picks]
 
 
 def store(
     context: Context, memory: ir.Memory, vectors: Sequence[Vector], values: Sequence[ir.Operand], alignment: int = 16
 ) -> None:
     for run in runs(context, memory, alignment, vectors):
-        picks = [(values[number], lane % values[number].lanes) for (number, lane), *_ in run.uses]
+        picks = [(values[number], k % values[number].width) for (number, k), *_ in run.uses]
         address, value = address_of(context, memory, run.first), context.builder.pack(picks)
         context.builder.emit(ir.Store(address, value, context.indices.mask(run.first.mask)))
 
@@ -101,9 +99,9 @@ def put(
     for run in runs(context, memory, alignment, vectors):
         picks = []
         for uses in run.uses:
-            (total, place), *others = ((values[number], lane % values[number].lanes) for number, lane in uses)
+            (total, place), *others = ((values[number], k % values[number].width) for number, k in uses)
             for other in others if add else ():
-                total, place = builder.apply("add", builder.lane(total, place), builder.lane(*other)), 0
+                total, place = builder.apply("add", builder.element(total, place), builder.element(*other)), 0
             picks.append((total, place))
         address, value = address_of(context, memory, run.first), builder.pack(picks)
         builder.emit(ir.Put(address, value, context.indices.mask(run.first.mask), add))

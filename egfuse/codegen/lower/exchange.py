@@ -34,11 +34,11 @@ def fold(builder: Builder, op: str, values: Sequence[ir.Operand]) -> ir.Operand:
     return values[0]
 
 
-def fold_lanes(builder: Builder, op: str, value: ir.Operand) -> ir.Operand:
-    while value.lanes % 2 == 0:
-        half = value.lanes // 2
+def fold_elements(builder: Builder, op: str, value: ir.Operand) -> ir.Operand:
+    while value.width % 2 == 0:
+        half = value.width // 2
         value = builder.apply(op, *(builder.pack([(value, k + n) for n in range(half)]) for k in (0, half)))
-    return fold(builder, op, [builder.lane(value, lane) for lane in range(value.lanes)])
+    return fold(builder, op, [builder.element(value, element) for element in range(value.width)])
 
 
 def exchange(context: Context, peers: Peers, items: Sequence[tuple[str, ir.Operand]]) -> list[ir.Operand]:
@@ -50,7 +50,7 @@ def exchange(context: Context, peers: Peers, items: Sequence[tuple[str, ir.Opera
     in_warp = max(1, min(peers.count, warp // peers.stride))
     for step in range(in_warp.bit_length() - 1):
         for n, (op, _) in enumerate(items):
-            other = builder.value("other", values[n].dtype, values[n].lanes)
+            other = builder.value("other", values[n].dtype, values[n].width)
             builder.emit(ir.Shuffle(other, values[n], peers.stride << step))
             values[n] = builder.apply(op, values[n], other)
     if in_warp < peers.count or peers.cluster > 1:
@@ -74,7 +74,7 @@ def exchange(context: Context, peers: Peers, items: Sequence[tuple[str, ir.Opera
 
 
 class _Table:
-    """Partial results in shared memory: a column for each lane of each value of each set of peers, a row a warp.
+    """Partial results in shared memory: a column for each element of each value of each set of peers, a row a warp.
 
     Scalars are few, so each thread folds its own column. For vectors, each column is folded by one thread.
     """
@@ -83,17 +83,17 @@ class _Table:
         self._context, self._peers, self._op, self._values = context, peers, op, values
         self._rows, self._dtype = peers.count // in_warp, values[0].dtype
         self._sets = context.threads // peers.count
-        self._columns = self._sets * sum(value.lanes for value in values)
-        self.needs_barrier = any(value.lanes > 1 for value in values)
-        starts = [self._sets * sum(value.lanes for value in values[:n]) for n in range(len(values))]
-        self._own = [start + peers.which * value.lanes for start, value in zip(starts, values, strict=True)]
+        self._columns = self._sets * sum(value.width for value in values)
+        self.needs_barrier = any(value.width > 1 for value in values)
+        starts = [self._sets * sum(value.width for value in values[:n]) for n in range(len(values))]
+        self._own = [start + peers.which * value.width for start, value in zip(starts, values, strict=True)]
         size = -(-self._rows * self._columns // 4) * 4
         self._table = context.allocate("partials", self._dtype, size if peers.turn == 0 else 2 * size)
         self._start = peers.turn * size
         place = context.thread // peers.stride % peers.count
         is_first: Mask = (-(place % in_warp),)
         cells = [self._start + self._cell(column, place // in_warp, self._rows) for column in self._own]
-        vectors = [contiguous(cell, value.lanes, is_first) for cell, value in zip(cells, values, strict=True)]
+        vectors = [contiguous(cell, value.width, is_first) for cell, value in zip(cells, values, strict=True)]
         access.store(context, self._table, vectors, values)
 
     def fold_columns(self) -> None:
@@ -119,7 +119,7 @@ class _Table:
 
     def results(self) -> list[ir.Operand]:
         if self.needs_barrier:
-            vectors = [contiguous(column, value.lanes) for column, value in zip(self._own, self._values, strict=True)]
+            vectors = [contiguous(column, value.width) for column, value in zip(self._own, self._values, strict=True)]
             return access.load(self._context, self._totals, vectors)
         if self._peers.cluster > 1:
             return [self._column(self._mailbox, 0, column, self._peers.cluster, ()) for column in self._own]

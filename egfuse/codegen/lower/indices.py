@@ -43,14 +43,14 @@ def _dtype_for(*indices: Index) -> DType:
     return int32 if all(_magnitude(index) < 2**31 for index in indices) else int64
 
 
-def simplify(condition: Index, lane: Loop) -> Index:
-    """`condition >= 0` again, as 0 or -1 if it is decided, and without `lane` if all lanes agree."""
+def simplify(condition: Index, element: Loop) -> Index:
+    """An equivalent of `condition >= 0`: 0 or -1 if it is decided, and without `element` if that is of no effect."""
     if is_nonnegative(condition):
         return 0
     if is_nonnegative(-1 - condition):
         return -1
     terms = terms_of(condition)
-    coarse = {atoms: scale for atoms, scale in terms.items() if atoms not in ((), (lane,))}
+    coarse = {atoms: scale for atoms, scale in terms.items() if atoms not in ((), (element,))}
     step = math.gcd(*coarse.values())
     low, high = interval(polynomial({atoms: scale for atoms, scale in terms.items() if atoms not in coarse}))
     if step > 1 and low // step == high // step:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from egfuse.codegen import ir
 from egfuse.codegen.builder import Builder, constant
 from egfuse.codegen.lower.context import Context
-from egfuse.codegen.lower.exchange import Peers, exchange, fold, fold_lanes
+from egfuse.codegen.lower.exchange import Peers, exchange, fold, fold_elements
 from egfuse.codegen.lower.simt.places import Slot
 from egfuse.codegen.math import Accuracy, Emitter, compute, processor
 from egfuse.codegen.math.expression import Expression
@@ -32,9 +32,9 @@ def monoid_of(combine: Scalar) -> Monoid:
     return MONOIDS[combine.kind.monoid]
 
 
-def identity(combine: Scalar, lanes: int = 1) -> State:
+def identity(combine: Scalar, width: int = 1) -> State:
     dtypes = [operand.dtype for operand in combine.operands]
-    return [constant(value, d, lanes) for value, d in zip(monoid_of(combine).identity(dtypes), dtypes, strict=True)]
+    return [constant(value, d, width) for value, d in zip(monoid_of(combine).identity(dtypes), dtypes, strict=True)]
 
 
 def publish(body: Body, combine: Scalar, state: State, slot: Slot) -> None:
@@ -52,7 +52,7 @@ def masked(context: Context, combine: Scalar, state: State, mask: ir.Operand | N
 
 
 def merge(context: Context, combine: Scalar, states: Sequence[State], widths: Sequence[int] | None = None) -> State:
-    """One state for all `states`: lane by lane, or given how many lanes each stands for, across those too."""
+    """One state for all `states`: element by element; or, given the width of each, across their elements too."""
     builder = context.builder
 
     def apply(op: str, /, *given: Any) -> ir.Operand | _Product:
@@ -69,8 +69,8 @@ def merge(context: Context, combine: Scalar, states: Sequence[State], widths: Se
             return _fold(builder, op, values)
         totals = []
         for width in dict.fromkeys(widths):
-            alike = [value for value, lanes in zip(values, widths, strict=True) if lanes == width]
-            totals.append(fold_lanes(builder, op, builder.widen(_fold(builder, op, alike), width)))
+            alike = [value for value, own in zip(values, widths, strict=True) if own == width]
+            totals.append(fold_elements(builder, op, builder.widen(_fold(builder, op, alike), width)))
         return fold(builder, op, totals)
 
     return monoid_of(combine).merge(apply, states, across)

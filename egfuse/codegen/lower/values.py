@@ -7,7 +7,7 @@ from egfuse.codegen.builder import constant
 from egfuse.codegen.lower import access
 from egfuse.codegen.lower.access import Element, Vector
 from egfuse.codegen.lower.context import Context
-from egfuse.codegen.lower.exchange import fold_lanes
+from egfuse.codegen.lower.exchange import fold_elements
 from egfuse.codegen.lower.indices import Mask, simplify, split_constant
 from egfuse.codegen.lower.simt.places import Slot
 from egfuse.codegen.math import compute
@@ -76,29 +76,29 @@ class Values:
                 access.store(self._context, memory, vectors, values, write.buffer.alignment)
             return
         for vector, given in zip(vectors, values, strict=True):
-            value = given if len(vector) > 1 else fold_lanes(self._builder, "bitwise_or", given)
-            for lane, element in enumerate(vector):
+            value = given if len(vector) > 1 else fold_elements(self._builder, "bitwise_or", given)
+            for k, element in enumerate(vector):
                 if element is not None:
-                    failed, inside = self._builder.lane(value, lane), self._context.indices.mask(element.mask)
+                    failed, inside = self._builder.element(value, k), self._context.indices.mask(element.mask)
                     failed = failed if inside is None else self._builder.apply("bitwise_and", failed, inside)
                     self._builder.emit(ir.Report(access.address_of(self._context, memory, element), failed))
 
     def elements(self, slot: Slot, offset: Index, conditions: Sequence[Index]) -> Vector:
-        """The element at `offset` in each lane; just one, if all lanes have the same."""
-        lane = slot.lane
-        mask = tuple(simple for condition in conditions if (simple := simplify(condition, lane)) != 0)
-        mask_moves = any(lane in variables(condition) for condition in mask)
-        stride = terms_of(offset).get((lane,), 0)
-        start = offset - lane.expr * stride
+        """The memory at `offset` for each element of the slot; just one, if all have the same."""
+        along = slot.element
+        mask = tuple(simple for condition in conditions if (simple := simplify(condition, along)) != 0)
+        mask_moves = any(along in variables(condition) for condition in mask)
+        stride = terms_of(offset).get((along,), 0)
+        start = offset - along.expr * stride
         base, first = split_constant(start)
-        is_linear = lane not in variables(start)
+        is_linear = along not in variables(start)
         is_uniform = is_linear and stride == 0 and not mask_moves
         vector: list[Element | None] = []
         for k in range(1 if is_uniform else slot.width):
             here = mask
             if mask_moves:
-                here = tuple(simple for c in mask if (simple := simplify(substitute(c, {lane: k}), lane)) != 0)
-            place = (base, first + stride * k) if is_linear else split_constant(substitute(offset, {lane: k}))
+                here = tuple(simple for c in mask if (simple := simplify(substitute(c, {along: k}), along)) != 0)
+            place = (base, first + stride * k) if is_linear else split_constant(substitute(offset, {along: k}))
             vector.append(None if -1 in here else Element(*place, here))
         return vector
 
@@ -118,7 +118,7 @@ class Values:
         return vectors[0] if len(vectors) == 1 else [vector[k % len(vector)] for k, vector in enumerate(vectors)]
 
     def mask(self, slot: Slot, conditions: Mask) -> ir.Operand | None:
-        """Where the conditions hold, for each lane."""
+        """Where the conditions hold, for each element."""
         vector = self.elements(slot, 0, conditions)
         tests = [self._context.indices.mask(element.mask if element else (-1,)) for element in vector]
         if all(test is None for test in tests):
@@ -126,17 +126,17 @@ class Values:
         return self._builder.pack([(test or constant(True, bool_), 0) for test in tests])
 
     def _with_picks(self, scalar: Scalar, slot: Slot) -> list[dict[Variable, Index]]:
-        """The slot's index with the scalar's picks: one for each lane if they differ."""
+        """The slot's index with the scalar's picks: one for each element if they differ."""
         if not scalar.picks:
             return [slot.index]
         picked = [self.of(operand, slot) for operand in scalar.operands[-len(scalar.picks) :]]
         return [
             slot.index
             | {
-                pick: self._context.indices.variable(self._builder.lane(value, k), pick.extent)
+                pick: self._context.indices.variable(self._builder.element(value, k), pick.extent)
                 for pick, value in zip(scalar.picks, picked, strict=True)
             }
-            for k in range(max(value.lanes for value in picked))
+            for k in range(max(value.width for value in picked))
         ]
 
     def _compute(self, scalar: Scalar, slots: Sequence[Slot]) -> list[ir.Operand]:
@@ -152,10 +152,10 @@ class Values:
                 )
             case Position(value):
                 return [
-                    self._per_lane(scalar, value, slot, lambda i: context.indices.value(i, int64)) for slot in slots
+                    self._per_element(scalar, value, slot, lambda i: context.indices.value(i, int64)) for slot in slots
                 ]
             case Test(condition):
-                return [self._per_lane(scalar, condition, slot, context.indices.test) for slot in slots]
+                return [self._per_element(scalar, condition, slot, context.indices.test) for slot in slots]
             case Scattered():
                 return [self.of(scalar.operands[0], slot) for slot in slots]
             case Convert():
@@ -165,16 +165,16 @@ class Values:
                 return [compute(builder, op, each, accuracy, context.machine.is_gpu) for each in operands]
         raise AssertionError(f"{scalar.kind} was needed before its combine had ended")
 
-    def _per_lane(self, scalar: Scalar, index: Index, slot: Slot, emit: Callable[[Index], ir.Operand]) -> ir.Operand:
+    def _per_element(self, scalar: Scalar, index: Index, slot: Slot, emit: Callable[[Index], ir.Operand]) -> ir.Operand:
         placed = [substitute(index, each) for each in self._with_picks(scalar, slot)]
         if isinstance(scalar.kind, Test):
-            placed = [simplify(condition, slot.lane) for condition in placed]
-        if len(placed) == 1 and slot.lane not in variables(placed[0]):
+            placed = [simplify(condition, slot.element) for condition in placed]
+        if len(placed) == 1 and slot.element not in variables(placed[0]):
             return emit(placed[0])
-        stride = terms_of(placed[0]).get((slot.lane,), 0)
-        is_linear = len(placed) == 1 and slot.lane not in variables(start := placed[0] - slot.lane.expr * stride)
+        stride = terms_of(placed[0]).get((slot.element,), 0)
+        is_linear = len(placed) == 1 and slot.element not in variables(start := placed[0] - slot.element.expr * stride)
         if is_linear and isinstance(scalar.kind, Position) and not self._context.machine.is_gpu:
-            steps = self._builder.apply("multiply", self._builder.count_lanes(slot.width, int64), stride)
+            steps = self._builder.apply("multiply", self._builder.iota(slot.width, int64), stride)
             return self._builder.apply("add", emit(start), steps)
-        lanes = [emit(substitute(placed[k % len(placed)], {slot.lane: k})) for k in range(slot.width)]
-        return self._builder.pack([(value, 0) for value in lanes])
+        scalars = [emit(substitute(placed[k % len(placed)], {slot.element: k})) for k in range(slot.width)]
+        return self._builder.pack([(value, 0) for value in scalars])

@@ -44,7 +44,7 @@ def formula(op: str, dtype: DType, accuracy: Accuracy, gpu: bool) -> Formula | N
 def compute(
     builder: Builder, op: str, operands: Sequence[ir.Operand | Number], accuracy: Accuracy, gpu: bool
 ) -> ir.Operand:
-    """Emits `op`. The bits of each lane depend only on that lane's operands, and on which of them are constants."""
+    """Emits `op`. The bits of each element depend only on its own operands, and on which of them are constants."""
     typed = typed_operands(op, operands)
     expand = formula(op, typed[-1].dtype, accuracy, gpu)
     if expand is None:
@@ -54,7 +54,7 @@ def compute(
         # A definition is written for exact ops: an approximate quotient would break `floor_divide`.
         inner = Emitter(builder, "exact" if expand is entry(OPS[op].define, typed[-1].dtype) else accuracy, gpu)
         result = expand(*(Expression(operand, inner) for operand in typed))
-        return builder.widen(result.operand, max(operand.lanes for operand in typed))
+        return builder.widen(result.operand, max(operand.width for operand in typed))
 
     return builder.once((op, typed, accuracy), make)
 

@@ -92,8 +92,8 @@ class Expression:
         """A loop that applies `step` to the state `(self, *others)`. The result is the last state's first value."""
         builder = self.context.builder
         state = [expression.operand for expression in (self, *others)]
-        lanes = max(operand.lanes for operand in state)
-        variables = [builder.declare("state", builder.widen(operand, lanes)) for operand in state]
+        width = max(operand.width for operand in state)
+        variables = [builder.declare("state", builder.widen(operand, width)) for operand in state]
         with builder.block(lambda body: ir.For(builder.value("step", int32), constant(count, int32), body)):
             stepped = step(*(self.wrap(builder.read(variable)) for variable in variables))
             for variable, value in zip(variables, stepped, strict=True):
@@ -101,12 +101,12 @@ class Expression:
         return self.wrap(builder.read(variables[0]))
 
     def rarely(self, costly: Callable[[], Sequence[Expression]], *usual: Expression) -> list[Expression]:
-        """`where(self, costly(), usual)` for several values, with `costly` behind a branch that no lane may need."""
+        """`where(self, costly(), usual)` for several values, with `costly` behind a branch that no element may need."""
         builder = self.context.builder
         variables = [builder.declare("usual", value.operand) for value in usual]
-        needed = self.wrap(builder.lane(self.operand, 0))
-        for lane in range(1, self.operand.lanes):
-            needed |= self.wrap(builder.lane(self.operand, lane))
+        needed = self.wrap(builder.element(self.operand, 0))
+        for element in range(1, self.operand.width):
+            needed |= self.wrap(builder.element(self.operand, element))
         with builder.block(lambda body: ir.If(needed.operand, body)):
             for variable, rare, common in zip(variables, costly(), usual, strict=True):
                 builder.emit(ir.Assign(variable, self.where(rare, common).operand))

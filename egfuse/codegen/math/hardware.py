@@ -28,7 +28,7 @@ def exp2(x: Expression) -> Expression:
 
 
 def divide(a: Expression, b: Expression) -> Expression:
-    """Scales both sides so that the reciprocal is a normal number. A shared divisor leaves two products a lane."""
+    """Scales both sides so that the reciprocal is a normal number. A shared divisor leaves two products an element."""
     if b.known is not None and SMALLEST_NORMAL <= abs(b.known) <= 1 / SMALLEST_NORMAL:
         return a * (1 / b.known)
     scale = (abs(b) < SMALLEST_NORMAL).where(2.0**24, (abs(b) > 1 / SMALLEST_NORMAL).where(b.like(0.25), 1))

@@ -25,7 +25,7 @@ def host_cpu() -> Machine:
         line_bytes=64,
         cycles_per_us=3000,
         instructions_per_cycle=2.5,
-        simd_lanes=8,
+        simd_width=8,
         instructions_per_op=2.5,
         instructions_per_byte=2.5,
         thread_instructions=12,

@@ -53,7 +53,7 @@ class Machine:
     instructions_per_cycle: float = 130  # of one multiprocessor, counted for each thread; fitted
     instruction_cycles: float = 1.56  # between the instructions of a thread that has the machine to itself; fitted
     hiding_warps: float = 3.49  # with so many warps resident, dependencies halve the rate of issue; fitted
-    simd_lanes: int = 1  # float32 elements that one instruction of one thread works on
+    simd_width: int = 1  # float32 elements that one instruction of one thread works on
     instructions_per_op: float = 1  # for each that the op table counts, which are a GPU's
     instructions_per_byte: float = 0  # to load, store and convert, where that is not hidden; counted in disassembly
     thread_instructions: float = 25  # to start a thread and find its place; counted in disassembly

@@ -19,7 +19,7 @@ def floor_us(nest: Nest, machine: Machine) -> float:
 
 def ideal_us(moved_bytes: float, instructions: float, m: Machine) -> float:
     """With every multiprocessor busy, and nothing spent on indices, combines or waiting."""
-    rate = m.multiprocessors * m.instructions_per_cycle * m.cycles_per_us * m.simd_lanes
+    rate = m.multiprocessors * m.instructions_per_cycle * m.cycles_per_us * m.simd_width
     instructions = instructions * m.instructions_per_op + moved_bytes * m.instructions_per_byte
     return overlapped(moved_bytes / m.memory_bytes_per_us, instructions / rate * IDEAL_OVERHEAD, machine=m)
 

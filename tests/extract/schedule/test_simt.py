@@ -62,7 +62,7 @@ def test_a_gather_does_not_get_the_bounds_of_an_earlier_one(target):
 
 @pytest.mark.parametrize("target", ["cpu", "sim"])
 @pytest.mark.parametrize("position", [0, 1, 7, 62, 63])
-def test_a_bad_index_is_reported_from_any_lane(target, position):
+def test_a_bad_index_is_reported_from_any_element(target, position):
     index = np.zeros(64, np.int64)
     index[position] = 5
     with pytest.raises(eg.Error, match="take"):

@@ -28,7 +28,7 @@ Totals = dict[Scalar, Total]
 @dataclass(frozen=True, eq=False)
 class _Slot(Slot):
     cell: Index = 0  # where its values wait in scratch memory
-    repeats: Index = 0  # its first lanes, which the vector before it had too
+    repeats: Index = 0  # how many of its first elements the vector before it had too
 
 
 def lower(context: Context, body: Body, schedule: CpuSchedule, block: Index) -> None:
@@ -40,7 +40,7 @@ class Core:
         s = schedule
         self._context, self._builder, self._body, self._schedule = context, context.builder, body, s
         self._part, self._block = divide(block, s.tiles) if s.columns else divide(block, s.parts)[::-1]
-        self._nest, self._lane = nest_of(body, s.parallel, s.reduction), Loop("lane", s.vector)
+        self._nest, self._element = nest_of(body, s.parallel, s.reduction), Loop("element", s.vector)
         self._sweeps = sweeps_of(self._nest, s.along, s.keeps)
         self._wanted = {scalar for sweep in self._sweeps for scalar in sweep.fetched}
         self._longest = max(self._sweeps, key=lambda sweep: sum(map(instructions, sweep.computed)))
@@ -62,7 +62,7 @@ class Core:
         self._loop("turn", s.tiles, ceil_divide(s.tiles, s.persistent), self._block, carried, self._run_tile)
 
         self._builder.emit(ir.Comment("the block's share of the reductions over its tiles"))
-        values = Values(self._context, self._nest, nowhere := _Slot({}, self._lane, 1, ()))
+        values = Values(self._context, self._nest, nowhere := _Slot({}, self._element, 1, ()))
         for write in filter(body.is_carried, body.writes):
             with ExitStack() as loops:
                 combine, slot = write.value.operands[0], nowhere
@@ -112,7 +112,7 @@ class Core:
 
     @contextmanager
     def _strips(self) -> Iterator[tuple[_Slot, Values]]:
-        """A loop over the vectors of the tile. In rows there is just one, of one lane."""
+        """A loop over the vectors of the tile. In rows there is just one, of one element."""
         s = self._schedule
         with ExitStack() as loops:
             if s.columns:
@@ -120,9 +120,9 @@ class Core:
                 count = minimum(s.strips, ceil_divide(s.parallel[-1].extent, s.vector) - number * s.strips)
                 cell = loops.enter_context(self._context.repeat("strip", count if s.strips > 1 else 1, s.strips))
                 index, repeats = self._vector(s.parallel, outer, number * s.strips + cell)
-                strip = _Slot(index, self._lane, s.vector, (), leader=(-self._part,), cell=cell, repeats=repeats)
+                strip = _Slot(index, self._element, s.vector, (), leader=(-self._part,), cell=cell, repeats=repeats)
             else:
-                strip = _Slot(index_at(s.parallel, self._tile), self._lane, 1, (), leader=(-self._part,))
+                strip = _Slot(index_at(s.parallel, self._tile), self._element, 1, (), leader=(-self._part,))
             for scalar, home in self._settled.items():
                 strip.values[scalar] = home.get(strip.cell) if isinstance(home, Cells) else home
 
@@ -137,11 +137,11 @@ class Core:
     def _vector(
         self, loops: Sequence[Loop], outer: Index, number: Index, is_inside: bool = False
     ) -> tuple[dict[Variable, Index], Index]:
-        """The index of a vector along the last of `loops`, and by how many lanes it has stepped back."""
+        """The index of a vector along the last of `loops`, and by how many elements it has stepped back."""
         vector, extent = self._schedule.vector, loops[-1].extent
         is_inside = is_inside or multiple_of(extent) % vector == 0
         start = number * vector if is_inside else minimum(number * vector, extent - vector)
-        along = start + self._lane.expr if vector > 1 else start
+        along = start + self._element.expr if vector > 1 else start
         return index_at(loops[:-1], outer) | {loops[-1]: along}, number * vector - start
 
     def _step(self, strip: _Slot, outer: Index, number: Index, is_inside: bool = False) -> _Slot:
@@ -247,26 +247,28 @@ class Core:
         s, context = self._schedule, self._context
         line = context.machine.line_bytes // access.itemsize
         for place in range(0, len(slots) * s.vector, min(line, s.vector) if s.columns else line):
-            step, lane = divmod(place, s.vector)
+            step, element = divmod(place, s.vector)
             later = (
                 (s.reduction, first + step + s.prefetch * s.unroll)
                 if s.columns
                 else (s.parallel, self._tile + s.prefetch)
             )
-            offset = substitute(substitute(access.offset, slots[step].index | index_at(*later)), {self._lane: lane})
+            offset = substitute(
+                substitute(access.offset, slots[step].index | index_at(*later)), {self._element: element}
+            )
             self._builder.emit(ir.Prefetch(context.indices.address(context.memories[access.buffer], offset)))
 
     def _state(self, combine: Scalar, values: Values, slot: _Slot) -> State:
         state = [values.of(operand, slot) for operand in combine.operands]
         if self._schedule.columns or slot.repeats == 0:
             return state
-        lanes = self._builder.count_lanes(slot.width, int32)
-        is_new = self._builder.apply("greater_equal", lanes, self._context.indices.value(slot.repeats, int32))
+        positions = self._builder.iota(slot.width, int32)
+        is_new = self._builder.apply("greater_equal", positions, self._context.indices.value(slot.repeats, int32))
         return states.masked(self._context, combine, state, is_new)
 
     def _write(
         self, values: Values, write: Write, slots: Sequence[_Slot], only: tuple[Index, ...] = (), part: Index = 0
     ) -> None:
         if self._stores_once and slots[0].repeats != 0:
-            only = (*only, self._lane.expr - slots[0].repeats)
+            only = (*only, self._element.expr - slots[0].repeats)
         values.write(write, slots, only, part, store_transposed)

@@ -11,21 +11,21 @@ from egfuse.ir.index import Index, interval
 
 
 class Cells:
-    """An array of so many values, each of the dtype and lanes of `like`."""
+    """An array of so many values, each of the dtype and width of `like`."""
 
     def __init__(self, context: Context, hint: str, like: ir.Operand, count: Index) -> None:
-        self._context, self._lanes = context, like.lanes
-        self._memory = context.allocate(hint, like.dtype, like.lanes * int(interval(count)[1]))
+        self._context, self._width = context, like.width
+        self._memory = context.allocate(hint, like.dtype, like.width * int(interval(count)[1]))
 
     def get(self, cell: Index) -> ir.Operand:
         builder, memory = self._context.builder, self._memory
-        address = self._context.indices.address(memory, cell * self._lanes)
-        builder.emit(ir.Load(value := builder.value(memory.name, memory.dtype, self._lanes), address))
+        address = self._context.indices.address(memory, cell * self._width)
+        builder.emit(ir.Load(value := builder.value(memory.name, memory.dtype, self._width), address))
         return value
 
     def set(self, cell: Index, value: ir.Operand) -> None:
-        builder, address = self._context.builder, self._context.indices.address(self._memory, cell * self._lanes)
-        builder.emit(ir.Store(address, builder.widen(value, self._lanes)))
+        builder, address = self._context.builder, self._context.indices.address(self._memory, cell * self._width)
+        builder.emit(ir.Store(address, builder.widen(value, self._width)))
 
 
 class _Register:
@@ -36,15 +36,15 @@ class _Register:
         return self._builder.read(self._variable)
 
     def set(self, cell: Index, value: ir.Operand) -> None:
-        self._builder.emit(ir.Assign(self._variable, self._builder.widen(value, self._variable.lanes)))
+        self._builder.emit(ir.Assign(self._variable, self._builder.widen(value, self._variable.width)))
 
 
 class Total:
     """So many accumulators for a combine, which start at its identity."""
 
-    def __init__(self, context: Context, combine: Scalar, lanes: int, count: Index) -> None:
-        self._context, self._combine, self._lanes, self._count = context, combine, lanes, count
-        name, identity = states.monoid_of(combine).name, states.identity(combine, lanes)
+    def __init__(self, context: Context, combine: Scalar, width: int, count: Index) -> None:
+        self._context, self._combine, self._width, self._count = context, combine, width, count
+        name, identity = states.monoid_of(combine).name, states.identity(combine, width)
         self._fields = [_Register(context, name, v) if count == 1 else Cells(context, name, v, count) for v in identity]
         if count != 1:
             with context.repeat("cell", count) as cell:
@@ -58,7 +58,7 @@ class Total:
         self._set(cell, states.merge(self._context, self._combine, [*more, self.get(cell)]))
 
     def fresh(self) -> "Total":
-        return Total(self._context, self._combine, self._lanes, self._count)
+        return Total(self._context, self._combine, self._width, self._count)
 
     def absorb(self, other: "Total") -> None:
         with self._context.repeat("cell", self._count) as cell:

@@ -1,4 +1,4 @@
-"""Loads and stores vectors whose lanes lie in different rows of memory, as rows interleaved in registers."""
+"""Loads and stores vectors whose elements lie in different rows of memory, as rows interleaved in registers."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -33,9 +33,9 @@ def store_transposed(
     builder = context.builder
     for piece in (pieces := _pieces(memory, vectors)):
         for start in range(0, len(vectors[0]), len(piece)):
-            lanes = range(start, start + len(piece))
-            square = [builder.pack([(values[n], k % values[n].lanes) for k in lanes]) for n in piece]
-            rows = [[vectors[n][k] for n in piece] for k in lanes]
+            columns = range(start, start + len(piece))
+            square = [builder.pack([(values[n], k % values[n].width) for k in columns]) for n in piece]
+            rows = [[vectors[n][k] for n in piece] for k in columns]
             access.store(context, memory, rows, _transposed(builder, square))
     return bool(pieces)
 

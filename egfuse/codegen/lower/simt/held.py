@@ -34,17 +34,17 @@ class HeldTile:
                 continue
             for each, cells in zip(runs, tos, strict=True):
                 for run in each:
-                    if cell := cells[run.lanes[0]]:
+                    if cell := cells[run.positions[0]]:
                         to = access.address_of(context, memory, cell)
                         start = access.address_of(context, source, run.first)
                         context.builder.emit(ir.Copy(to, start, len(run.uses), context.indices.mask(run.first.mask)))
 
     def _can_copy(self, runs: Sequence[access.Run], scalar: Scalar) -> bool:
-        """Whether the runs give a vector's lanes in order, in pieces that a copy can move and align."""
-        return [lane for run in runs for lane in run.lanes] == list(range(self._vector)) and all(
-            len(run.uses) == len(run.lanes)
+        """Whether the runs give a vector's elements in order, in pieces that a copy can move and align."""
+        return [k for run in runs for k in run.positions] == list(range(self._vector)) and all(
+            len(run.uses) == len(run.positions)
             and len(run.uses) * scalar.dtype.itemsize >= 4
-            and run.lanes[0] % len(run.uses) == 0
+            and run.positions[0] % len(run.uses) == 0
             for run in runs
         )
 

@@ -15,10 +15,10 @@ SKEW_ELEMENTS = 32  # a warp's worth, which is whole sectors in any dtype
 
 @dataclass(frozen=True, eq=False)
 class Slot:
-    """One vector of points in the loops. `lane` runs along it, in the index and in the masks."""
+    """One vector of points in the loops. The loop `element` runs along it, in the index and in the masks."""
 
     index: dict[Variable, Index]
-    lane: Loop
+    element: Loop
     width: int
     in_parallel: Mask  # where it is inside the parallel loops
     in_reduction: Mask = ()
@@ -27,8 +27,8 @@ class Slot:
     values: dict[Scalar, ir.Operand] = field(default_factory=dict)
 
 
-def _mask(lane: Loop, *conditions: Index) -> Mask:
-    return tuple(condition for given in conditions if (condition := simplify(given, lane)) != 0)
+def _mask(element: Loop, *conditions: Index) -> Mask:
+    return tuple(condition for given in conditions if (condition := simplify(given, element)) != 0)
 
 
 def _to_multiple(start: Index, factor: int) -> Index:
@@ -39,9 +39,9 @@ def _to_multiple(start: Index, factor: int) -> Index:
 class Places:
     def __init__(self, schedule: SimtSchedule, thread: Index, block: Index) -> None:
         s = self._schedule = schedule
-        self._lane = Loop("lane", s.vector)
-        self._along: Index = self._lane.expr if s.vector > 1 else 0
-        self.lane, self.team = divide(thread, s.teams) if s.columns else divide(thread, s.team_size)[::-1]
+        self._element = Loop("element", s.vector)
+        self._along: Index = self._element.expr if s.vector > 1 else 0
+        self.member, self.team = divide(thread, s.teams) if s.columns else divide(thread, s.team_size)[::-1]
         # Neighbouring blocks take neighbouring memory, except that the blocks of a cluster must be neighbours.
         tiles_first = s.columns and s.cluster == 1
         self.part, self.block = divide(block, s.tiles) if tiles_first else divide(block, s.sharers)[::-1]
@@ -51,8 +51,8 @@ class Places:
         """This team's share of a tile, which may be known to lie wholly inside the loops."""
         s, width = self._schedule, self._schedule.vector if self._schedule.columns else 1
         position = number * s.tile + self.in_tile
-        inside = () if is_whole else _mask(self._lane, size_of(s.parallel) - 1 - position)
-        return Slot(index_at(s.parallel, position), self._lane, width, inside, leader=(-self.lane, -self.part))
+        inside = () if is_whole else _mask(self._element, size_of(s.parallel) - 1 - position)
+        return Slot(index_at(s.parallel, position), self._element, width, inside, leader=(-self.member, -self.part))
 
     def chunk(self, tile: Slot, number: Index, also: Mask = ()) -> list[Slot]:
         """This thread's steps in one of its block's chunks."""
@@ -64,13 +64,15 @@ class Places:
             if s.columns:
                 position = last = chunk * s.chunk + self.in_chunk(step)
             else:
-                first = ((chunk * s.unroll + step) * s.team_size + self.lane) * s.vector + head
+                first = ((chunk * s.unroll + step) * s.team_size + self.member) * s.vector + head
                 position, last = first + self._along, first + s.vector - 1
-            inside = _mask(self._lane, size - 1 - last, *also)
+            inside = _mask(self._element, size - 1 - last, *also)
             reduction = index_at(s.reduction, position)
             across = tile if s.skew is None else self._skewed(reduction)
             step_number = number * s.unroll + step
-            slots.append(Slot(across.index | reduction, self._lane, s.vector, across.in_parallel, inside, step_number))
+            slots.append(
+                Slot(across.index | reduction, self._element, s.vector, across.in_parallel, inside, step_number)
+            )
         return slots
 
     def row(self, slot: Slot) -> Index:
@@ -90,23 +92,23 @@ class Places:
         s = self._schedule
         position = self.block * s.tile + self._turned(reduction)
         return Slot(
-            index_at(s.parallel, position), self._lane, 1, _mask(self._lane, size_of(s.parallel) - 1 - position)
+            index_at(s.parallel, position), self._element, 1, _mask(self._element, size_of(s.parallel) - 1 - position)
         )
 
     def in_chunk(self, step: int) -> Index:
         """In columns: where in a chunk this thread takes a step."""
         run = self._schedule.run
-        return (step // run * self._schedule.team_size + self.lane) * run + step % run
+        return (step // run * self._schedule.team_size + self.member) * run + step % run
 
     def across(self, row: Index, column: Index) -> Slot:
         """A vector along the reduction loops, in this block's tile and only chunk, whichever threads it belongs to."""
         s = self._schedule
         parallel, reduction = self.block * s.tile + row, self.part * s.chunk + column + self._along
         inside = (
-            _mask(self._lane, size_of(s.parallel) - 1 - parallel),
-            _mask(self._lane, size_of(s.reduction) - 1 - reduction),
+            _mask(self._element, size_of(s.parallel) - 1 - parallel),
+            _mask(self._element, size_of(s.reduction) - 1 - reduction),
         )
-        return Slot(index_at(s.parallel, parallel) | index_at(s.reduction, reduction), self._lane, s.vector, *inside)
+        return Slot(index_at(s.parallel, parallel) | index_at(s.reduction, reduction), self._element, s.vector, *inside)
 
     def ends(self, tile: Slot) -> Iterator[tuple[Index, Index]]:
         """The start and the length of each stretch of single elements that peeling leaves."""
@@ -118,10 +120,10 @@ class Places:
 
     def end(self, tile: Slot, start: Index, length: Index, number: Index) -> Slot:
         """This thread's element in one turn of the team through such a stretch. The first block takes them all."""
-        step = number * self._schedule.team_size + self.lane
-        inside = _mask(self._lane, length - 1 - step, -self.part)
+        step = number * self._schedule.team_size + self.member
+        inside = _mask(self._element, length - 1 - step, -self.part)
         return Slot(
-            tile.index | index_at(self._schedule.reduction, start + step), self._lane, 1, tile.in_parallel, inside
+            tile.index | index_at(self._schedule.reduction, start + step), self._element, 1, tile.in_parallel, inside
         )
 
     def _head(self, tile: Slot) -> Index:

@@ -35,10 +35,10 @@ class Spans:
         context = self._context
         for read, shared in self._reads.values():
             memory = context.memories[read.buffer]
-            for near, far, lanes, mask in self._pieces(read, values.tile):
-                if lanes > 1:
+            for near, far, width, mask in self._pieces(read, values.tile):
+                if width > 1:
                     to, start = context.indices.address(shared, near), context.indices.address(memory, far)
-                    context.builder.emit(ir.Copy(to, start, lanes, context.indices.mask(mask)))
+                    context.builder.emit(ir.Copy(to, start, width, context.indices.mask(mask)))
                 else:
                     loaded = access.load(context, memory, [contiguous(far, 1, mask)])
                     access.store(context, shared, [contiguous(near, 1, mask)], loaded)
@@ -62,9 +62,9 @@ class Spans:
         if self._writes:
             context.builder.emit(ir.Barrier())
         for write, shared in self._writes.values():
-            for near, far, lanes, mask in self._pieces(write, tile):
-                loaded = access.load(context, shared, [contiguous(near, lanes, mask)])
-                access.store(context, context.memories[write.buffer], [contiguous(far, lanes, mask)], loaded)
+            for near, far, width, mask in self._pieces(write, tile):
+                loaded = access.load(context, shared, [contiguous(near, width, mask)])
+                access.store(context, context.memories[write.buffer], [contiguous(far, width, mask)], loaded)
 
     def _cells(self, values: Values, slot: Slot) -> Vector:
         s = self._schedule
@@ -72,15 +72,15 @@ class Spans:
         return values.elements(slot, self._places.in_tile * self._row + column, (*slot.in_parallel, *slot.in_reduction))
 
     def _pieces(self, span: Access, tile: Slot) -> Iterator[tuple[Index, Index, int, Mask]]:
-        """What this thread moves: the place in shared memory, that in the tensor, the lanes and the mask of each."""
+        """What this thread moves: the place in shared memory, that in the tensor, the width and the mask of each."""
         context, s = self._context, self._schedule
         first = self._places.block * self._length
         start = substitute(span.offset, dict.fromkeys((*s.parallel, *s.reduction), 0)) + first
         if not tile.in_parallel:
-            lanes = context.widest(span.buffer.dtype)
-            for step in range(0, self._length, s.threads * lanes):
-                near, is_last = step + context.thread * lanes, step + s.threads * lanes > self._length
-                yield near, start + near, lanes, (self._length - lanes - near,) * is_last
+            width = context.widest(span.buffer.dtype)
+            for step in range(0, self._length, s.threads * width):
+                near, is_last = step + context.thread * width, step + s.threads * width > self._length
+                yield near, start + near, width, (self._length - width - near,) * is_last
             return
         # The last tile may end anywhere, and its speed is of no account.
         with context.repeat("turn", -(-self._length // s.threads)) as turn:

@@ -40,7 +40,7 @@ class StagedTile:
         s, places = self._schedule, self._places
         starts = [(places.row(slot), places.in_chunk(step)) for step, slot in enumerate(slots)]
         cells = [
-            [contiguous(self._cell(scalar, row + lane, column), 1)[0] for lane in range(s.vector)]
+            [contiguous(self._cell(scalar, row + element, column), 1)[0] for element in range(s.vector)]
             for row, column in starts
         ]
         return access.load(self._context, self._memories[scalar], cells)

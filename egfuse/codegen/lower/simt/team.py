@@ -21,7 +21,7 @@ from egfuse.extract.schedule.simt.schedule import SimtSchedule
 from egfuse.ir.index import Index, Variable, ceil_divide, interval, variables
 
 Accumulators = dict[Scalar, list[ir.Value]]
-Found = dict[Scalar, list[tuple[State, int]]]  # the states of each combine, each of so many lanes
+Found = dict[Scalar, list[tuple[State, int]]]  # the states of each combine, each with its width
 
 
 def lower(context: Context, body: Body, schedule: SimtSchedule, block: Index) -> None:
@@ -39,16 +39,16 @@ class Team:
         self._staged = StagedTile(context, schedule, self._places, nest.crossing) if schedule.staged else None
         self._spans = Spans(context, schedule, self._places, nest) if schedule.spans else None
         self._carried: list[Accumulators] = []  # for each step of the sweep
-        # A CPU adds whole vectors for the price of a scalar, so it folds the lanes only once, at the end.
-        self._sum_lanes = schedule.vector if schedule.columns or not context.machine.is_gpu else 1
+        # A CPU adds whole vectors for the price of a scalar, so it folds their elements only once, at the end.
+        self._sum_width = schedule.vector if schedule.columns or not context.machine.is_gpu else 1
 
     def run(self) -> None:
         s, places = self._schedule, self._places
         tile = places.tile(places.block)
         if s.persistent:
             self._run_persistent()
-        elif s.cluster == 1 and any(s.spans or tile.lane in variables(condition) for condition in tile.in_parallel):
-            # Only the last tile ends inside a vector. The others should not pay for masks on single lanes.
+        elif s.cluster == 1 and any(s.spans or tile.element in variables(condition) for condition in tile.in_parallel):
+            # Only the last tile ends inside a vector. The others should not pay for masks on single elements.
             is_whole = size_of(s.parallel) - (places.block + 1) * s.tile
             for condition, version in ((is_whole, places.tile(places.block, is_whole=True)), (-1 - is_whole, tile)):
                 if interval(condition)[1] >= 0:
@@ -100,7 +100,7 @@ class Team:
     def _hand_over(self, values: Values, ends: Sequence[tuple[Scalar, Slot, State]]) -> None:
         """Merges the teams' states of carried combines, and stores them as this block's partial results."""
         s, places = self._schedule, self._places
-        peers = Peers(1 if s.columns else s.team_size, s.teams, places.lane)
+        peers = Peers(1 if s.columns else s.team_size, s.teams, places.member)
         merged = states.merge_across(self._context, peers, [(combine, state) for combine, _, state in ends])
         stored: dict[Scalar, list[Slot]] = {}
         for (combine, slot, _), state in zip(ends, merged, strict=True):
@@ -175,22 +175,22 @@ class Team:
     def _write_once(self, write: Write, values: Values) -> None:
         places, is_partial = self._places, isinstance(write.value.kind, Field) and self._body.is_divisible
         values.compute([write.value])
-        only: Mask = (-places.lane,) if is_partial else (-places.lane, -places.part)
+        only: Mask = (-places.member,) if is_partial else (-places.member, -places.part)
         values.write(write, [values.tile], only, places.part if is_partial else 0)
 
-    def _declare(self, combine: Scalar, lanes: int) -> list[ir.Value]:
+    def _declare(self, combine: Scalar, width: int) -> list[ir.Value]:
         return [
-            self._builder.declare(states.monoid_of(combine).name, value) for value in states.identity(combine, lanes)
+            self._builder.declare(states.monoid_of(combine).name, value) for value in states.identity(combine, width)
         ]
 
     def _add(self, combine: Scalar, accumulator: list[ir.Value], more: Sequence[tuple[State, int]]) -> None:
-        """Merges in states, each of so many lanes."""
-        builder, lanes = self._builder, accumulator[0].lanes
-        every = [([builder.read(value) for value in accumulator], lanes), *more]
-        widths = None if all(width == lanes for _, width in every) else [width for _, width in every]
+        """Merges in states, each with its width."""
+        builder, width = self._builder, accumulator[0].width
+        every = [([builder.read(value) for value in accumulator], width), *more]
+        widths = None if all(own == width for _, own in every) else [own for _, own in every]
         merged = states.merge(self._context, combine, [state for state, _ in every], widths)
         for variable, value in zip(accumulator, merged, strict=True):
-            builder.emit(ir.Assign(variable, builder.widen(value, lanes)))
+            builder.emit(ir.Assign(variable, builder.widen(value, width)))
 
     def _sweep(
         self, step: Pass, values: Values, kept: list[Slot] | None, ends: list[Slot] | None
@@ -211,24 +211,24 @@ class Team:
         """All the chunks of a tile, and then its peeled ends."""
         s, places, tile, repeat = self._schedule, self._places, values.tile, self._context.repeat
 
-        def declare(lanes: int) -> Accumulators:
-            return {combine: self._declare(combine, lanes) for combine in step.combines}
+        def declare(width: int) -> Accumulators:
+            return {combine: self._declare(combine, width) for combine in step.combines}
 
         def add(accumulators: Accumulators, more: Found) -> None:
             for combine, accumulator in accumulators.items():
                 self._add(combine, accumulator, more[combine])
 
         def close(accumulators: Accumulators) -> Found:
-            return {c: [([self._builder.read(v) for v in acc], acc[0].lanes)] for c, acc in accumulators.items()}
+            return {c: [([self._builder.read(v) for v in acc], acc[0].width)] for c, acc in accumulators.items()}
 
         values.compute([scalar for scalar in step.scalars if not scalar.loops & frozenset(s.reduction)])
-        totals = declare(self._sum_lanes)
+        totals = declare(self._sum_width)
         if interval(s.chunks)[1] <= 2 * LONGEST_CHAIN or not step.combines:
             with repeat("chunk", s.chunks) as chunk:
                 add(totals, self._visit(step, values, places.chunk(tile, chunk)))
         else:
             with repeat("stretch", ceil_divide(s.chunks, LONGEST_CHAIN)) as stretch:
-                subtotals = declare(self._sum_lanes)
+                subtotals = declare(self._sum_width)
                 with repeat("chunk", LONGEST_CHAIN) as chunk:
                     number = stretch * LONGEST_CHAIN + chunk
                     add(subtotals, self._visit(step, values, places.chunk(tile, number, (s.chunks - 1 - number,))))
@@ -242,7 +242,7 @@ class Team:
         return {combine: [state for piece in pieces for state in piece[combine]] for combine in step.combines}
 
     def _visit(self, step: Pass, values: Values, slots: Sequence[Slot]) -> Found:
-        """Does the pass's work at some slots, and gives their states of its combines, each with its lanes."""
+        """Does the pass's work at some slots, and gives their states of its combines, each with its width."""
         if not slots:
             return {combine: [] for combine in step.combines}
         operands = [operand for combine in (*step.combines, *step.carried) for operand in combine.operands]
@@ -263,6 +263,6 @@ class Team:
             self._hand_over(values, [(combine, slot, end) for (combine, slot), end in zip(pairs, own, strict=True)])
         for slot, accumulators in zip(slots, self._carried, strict=False):
             for combine in (combine for combine in step.carried if combine in accumulators):
-                width = accumulators[combine][0].lanes
+                width = accumulators[combine][0].width
                 self._add(combine, accumulators[combine], [(state(combine, slot, slot.in_parallel), width)])
         return {c: [(state(c, slot, slot.in_reduction), slot.width) for slot in slots] for c in step.combines}

@@ -47,13 +47,13 @@ def _schedules(nest: Nest, machine: Machine) -> Iterator[CpuSchedule]:
 def _shapes(nest: Nest, base: CpuSchedule, machine: Machine) -> Iterator[CpuSchedule]:
     extent = base.along.extent if base.along else 1
     widest = 1 << int(max(1, interval(extent)[0])).bit_length() - 1
-    lanes = machine.simd_lanes // (2 if any(scalar.dtype is float64 for scalar in nest.uses) else 1)
+    register = machine.simd_width // (2 if any(scalar.dtype is float64 for scalar in nest.uses) else 1)
     # Four registers hide the latency of arithmetic. Fewer may waste less at the end of a short loop.
-    counts: tuple[int, ...] = (4,) if typical(extent) >= 64 * lanes else (4, 2, 1)
+    counts: tuple[int, ...] = (4,) if typical(extent) >= 64 * register else (4, 2, 1)
     is_transposing = base.columns and bool(nest.crossing)
-    if is_transposing:  # each lane is a stream of its own
+    if is_transposing:  # each element is a stream of its own
         counts = (2, 1)
-    for vector in dict.fromkeys(min(widest, count * lanes) for count in counts):
+    for vector in dict.fromkeys(min(widest, count * register) for count in counts):
         shaped = replace(base, vector=vector)
         steps, across = int(interval(shaped.steps)[1]), -(-int(interval(extent)[1]) // vector)
         unrolls = [max(1, min(n, steps)) for n in ((2, MOST_STREAMS) if base.columns else (1, 4))]

@@ -21,7 +21,7 @@ GUARD = 4  # for a register of elements
 LONE_LOAD, LONE_STORE, SHUFFLED = 2, 4, 0.5  # for an element that is moved alone, and one that is transposed
 CHUNK = 4  # to start one
 PARALLEL_LOOP = 6  # to find a tile's place in it
-FOLD_LANES = 12  # of an accumulator
+FOLD = 12  # to fold the elements of an accumulator
 
 
 def estimate(body: Body, s: CpuSchedule, m: Machine) -> Estimate:
@@ -86,7 +86,7 @@ def _burst(a: Access, s: CpuSchedule, reduction: int, parallel: int) -> int:
 
 def _work(nest: Nest, s: CpuSchedule, sweeps: Sequence[Sweep], m: Machine) -> tuple[float, float]:
     """The instructions of the whole kernel, and how many there are in the code of its chunks."""
-    registers = max(1, s.vector / m.simd_lanes)
+    registers = max(1, s.vector / m.simd_width)
 
     def arithmetic(scalar: Scalar) -> float:
         cost = instructions(scalar)
@@ -121,9 +121,7 @@ def _work(nest: Nest, s: CpuSchedule, sweeps: Sequence[Sweep], m: Machine) -> tu
     per_chunk = CHUNK * len(nest.sweeps) + merges + registers * nest.invariant_words * (s.strips > 1)
     once = sum(arithmetic(scalar) for scalar in nest.body.scalars if scalar not in nest.uses)
     once += sum(access(a) for a in nest.accesses if not a.reduction.moves) + merges * (1 if s.columns else 4)
-    once += (
-        m.thread_instructions + PARALLEL_LOOP * len(s.parallel) + FOLD_LANES * len(nest.body.combines) * (not s.columns)
-    )
+    once += m.thread_instructions + PARALLEL_LOOP * len(s.parallel) + FOLD * len(nest.body.combines) * (not s.columns)
     steps, outer = typical(s.steps), typical(s.outer)
     vectors = nest.parallel_size
     if s.columns and s.parallel:
