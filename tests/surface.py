@@ -21,7 +21,8 @@ from egfuse.export import export
 from egfuse.graph.schedules import Loops
 from egfuse.ir.index import Expr
 from egfuse.nvfuser.ops import OPS
-from egfuse.nvfuser.schedules import IterDomain, Scheduler
+from egfuse.nvfuser.scheduler import Scheduler
+from egfuse.nvfuser.schedules import IterDomain
 from egfuse.torch import report
 
 ROOT = Path(__file__).parent.parent

@@ -7,7 +7,7 @@ from egfuse.nvfuser.definition import FusionDefinition, clone
 from egfuse.nvfuser.enums import CacheOp, DataType, LoadStoreOpType, MemoryType, ParallelType
 from egfuse.nvfuser.layouts import compute_contiguity, compute_tensor_descriptor
 from egfuse.nvfuser.nvfuser_version import __version__
-from egfuse.nvfuser.schedules import Scheduler
+from egfuse.nvfuser.scheduler import Scheduler
 from egfuse.nvfuser.values import Scalar, TensorView, Val
 
 __all__ = [

@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 from egfuse.compiler.options import parse_options
 from egfuse.nvfuser.errors import Refused
 from egfuse.nvfuser.executor import FusionExecutorCache
-from egfuse.nvfuser.record import Fusion
+from egfuse.nvfuser.fusion import Fusion
 from egfuse.runtime.memo import Memo
 from egfuse.support.atomic import write_files
 

@@ -13,10 +13,11 @@ from egfuse.nvfuser.checks import is_integer, is_list
 from egfuse.nvfuser.enums import DataType
 from egfuse.nvfuser.errors import BadArgument, Refused, Unsupported, refusing
 from egfuse.nvfuser.executor import FusionExecutorCache
+from egfuse.nvfuser.fusion import Fusion
 from egfuse.nvfuser.ops import OPS, UNSUPPORTED
 from egfuse.nvfuser.pytorch_utils import torch_dtype_to_nvfuser_dtype
-from egfuse.nvfuser.record import Declaration, Fusion
-from egfuse.nvfuser.schedules import Scheduler
+from egfuse.nvfuser.record import Declaration
+from egfuse.nvfuser.scheduler import Scheduler
 from egfuse.nvfuser.values import Scalar, TensorView
 from egfuse.support.errors import Error
 from egfuse.validation import validate

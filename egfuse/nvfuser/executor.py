@@ -10,7 +10,7 @@ from egfuse.ir.extents import symbol, values_of
 from egfuse.ir.index import Index
 from egfuse.nvfuser import layouts
 from egfuse.nvfuser.errors import BadArgument, Unsupported, refusing
-from egfuse.nvfuser.record import Fusion
+from egfuse.nvfuser.fusion import Fusion
 from egfuse.nvfuser.runner import Compiled, Run, Watcher
 from egfuse.nvfuser.stages import Array, Known, build
 from egfuse.nvfuser.values import Scalar

@@ -1,18 +1,14 @@
 """A definition as Python that defines it again."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from egfuse.nvfuser.pytorch_utils import torch_dtype_to_nvfuser_dtype
-from egfuse.nvfuser.values import Scalar, TensorView, Val
-
-if TYPE_CHECKING:
-    from egfuse.nvfuser.record import Fusion, Statement
+from egfuse.nvfuser.record import Record
+from egfuse.nvfuser.values import Scalar, Statement, TensorView, Val
 
 
 def _literal(value: Any) -> str:
@@ -50,7 +46,7 @@ def _call(statement: Statement) -> str:
     return f"{', '.join(map(repr, statement.results))} = fd.ops.{statement.op.name}({', '.join(shown)})"
 
 
-def _lines(fusion: Fusion) -> Iterator[str]:
+def _lines(fusion: Record) -> Iterator[str]:
     for value, declared in fusion.declared.items():
         if declared is None:
             yield f"{value} = fd.define_scalar(None, dtype={value.dtype()})"
@@ -77,7 +73,7 @@ def _lines(fusion: Fusion) -> Iterator[str]:
             yield from fusion.schedules[value].lines()
 
 
-def definition(fusion: Fusion) -> str:
+def definition(fusion: Record) -> str:
     imports = ["from egfuse.nvfuser import ParallelType"] if fusion.schedules else []
     body = "".join(f"    {line}\n" for line in [*imports, *_lines(fusion)] or ["pass"])
     return f"def nvfuser_fusion(fd : FusionDefinition) -> None :\n{body}"
@@ -93,7 +89,7 @@ def _input(x: Any) -> str:
     return f"torch.testing.make_tensor(({span},), {made}).as_strided({tuple(x.shape)}, {x.stride()})"
 
 
-def script(fusion: Fusion, inputs: Sequence[Any] | None) -> str:
+def script(fusion: Record, inputs: Sequence[Any] | None) -> str:
     """It runs in nvFuser, and with `egfuse run`."""
     text = (
         f"# torch version: {torch.__version__}\nimport torch\nfrom nvfuser_direct import FusionDefinition, DataType\n"
@@ -103,4 +99,5 @@ def script(fusion: Fusion, inputs: Sequence[Any] | None) -> str:
     if inputs is None:
         return text
     listed = "".join(f"    {_input(x)},\n" for x in inputs)
-    return f"{text}\ninputs = [\n{listed}]\nfd.{'manual_' * bool(fusion.schedules)}execute(inputs)\n"
+    method = "manual_execute" if fusion.schedules else "execute"
+    return f"{text}\ninputs = [\n{listed}]\nfd.{method}(inputs)\n"

@@ -1,35 +1,25 @@
-"""A definition as it is written down: inputs, calls of ops, and outputs. It is built anew for the inputs of a call."""
+"""A definition as a script wrote it: inputs, calls of ops, and outputs. `stages.py` builds fusions from it."""
 
 import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 
 from egfuse.graph.tensor import Tensor
 from egfuse.ir.dtypes import convert, int64
 from egfuse.ir.terms import postorder
-from egfuse.nvfuser import arguments, printer
+from egfuse.nvfuser import arguments
 from egfuse.nvfuser.builder import Draft, Operand, Quantity
 from egfuse.nvfuser.enums import DataType, own_dtype
 from egfuse.nvfuser.errors import BadArgument, Unsupported, refusing
 from egfuse.nvfuser.layouts import ranks_of
 from egfuse.nvfuser.ops import OPS, UNSUPPORTED
-from egfuse.nvfuser.ops.table import Op
 from egfuse.nvfuser.pytorch_utils import python_scalar_to_nvfuser_dtype
 from egfuse.nvfuser.schedules import Schedule
-from egfuse.nvfuser.values import Scalar, TensorView, Val
+from egfuse.nvfuser.values import Scalar, Statement, TensorView, Val
 from egfuse.support.errors import Error, user_line
-
-
-@dataclass(eq=False)
-class Statement:
-    op: Op
-    arguments: dict[str, Any]
-    line: str
-    results: list[Val] = field(default_factory=list)
-    drafted: tuple[Operand, ...] = ()  # the results, as terms over stand-ins for the operands
 
 
 @dataclass(frozen=True)
@@ -49,7 +39,7 @@ class Output:
     stride_order: Sequence[int] = ()
 
 
-class Fusion:
+class Record:
     def __init__(self, options: Mapping[str, Any]) -> None:
         self.options, self.draft = options, Draft()
         self.declared: dict[Val, Declaration | None] = {}  # each input, in order; a scalar has no declaration
@@ -64,20 +54,11 @@ class Fusion:
     def outputs(self) -> list[Val]:
         return [output.tensor for output in self.results]
 
-    def frozen(self) -> "Fusion":
-        """As it is now. Definitions share what is compiled, and a script may go on to change its own."""
+    def frozen(self) -> Self:
+        """A copy for the shared cache, since a script may go on to change its own definition."""
         other = copy.copy(self)
         other.declared, other.results, other.schedules = dict(self.declared), list(self.results), dict(self.schedules)
         return other
-
-    def print_math(self, from_outputs_only: bool = True) -> str:
-        return printer.definition(self)
-
-    def print_kernel(self) -> str:
-        """The source of the kernels, with each open extent at a typical size."""
-        from egfuse.nvfuser.stages import typical_source  # stages are made from this record
-
-        return typical_source(self)
 
     def new(self, draft: Operand, statement: Statement | None = None) -> Any:
         if isinstance(draft, Tensor):

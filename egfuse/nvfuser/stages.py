@@ -1,12 +1,9 @@
 """Builds a definition for one form of its inputs, and cuts it into fusions with PyTorch's calls between them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from egfuse.compiler.pipeline import compile
 from egfuse.graph import functions
 from egfuse.graph.fusion import Fusion, is_scalar
 from egfuse.graph.tensor import Tensor
@@ -18,11 +15,9 @@ from egfuse.ir.terms import Cast, Input, Shape, Term, View, walk
 from egfuse.nvfuser import arguments, layouts
 from egfuse.nvfuser.builder import Builder, LibraryCall, Operand, Quantity
 from egfuse.nvfuser.errors import refusing
+from egfuse.nvfuser.record import Record
 from egfuse.nvfuser.values import Scalar, Val
 from egfuse.support.errors import Error
-
-if TYPE_CHECKING:
-    from egfuse.nvfuser import record
 
 
 @dataclass(frozen=True)
@@ -54,7 +49,7 @@ class Whole:
     results: tuple[Result, ...]
 
 
-def build(definition: record.Fusion, form: Sequence[Known]) -> Whole:
+def build(definition: Record, form: Sequence[Known]) -> Whole:
     b, built = Builder(), dict[Val, Any]()
     for value, known in zip(definition.declared, form, strict=True):
         built[value] = _input(b.fusion, value, known)
@@ -62,7 +57,8 @@ def build(definition: record.Fusion, form: Sequence[Known]) -> Whole:
     carried = names_in(*(extent for array in arrays for extent in array.shape))
     opened = names_in(*(known for known in form if isinstance(known, Expr)))
     blanks: list[Shape] = [(symbol(name),) for name in opened if name not in carried]
-    blanks += [()] * (not arrays and not blanks)
+    if not arrays and not blanks:
+        blanks.append(())
     for shape in blanks:
         b.fusion.input(shape, bool_, strides=[0] * len(shape))
     for value in definition.live():
@@ -96,7 +92,7 @@ def _is_view_of_input(term: Term) -> bool:
     return isinstance(term.head, Input) and not term.head.scalar
 
 
-def _outputs(definition: record.Fusion, b: Builder, built: Mapping[Val, Any]) -> Iterator[Result]:
+def _outputs(definition: Record, b: Builder, built: Mapping[Val, Any]) -> Iterator[Result]:
     fusion, found = b.fusion, dict[Val, Result]()
     for output in definition.results:
         if output.alias is not None:
@@ -206,16 +202,3 @@ def _part(
         new[term]: steps for term, steps in fusion.schedules.items() if term in new and term not in places
     }
     return part, tuple(places[term] for term in taken), new
-
-
-def typical_source(definition: record.Fusion) -> str:
-    form: list[Known] = []
-    for position, (value, declared) in enumerate(definition.declared.items()):
-        if declared is None:
-            form.append(symbol(value.name) if position in definition.draft.shaping else None)
-        else:
-            shape = tuple(symbol(f"n{axis}") if extent == -1 else extent for axis, extent in enumerate(declared.shape))
-            form.append(Array(shape, layouts.dense_strides(shape, layouts.ranks_of(declared.stride_order, len(shape)))))
-    with refusing("print_kernel"):
-        parts = [stage.work for stage in cut(build(definition, form)) if isinstance(stage.work, Fusion)]
-        return "\n".join(kernel.source for part in parts for kernel in compile(part, **definition.options).kernels)

@@ -1,0 +1,28 @@
+"""nvFuser's `Fusion`, which scripts reach as `fd.fusion`: the record of a definition, with its two printed forms."""
+
+from egfuse.compiler.pipeline import compile
+from egfuse.ir.extents import symbol
+from egfuse.nvfuser import layouts, printer
+from egfuse.nvfuser.builder import LibraryCall
+from egfuse.nvfuser.errors import refusing
+from egfuse.nvfuser.record import Record
+from egfuse.nvfuser.stages import Array, Known, build, cut
+
+
+class Fusion(Record):
+    def print_math(self, from_outputs_only: bool = True) -> str:
+        return printer.definition(self)
+
+    def print_kernel(self) -> str:
+        """The source of the kernels, with each open extent at a typical size."""
+        form: list[Known] = []
+        for position, (value, declared) in enumerate(self.declared.items()):
+            if declared is None:
+                form.append(symbol(value.name) if position in self.draft.shaping else None)
+            else:
+                shape = tuple(symbol(f"n{axis}") if n == -1 else n for axis, n in enumerate(declared.shape))
+                ranks = layouts.ranks_of(declared.stride_order, len(shape))
+                form.append(Array(shape, layouts.dense_strides(shape, ranks)))
+        with refusing("print_kernel"):
+            parts = [stage.work for stage in cut(build(self, form)) if not isinstance(stage.work, LibraryCall)]
+            return "\n".join(kernel.source for part in parts for kernel in compile(part, **self.options).kernels)
