@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 import egfuse as eg
-from egfuse.extract.machines.cpu import host_cpu
 from egfuse.runtime.arrays.library import OpenMp
 from egfuse.runtime.launchers.threads import ParallelRun
 from egfuse.runtime.parallel import thread_count
@@ -144,19 +143,26 @@ assert new_threads() == 2
     subprocess.run([sys.executable, "-c", script], env=os.environ | {"EGFUSE_THREADS": "3"}, check=True, timeout=120)
 
 
-def test_the_most_scratch_fits_the_stack_that_a_thread_gets_under_no_limit(monkeypatch):
-    monkeypatch.setenv("EGFUSE_THREADS", "1")
-
-    @eg.jit
-    def shares(x):
-        weights = eg.exp(eg.sin(eg.tanh(x))) ** 1.3
-        return weights / eg.sum(weights, axis=1, keepdims=True)
-
-    x = np.ones((16, host_cpu().shared_bytes_per_block // 4), np.float32)
-    assert "kept in scratch" in shares.compile(x).kernels[0].schedule
-    usual = threading.stack_size(2 << 20)
-    try:
-        with ThreadPoolExecutor(1) as pool:
-            np.testing.assert_allclose(pool.submit(shares, x).result()[:, ::999], 1 / x.shape[1], rtol=1e-5)
-    finally:
-        threading.stack_size(usual)
+@pytest.mark.parametrize("threads", ["1", "3"])
+def test_the_most_scratch_fits_whatever_stack_a_thread_has(threads):
+    """The limit is also the size of the pool's stacks."""
+    script = """
+import threading, numpy as np, egfuse as eg
+from concurrent.futures import ThreadPoolExecutor
+from egfuse.extract.machines.cpu import host_cpu
+@eg.jit
+def shares(x):
+    weights = eg.exp(eg.sin(eg.tanh(x))) ** 1.3
+    return weights / eg.sum(weights, axis=1, keepdims=True)
+x = np.random.default_rng(0).random((16, host_cpu().shared_bytes_per_block // 4), np.float32)
+assert "kept in scratch" in shares.compile(x).kernels[0].schedule
+weights = np.exp(np.sin(np.tanh(x.astype(float)))) ** 1.3
+results = [shares(x)]
+threading.stack_size(128 << 10)
+with ThreadPoolExecutor(2) as pool:
+    results += pool.map(shares, [x, x])
+for result in results:
+    np.testing.assert_allclose(result, weights / weights.sum(1, keepdims=True), rtol=1e-5)
+"""
+    command = ["sh", "-c", 'ulimit -s 1024 && exec "$@"', "sh", sys.executable, "-c", script]
+    subprocess.run(command, env=os.environ | {"EGFUSE_THREADS": threads}, check=True, timeout=120)

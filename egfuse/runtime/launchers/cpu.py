@@ -16,6 +16,7 @@ from egfuse.runtime.parallel import thread_count
 from egfuse.support.errors import OutOfRange
 
 _THREAD_US = 40.0  # of estimated work for each thread: two threads were measured to pay from 70 to 90 in all
+_SMALL_SCRATCH_BYTES = 8 << 10  # any thread's stack has room for this: Python allows none under 32 KB
 # A call releases the GIL. It has no `argtypes`, which double its time: ctypes already passes bytes and ints rightly.
 _Entry = ctypes.CFUNCTYPE(None)
 
@@ -23,10 +24,12 @@ _Entry = ctypes.CFUNCTYPE(None)
 @lru_cache(maxsize=1024)
 def _load(binary: Binary) -> Any:
     from egfuse.runtime.compilers.llvm import load_cpu
+    from egfuse.runtime.launchers.stacks import on_large_stack
 
-    code = load_cpu(binary.image, binary.name)
+    kernel = load_cpu(binary.image, binary.name)
+    code = on_large_stack(kernel) if binary.shared_bytes > _SMALL_SCRATCH_BYTES else kernel
     entry: Any = _Entry(code.address)
-    entry.code = code  # keeps the machine code loaded
+    entry.code, entry.kernel = code, kernel  # keeps the machine code loaded
     return entry
 
 
