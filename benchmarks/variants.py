@@ -8,7 +8,7 @@ from functools import cache
 import torch
 
 import egfuse.torch
-from egfuse.compiler.pipeline import assemble
+from egfuse.compiler.stages import assemble
 from egfuse.graph.specialization import declared_layouts
 from egfuse.runtime.executable import decode, encode
 from egfuse.runtime.targets import target_named

@@ -4,8 +4,9 @@ from dataclasses import MISSING, dataclass, fields
 
 import egfuse as eg
 from egfuse.compiler.options import parse_options
-from egfuse.compiler.pipeline import Pipeline, assemble
+from egfuse.compiler.pipeline import Pipeline
 from egfuse.compiler.program import Program, Request
+from egfuse.compiler.stages import assemble
 from egfuse.extract.loops.body import Refusal
 from egfuse.extract.plan import Plan
 from egfuse.extract.schedule.simt.schedule import SimtSchedule

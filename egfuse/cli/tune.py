@@ -2,8 +2,10 @@
 
 import argparse
 import math
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -65,8 +67,8 @@ def _tune(given: argparse.Namespace) -> None:
     if not given.fusions and not given.calibrate:
         given.usage(f"name the {'tuning files to merge' if given.merge else 'fusions to tune'}")
     if given.merge:
-        count = len(records.merge(given.output, map(Path, given.fusions)).entries)
-        tune_display.print_merged(count, given.output, given.json)
+        merged = records.merge(given.output, map(Path, given.fusions), partial(print, file=sys.stderr))
+        tune_display.print_merged(len(merged.entries), given.output, given.json)
         return
     given.target = given.target or ("cuda" if driver.has_gpu() else "cpu")
     with _made(given.output):

@@ -96,7 +96,7 @@ def _row(task: Task) -> dict[str, Any]:
         state = "failed" if task.problem else "needs no kernel" if task.is_idle else "not begun"
         return row | {"search": state}
     times = {"default_us": entry.default_us, "tuned_us": entry.tuned_us, "floor_us": entry.floor_us}
-    ratios = {"regret": entry.default_us / entry.tuned_us, "floor_share": entry.floor_us / entry.tuned_us}
+    ratios = {"regret": entry.gain, "floor_share": entry.floor_us / entry.tuned_us}
     search = {"tried": entry.tried, "search": "failed" if task.problem else entry.search}
     return row | times | {name: round(ratio, 4) for name, ratio in ratios.items()} | search
 

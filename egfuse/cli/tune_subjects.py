@@ -36,7 +36,7 @@ def tasks_of(given: argparse.Namespace) -> list[Task]:
     """One for each entry that is to be made, in an order that is the same for every shard."""
     target = target_named(given.target)
     if not given.calibrate:
-        target = replace(target, machine=load_tuning(given.output).calibrated(target.machine, target.device))
+        target = replace(target, machine=load_tuning(given.output).calibrated(target))
     subjects = [subject for name in _references(given) for subject in _subjects(given, name, target)]
     if not given.fusions:
         for name, fusion in probes(_GPU_PROBE if target.machine.is_gpu else _CPU_PROBE):

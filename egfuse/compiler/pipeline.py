@@ -1,43 +1,33 @@
-"""All the stages, from a fusion to a program. They are imported on a cache miss alone."""
+"""The compiler's stages in order, and the disk cache around them.
+
+    Fusion --graph_for--> Graph --saturated--> EGraph --Planner--> Plan --assemble--> Executable
+
+A `Program` asks its `Pipeline` for one executable for each `Request`: a class of sizes and layouts, on a target.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from egfuse.compiler.options import Options, parse_options
 from egfuse.compiler.program import Program, Request, symbols_of
-from egfuse.compiler.tuning.entries import Entry, Key, fusion_digest, layout_digest
+from egfuse.compiler.stages import assemble, graph_for, planner_for, saturated
+from egfuse.compiler.tuning.advice import Advice
+from egfuse.compiler.tuning.entries import Key, fusion_digest, layout_digest
 from egfuse.explanation import Explanation
-from egfuse.extract.decisions import LocalDecisions
-from egfuse.extract.machines.description import Machine
 from egfuse.extract.random_choices import RandomChoices
 from egfuse.graph.fusion import Fusion
-from egfuse.graph.specialization import specialize
-from egfuse.ir.checked_updates import with_guarded_updates, with_outputs_as_updates
-from egfuse.ir.graph import Graph
-from egfuse.ir.index import row_major
 from egfuse.runtime import cache
-from egfuse.runtime.executable import Executable, Kernel
+from egfuse.runtime.executable import Executable
 from egfuse.runtime.interpreter_state import compiling
-from egfuse.runtime.targets import Emit, Target, build, compiler_of, target_named
+from egfuse.runtime.targets import compiler_of, target_named
 from egfuse.support.errors import Error
 
 if TYPE_CHECKING:
-    from egfuse.extract.graph_variant import GraphVariant
     from egfuse.extract.plan import Plan
     from egfuse.extract.planner import Planner
     from egfuse.rules.egraph import EGraph
-
-
-class _StoredVerdicts:
-    """The rules that have passed their check, each as an empty entry of the disk cache."""
-
-    def __contains__(self, fingerprint: str) -> bool:
-        return cache.read(cache.key("checked", fingerprint)) is not None
-
-    def add(self, fingerprint: str) -> None:
-        cache.write(cache.key("checked", fingerprint), Executable((), (), (), ()))
 
 
 @dataclass(frozen=True)
@@ -46,49 +36,39 @@ class Pipeline:
     options: Options
     choices: RandomChoices | None = None
 
-    def graph(self, request: Request) -> Graph:
-        graph = specialize(self.fusion, request.specialization)
-        if request.updates_out:
-            graph = with_outputs_as_updates(graph)
-        if request.row_major:
-            graph = replace(graph, outputs=tuple(replace(o, strides=row_major(o.term.shape)) for o in graph.outputs))
-        return with_guarded_updates(graph)
-
     def egraph(self, request: Request) -> EGraph:
-        from egfuse.rules.egraph.saturate import saturate
-
-        return saturate(self.graph(request), self.options.rules, _StoredVerdicts())
+        graph = graph_for(self.fusion, request)
+        return saturated(graph, self.options.rules)
 
     def planner(self, request: Request) -> Planner:
-        from egfuse.codegen.families import FAMILIES
-        from egfuse.extract.planner import Planner
+        machine = self.options.tuning.calibrated(request.target)
+        return planner_for(self.egraph(request), machine, self.options.numerics, self.choices)
 
-        machine = self._machine(request.target)
-        return Planner(self.egraph(request), machine, FAMILIES, self.options.numerics, self.choices)
+    def plan(self, request: Request, advice: Advice | None = None) -> Plan:
+        advice = advice or self._advice(request)
+        return advice.choose(self.planner(request)).plan()
 
-    def plan(self, request: Request) -> Plan:
-        return self._choose(self.planner(request), request)[0].plan()
+    @compiling()
+    def compile(self, request: Request, advice: Advice | None = None) -> Executable:
+        return assemble(self.plan(request, advice), request.target, self.options.emit)
 
     @compiling()
     def executable(self, request: Request) -> Executable:
         """`compile`, through the disk cache."""
         if request.target.simulated or self.choices is not None:
             return self.compile(request)
-        if (executable := cache.read(key := self.cache_key(request))) is None:
-            executable, is_as_asked = self._compiled(request)
-            if is_as_asked:  # or else the next process would not be warned of a stale entry
+        advice = self._advice(request)
+        if (executable := cache.read(key := self.cache_key(request, advice))) is None:
+            executable = self.compile(request, advice)
+            if not advice.is_stale:  # a cache hit would hide the warning about a stale entry
                 cache.write(key, executable)
         return executable
 
-    @compiling()
-    def compile(self, request: Request) -> Executable:
-        return self._compiled(request)[0]
-
-    def cache_key(self, request: Request) -> str:
-        options, entry = self.options, self._entry(request)
-        tuned = repr((entry.plan if entry else self._local_decisions(request), self._machine(request.target)))
+    def cache_key(self, request: Request, advice: Advice | None = None) -> str:
+        options, advice = self.options, advice or self._advice(request)
+        tuned = repr((advice.fingerprint, options.tuning.calibrated(request.target)))
         rules = [rule.fingerprint for rule in options.rules]
-        if any(rule.is_opaque for rule in options.rules):  # only what such a rule does here tells it from another
+        if any(rule.is_opaque for rule in options.rules):  # such a rule has no fingerprint, so the e-graph stands in
             egraph = self.egraph(request)
             rules = [repr((egraph.classes, egraph.roots, egraph.stages))]
         compiler = f"{options.emit} {compiler_of(request.target, options.emit)}"
@@ -105,59 +85,19 @@ class Pipeline:
         """Plans again, which gives the same plan, and also costs the variants that a quick search passes over."""
         from egfuse.explanation.report import report
 
-        chosen, entry = self._choose(planner := self.planner(request), request)
+        advice, planner = self._advice(request), self.planner(request)
+        chosen = advice.choose(planner)
         others = [variant for variant in planner.explore() if variant.choice is not chosen.choice]
         sources = [kernel.source for kernel in executable.kernels]
-        tuned = entry.describe() if entry else ""
+        tuned = advice.entry.describe() if advice.entry and not advice.is_stale else ""
         return Explanation(report(chosen, others, sources, self.options.rules, request.specialization, tuned))
 
-    def _compiled(self, request: Request) -> tuple[Executable, bool]:
-        variant, followed = self._choose(self.planner(request), request)
-        return assemble(variant.plan(), request.target, self.options.emit), followed is self._entry(request)
-
-    def _machine(self, target: Target) -> Machine:
-        tuning = self.options.tuning
-        return tuning.calibrated(target.machine, target.device) if tuning.machines else target.machine
-
-    def _entry(self, request: Request) -> Entry | None:
-        may_be_tuned = self.options.tuning.entries and not request.updates_out  # the tuner never sees that graph
-        return self.options.tuning.find(self.tuning_key(request)) if may_be_tuned else None
-
-    def _local_decisions(self, request: Request) -> LocalDecisions | None:
-        tuning = self.options.tuning
-        return tuning.local_decisions(self.tuning_key(request)) if tuning.entries else None
-
-    def _choose(self, planner: Planner, request: Request) -> tuple[GraphVariant, Entry | None]:
-        """The variant that the fusion's own tuning entry names, with that entry. Or else the cost model's."""
-        from egfuse.extract.loops.body import Refusal
-
-        if (entry := self._entry(request)) is None:
-            return planner.cheapest(self._local_decisions(request)), None
-        try:
-            return planner.exactly(entry.plan), entry
-        except Refusal as refusal:
-            self.options.tuning.skip(entry, str(refusal))
-            return planner.cheapest(), None
-
-
-def assemble(plan: Plan, target: Target, emit: Emit) -> Executable:
-    from egfuse.codegen.lower import lower
-    from egfuse.codegen.verify import verify
-
-    launches = lower(plan)
-    distinct = list({id(launch.kernel): launch.kernel for launch in launches}.values())
-    for kernel in distinct:
-        verify(kernel)
-    compiled = dict(zip(map(id, distinct), build(distinct, target, emit), strict=True))
-    built = [compiled[id(launch.kernel)] for launch in launches]
-    kernels = tuple(
-        Kernel(
-            source, planned.description, planned.estimate_us, planned.traffic_bytes, binary,
-            launch.blocks, launch.arguments, launch.kernel if target.simulated else None,
-        )
-        for planned, launch, (source, binary) in zip(plan.kernels, launches, built, strict=True)
-    )  # fmt: skip
-    return Executable(plan.buffers, kernels, plan.results, tuple(check.message for check in plan.graph.checks))
+    def _advice(self, request: Request) -> Advice:
+        if not (tuning := self.options.tuning).entries:
+            return Advice(tuning)
+        key = self.tuning_key(request)
+        entry = None if request.updates_out else tuning.find(key)  # the tuner never sees that graph
+        return Advice(tuning, key, entry)
 
 
 def compile(fusion: Fusion, /, **options: Any) -> Program:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
 
-from egfuse.compiler.pipeline import assemble
+from egfuse.compiler.stages import assemble
 from egfuse.extract.decisions import Decisions, Fields
 from egfuse.extract.graph_variant import GraphVariant
 from egfuse.extract.loops.body import Refusal

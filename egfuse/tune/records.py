@@ -3,7 +3,7 @@
 import fcntl
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -17,15 +17,24 @@ Row = dict[str, Any]
 _FORMAT = {"version": VERSION}  # of the plans in a log
 
 
-def update(path: Path, entries: Iterable[Entry] = (), machines: Mapping[str, Mapping[str, float]] = {}) -> Tuning:
-    """Adds to the tuning file, or makes it. It is whole at every moment, and several searches may share it."""
+def update(
+    path: Path,
+    entries: Iterable[Entry] = (),
+    machines: Mapping[str, Mapping[str, float]] = {},
+    keeps: Callable[[Entry, Entry], bool] = lambda old, new: False,
+) -> Tuning:
+    """Adds to the tuning file, or makes it. It is whole at every moment, and several searches may share it.
+
+    A new entry replaces the one with its key, unless `keeps` says so of the two.
+    """
     if path.exists() and not path.is_file():
         raise Error(f"cannot save to {path}: it is not a plain file")
     path = path.resolve()
     try:
         with _locked(path.parent):
             old = load_tuning(path) if path.exists() and path.stat().st_size else NO_TUNING
-            new = Tuning(str(path), {**old.entries, **{e.key: e for e in entries}}, {**old.machines, **machines})
+            added = {e.key: e for e in entries if e.key not in old.entries or not keeps(old.entries[e.key], e)}
+            new = Tuning(str(path), {**old.entries, **added}, {**old.machines, **machines})
             write_files({path: tuning_json(new).encode()})
     except OSError as error:
         raise Error(f"cannot save to {path}: {error.strerror}") from None
@@ -43,11 +52,23 @@ def _locked(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def merge(path: Path, others: Iterable[Path]) -> Tuning:
-    """What `path` held gives way, or else a stale entry with a great gain could never be replaced."""
+def merge(path: Path, others: Iterable[Path], tell: Callable[[str], object] = print) -> Tuning:
+    """Of the entries for one key it keeps that with the greatest gain, unless that is `path`'s and is outdated."""
     files = [load_tuning(other) for other in others]
     entries = best_of(entry for file in files for entry in file.entries.values()).values()
-    return update(path, entries, {device: rates for file in files for device, rates in file.machines.items()})
+
+    def keeps(old: Entry, new: Entry) -> bool:
+        if old.gain <= new.gain:
+            return False
+        # The same rewrites give the same terms, unless the rules or the release differ.
+        has_other_terms = old.plan.rewrites == new.plan.rewrites and old.plan.terms != new.plan.terms
+        if old.default_plan != new.default_plan or has_other_terms:
+            tell(f"{old.name}: replaced the entry in {path}, which gained more, but with other rules or another egfuse")
+            return False
+        tell(f"{old.name}: kept the entry in {path}, which gains more: {old.gain:.3f} against {new.gain:.3f}")
+        return True
+
+    return update(path, entries, {device: rates for file in files for device, rates in file.machines.items()}, keeps)
 
 
 def append(path: Path, rows: Iterable[Row]) -> None:

@@ -165,9 +165,9 @@ SPELLINGS = {
 @pytest.mark.parametrize("sample", [*FUSIONS, *TUNINGS], ids=lambda path: path.stem)
 def test_every_spelling_reads_whole(tmp_path, sample, spelling):
     (path := tmp_path / "file.json").write_bytes(SPELLINGS[spelling](text := sample.read_text(encoding="utf-8")))
-    loaded = load_tuning(path) if sample in TUNINGS else eg.load(path)
+    written = tuning_json(load_tuning(path)) if sample in TUNINGS else eg.load(path).to_json()
     is_migrated = sample == TUNINGS[0]
-    assert json.loads(tuning_json(loaded)) == json.loads(tuning_json(load_tuning(sample)) if is_migrated else text)
+    assert json.loads(written) == json.loads(tuning_json(load_tuning(sample)) if is_migrated else text)
 
 
 @pytest.mark.parametrize("sample", [FUSIONS[0], TUNINGS[1]], ids=lambda path: path.stem)

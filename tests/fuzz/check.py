@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 
 import egfuse as eg
 from egfuse.compiler.options import parse_options
-from egfuse.compiler.pipeline import Pipeline, assemble
+from egfuse.compiler.pipeline import Pipeline
 from egfuse.compiler.program import Program
+from egfuse.compiler.stages import assemble
 from egfuse.extract.random_choices import RandomChoices
 from egfuse.graph.files import from_json
 from egfuse.graph.sizes import measure

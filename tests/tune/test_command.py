@@ -15,6 +15,7 @@ import pytest
 import egfuse as eg
 from egfuse.cli import main
 from egfuse.compiler import dumps
+from egfuse.compiler.tuning.advice import Advice
 from egfuse.compiler.tuning.file import load_tuning
 from egfuse.graph.specialization import Layout
 from egfuse.runtime.executable import decode, encode
@@ -53,7 +54,6 @@ def tune(capsys, command, status=0):
 
 def test_what_torch_compile_dumped_is_tuned_when_it_runs_again(capsys, monkeypatch):
     torch = pytest.importorskip("torch")
-    from egfuse.compiler.pipeline import Pipeline
     from tests.torch.compiling import compiled, rnd
 
     def model(x):
@@ -66,12 +66,12 @@ def test_what_torch_compile_dumped_is_tuned_when_it_runs_again(capsys, monkeypat
     monkeypatch.setattr(search, "Process", Here)
     (row,) = tune(capsys, "fusions --budget 0")
     assert "float32[40, 300]" in row["inputs"]
-    followed, choose = [], Pipeline._choose
-    monkeypatch.setattr(Pipeline, "_choose", lambda *given: followed.append(chosen := choose(*given)) or chosen)
+    followed, choose = [], Advice.choose
+    monkeypatch.setattr(Advice, "choose", lambda self, planner: followed.append(self) or choose(self, planner))
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*is skipped")
         torch.testing.assert_close(compiled(model, dynamic=True, tuning="tuned.json")(x), model(x))
-    assert followed[-1][1] in load_tuning("tuned.json").entries.values()
+    assert not followed[-1].is_stale and followed[-1].entry in load_tuning("tuned.json").entries.values()
 
 
 def test_a_search_survives_an_interrupt_and_a_plan_that_crashes(capsys, monkeypatch):

@@ -9,6 +9,7 @@ import pytest
 
 import egfuse as eg
 from egfuse.cli import main
+from egfuse.compiler.tuning.advice import local_decisions
 from egfuse.compiler.tuning.file import load_tuning, tuning_json
 from egfuse.extract.decisions import Reductions, Rewrite
 from egfuse.tune import builds, records
@@ -146,10 +147,29 @@ def test_merging_keeps_the_greater_gain_in_any_order(entry, tmp_path, capsys):
     assert (tmp_path / "a").read_text() == (tmp_path / "b").read_text()
 
 
-def test_merging_replaces_what_the_output_held(entry, tmp_path):
+@pytest.mark.parametrize("outdated", ["terms", "default_plan"])
+def test_merging_replaces_an_outdated_entry_of_the_output(entry, tmp_path, capsys, outdated):
     other = replace(entry, key=entry.key._replace(device="b"))
-    path = saved(tmp_path, replace(entry, default_us=99, plan=replace(entry.plan, terms="stale")), other)
+    changes = {"plan": replace(entry.plan, terms="stale")} if outdated == "terms" else {"default_plan": "another"}
+    path = saved(tmp_path, replace(entry, default_us=99, **changes), other)
     assert records.merge(path, [saved(tmp_path, entry, name="part.json")]).entries == {e.key: e for e in (entry, other)}
+    assert "centre: replaced" in capsys.readouterr().out
+
+
+def test_merging_keeps_the_better_of_the_output_s_entry_and_a_new_one(entry, tmp_path, capsys):
+    path = saved(tmp_path, entry)
+    for tuned_us, kept_us in (8, 5), (3, 3):
+        part = saved(tmp_path, replace(entry, tuned_us=tuned_us), name="part.json")
+        assert main(["tune", "--merge", str(part), "-o", str(path)]) == 0
+        assert load_tuning(path).entries[entry.key].tuned_us == kept_us
+        assert ("centre: kept" in capsys.readouterr().err) == (kept_us != tuned_us)
+
+
+def test_local_decisions_are_gathered_once_for_a_file(entry, tmp_path):
+    path, before = saved(tmp_path, entry), local_decisions.cache_info().misses
+    for rows in (3, 5):
+        eg.compile(centre(rows), target="cpu", tuning=path)
+    assert local_decisions.cache_info().misses == before + 1
 
 
 def test_the_order_of_repeated_entries_makes_no_difference(entry, tmp_path):

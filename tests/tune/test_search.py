@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import egfuse as eg
-from egfuse.compiler.pipeline import assemble
+from egfuse.compiler.stages import assemble
 from egfuse.extract.decisions import Decisions, KernelDecision
 from egfuse.extract.loops.body import Refusal
 from egfuse.runtime.devices import Host

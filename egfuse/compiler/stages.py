@@ -1,0 +1,79 @@
+"""The steps that `pipeline.py` chains. Each imports its package when it first runs, so a cache hit imports none."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from egfuse.compiler.program import Request
+from egfuse.extract.machines.description import Machine
+from egfuse.extract.random_choices import RandomChoices
+from egfuse.graph.fusion import Fusion
+from egfuse.graph.specialization import specialize
+from egfuse.ir.checked_updates import with_guarded_updates, with_outputs_as_updates
+from egfuse.ir.graph import Graph, Numerics
+from egfuse.ir.index import row_major
+from egfuse.rules.language.rule import Rule
+from egfuse.runtime import cache
+from egfuse.runtime.executable import Executable, Kernel
+from egfuse.runtime.targets import Emit, Target, build
+
+if TYPE_CHECKING:
+    from egfuse.extract.plan import Plan
+    from egfuse.extract.planner import Planner
+    from egfuse.rules.egraph import EGraph
+
+
+def graph_for(fusion: Fusion, request: Request) -> Graph:
+    """The fusion's terms for one class of sizes and layouts, with the outputs that the call needs."""
+    graph = specialize(fusion, request.specialization)
+    if request.updates_out:
+        graph = with_outputs_as_updates(graph)
+    if request.row_major:
+        graph = replace(graph, outputs=tuple(replace(o, strides=row_major(o.term.shape)) for o in graph.outputs))
+    return with_guarded_updates(graph)
+
+
+class _StoredVerdicts:
+    """The rules that have passed their check, each as an empty entry of the disk cache."""
+
+    def __contains__(self, fingerprint: str) -> bool:
+        return cache.read(cache.key("checked", fingerprint)) is not None
+
+    def add(self, fingerprint: str) -> None:
+        cache.write(cache.key("checked", fingerprint), Executable((), (), (), ()))
+
+
+def saturated(graph: Graph, rules: Sequence[Rule]) -> EGraph:
+    from egfuse.rules.egraph.saturate import saturate
+
+    return saturate(graph, rules, _StoredVerdicts())
+
+
+def planner_for(egraph: EGraph, machine: Machine, numerics: Numerics, choices: RandomChoices | None) -> Planner:
+    from egfuse.codegen.families import FAMILIES
+    from egfuse.extract.planner import Planner
+
+    return Planner(egraph, machine, FAMILIES, numerics, choices)
+
+
+def assemble(plan: Plan, target: Target, emit: Emit) -> Executable:
+    """Lowers the plan to kernel IR, prints that, and compiles it. Equal kernels are compiled once."""
+    from egfuse.codegen.lower import lower
+    from egfuse.codegen.verify import verify
+
+    launches = lower(plan)
+    distinct = list({id(launch.kernel): launch.kernel for launch in launches}.values())
+    for kernel in distinct:
+        verify(kernel)
+    compiled = dict(zip(map(id, distinct), build(distinct, target, emit), strict=True))
+    built = [compiled[id(launch.kernel)] for launch in launches]
+    kernels = tuple(
+        Kernel(
+            source, planned.description, planned.estimate_us, planned.traffic_bytes, binary,
+            launch.blocks, launch.arguments, launch.kernel if target.simulated else None,
+        )
+        for planned, launch, (source, binary) in zip(plan.kernels, launches, built, strict=True)
+    )  # fmt: skip
+    return Executable(plan.buffers, kernels, plan.results, tuple(check.message for check in plan.graph.checks))
