@@ -31,6 +31,8 @@ from egfuse.rules.definition import rule
 from egfuse.support.errors import Error
 from egfuse.validation import Mismatch, validate
 
+__version__ = "0.2.0"  # pyproject.toml reads it
+
 __all__ = [
     "DType",
     "Error",

@@ -119,6 +119,7 @@ def _exported():
 
 
 def lines():
+    yield _described("egfuse.__version__", eg.__version__)  # not in `__all__`, where it would replace a module's own
     for module in map(importlib.import_module, MODULES):
         yield from (_described(f"{module.__name__}.{name}", getattr(module, name)) for name in sorted(module.__all__))
     for owner, (value, members) in objects().items():

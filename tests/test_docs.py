@@ -1,5 +1,6 @@
 """The code in the manual runs. Each page has its own process, as it would for a reader."""
 
+import doctest
 import multiprocessing
 import re
 import runpy
@@ -10,10 +11,11 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
+WALKTHROUGH = ROOT / "docs/walkthrough.md"
 PAGES = [
     page
     for page in [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
-    if "```python" in page.read_text("utf-8")
+    if "```python" in page.read_text("utf-8") and page != WALKTHROUGH
 ]
 EXAMPLES = sorted(ROOT.glob("examples/*.py"))
 
@@ -57,6 +59,16 @@ def test_page(page, run, tmp_path):
     script = tmp_path / f"{page.name}.py"
     script.write_text(python_of(page.read_text("utf-8")), "utf-8")
     run(script)
+
+
+def test_the_walkthrough_prints_what_it_shows(capsys):
+    stages = re.findall(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", WALKTHROUGH.read_text("utf-8"), re.S)
+    assert len(stages) > 7
+    names = {}
+    for code, shown in stages:
+        exec(code, names)
+        printed = capsys.readouterr().out
+        assert doctest.OutputChecker().check_output(shown.rstrip(), printed.rstrip(), doctest.ELLIPSIS), printed
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.name)

@@ -13,6 +13,7 @@ ROOT = Path(__file__).parent.parent
 PIP = sys.executable, "-m", "pip", "--disable-pip-version-check"
 OFFLINE = "--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir"
 FUSION = """
+import importlib.metadata
 import sys
 import numpy as np
 import egfuse as eg
@@ -20,6 +21,7 @@ import egfuse as eg
 x = np.arange(12, dtype=np.float32).reshape(3, 4)
 np.testing.assert_array_equal(eg.jit(lambda x: eg.sum(x * x, axis=1))(x), (x * x).sum(axis=1))
 assert "torch" not in sys.modules
+assert eg.__version__ == importlib.metadata.version("egfuse")
 print(eg.__file__)
 """
 

@@ -1,17 +1,19 @@
-"""What is public stays as it was released, and is just what the manual teaches."""
+"""What is public is just what the user docs teach, and does not change by accident."""
 
 import ast
 import re
 
 import pytest
 
+import egfuse as eg
 from egfuse.ir.ops import PUBLIC_OPS
 from tests import surface
-from tests.test_docs import EXAMPLES, ROOT, python_of
+from tests.test_docs import EXAMPLES, ROOT, WALKTHROUGH, python_of
 
 PINNED = (ROOT / "tests/surface.txt").read_text("utf-8").splitlines()
 NAMES = {re.match(r"[\w.]+", line)[0] for line in PINNED}
 PAGES = {page.name: page.read_text("utf-8") for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+del PAGES[WALKTHROUGH.name]  # it shows contributors the modules that are not public
 TEXTS = PAGES | {example.name: example.read_text("utf-8") for example in EXAMPLES}
 # The manual always gives an object of one kind the same name.
 OWNERS = "fusion loops program kernel explanation fd.ops fd.sched fd".split()  # noqa: SIM905
@@ -23,10 +25,15 @@ def code_in(page):
 
 def test_nothing_is_added_removed_or_changed():
     found = list(surface.lines())
-    assert [line for line in PINNED if line not in found] == [], "what is released must be kept"
+    gone = [line for line in PINNED if line not in found]
+    assert gone == [], "break a program only where users gain, and give the upgrade step in CHANGELOG.md"
     new_ops = tuple(f"egfuse.{op.name}(" for op in PUBLIC_OPS)  # a row of the table of ops needs no other edit
     added = [line for line in found if line not in PINNED and not line.startswith(new_ops)]
-    assert added == [], "to make it public for good: python -m tests.surface > tests/surface.txt"
+    assert added == [], "to make it public: python -m tests.surface > tests/surface.txt"
+
+
+def test_the_changelog_begins_with_this_version():
+    assert re.search(r"^## (\S+)", (ROOT / "CHANGELOG.md").read_text("utf-8"), re.M)[1] == eg.__version__
 
 
 def words_to_teach(line):
@@ -43,7 +50,8 @@ def words_to_teach(line):
 
 
 def test_the_manual_teaches_every_pinned_name():
-    code = " ".join(piece for name, page in PAGES.items() if name != "performance.md" for piece in code_in(page))
+    not_teaching = "performance.md", "architecture.md", "glossary.md"
+    code = " ".join(piece for name, page in PAGES.items() if name not in not_teaching for piece in code_in(page))
     # The list of the ops of PyTorch's that pass teaches nothing.
     code = code.replace(" ".join(code_in(PAGES["pytorch.md"].partition("### Ops that pass")[2])), "")
     taught = set(re.findall(r"\w+", code)) | set(re.findall(r"(?<![\w-])-[-\w]+", code))
