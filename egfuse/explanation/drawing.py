@@ -14,7 +14,6 @@ _LABEL_CHARACTER, _TYPE_CHARACTER, _CHARACTERS = 7.9, 6.4, 34
 _SMALLEST_SCALE = 0.7  # a graph that is wider still is scrolled
 _SWEEPS = 6
 _MOST_BENDS = 20_000  # their number can be quadratic; beyond this, long edges pass behind nodes
-_COLOURS = 8
 
 
 @dataclass(eq=False)
@@ -32,13 +31,8 @@ class _Place:
         return _MARGIN + self.row * _ROW
 
 
-def colour(kernel: int) -> str:
-    """The CSS class."""
-    return f"k{kernel % _COLOURS}"
-
-
-def drawing(nodes: Sequence[Node], firsts: Sequence[int]) -> str:
-    """Each kernel has the colour of the one that `firsts` gives for it."""
+def drawing(nodes: Sequence[Node], colours: Sequence[str]) -> str:
+    """`colours` has the CSS class of each kernel."""
     places = {node: _Place(row, _width(node)) for node, row in _rows(nodes).items()}
     everything = [*places.values(), *_connect(places)]
     rows: list[list[_Place]] = [[] for _ in range(max((place.row + 1 for place in everything), default=0))]
@@ -51,7 +45,7 @@ def drawing(nodes: Sequence[Node], firsts: Sequence[int]) -> str:
     width = max((place.x + place.width / 2 for place in everything), default=0) + _MARGIN - left
     height = 2 * _MARGIN + max(len(rows) - 1, 0) * _ROW + _HEIGHT
     shapes = [edge for place in everything for edge in _edges(place)]
-    shapes += [_box(node, place, firsts) for node, place in places.items()]
+    shapes += [_box(node, place, colours) for node, place in places.items()]
     fit = f"max-width: {width:.0f}px; min-width: {width * _SMALLEST_SCALE:.0f}px"
     size = f'viewBox="{left:.0f} 0 {width:.0f} {height}" style="{fit}"'
     return "\n".join([f'<svg {size} role="img" aria-label="the graph">', *shapes, "</svg>"])
@@ -108,8 +102,12 @@ def _short(text: str) -> str:
     return text if len(text) <= _CHARACTERS else f"{text[: _CHARACTERS - 1]}…"
 
 
+def _caption(node: Node) -> str:
+    return f"{node.name}: {node.type}" if node.role == "op" else node.type
+
+
 def _width(node: Node) -> float:
-    return 22 + max(len(_short(node.label)) * _LABEL_CHARACTER, len(_short(node.type)) * _TYPE_CHARACTER)
+    return 22 + max(len(_short(node.label)) * _LABEL_CHARACTER, len(_short(_caption(node))) * _TYPE_CHARACTER)
 
 
 def _edges(upper: _Place) -> Iterator[str]:
@@ -119,10 +117,10 @@ def _edges(upper: _Place) -> Iterator[str]:
         yield f'<path d="{curve}{"" if lower.width else f" v{_HEIGHT}"}"/>'
 
 
-def _box(node: Node, place: _Place, firsts: Sequence[int]) -> str:
+def _box(node: Node, place: _Place, colours: Sequence[str]) -> str:
     computed = f"\nin {', '.join(map(kernel_name, node.kernels))}" if node.kernels else ""
     formula = "" if node.role == "input" else f" = {node.formula}"
-    classes = f"node {node.role} {colour(firsts[node.kernels[0]])}" if node.kernels else f"node {node.role}"
+    classes = f"node {node.role} {colours[node.kernels[0]]}" if node.kernels else f"node {node.role}"
     classes += " recomputed" if len(node.kernels) > 1 else ""
     corner = 6 if node.role == "op" else _HEIGHT // 2
     return (
@@ -130,5 +128,5 @@ def _box(node: Node, place: _Place, firsts: Sequence[int]) -> str:
         f"<title>{escape(f'{node.name}: {node.type}{formula}{computed}')}</title>"
         f'<rect x="{-place.width / 2:.0f}" width="{place.width:.0f}" height="{_HEIGHT}" rx="{corner}"/>'
         f'<text y="16">{escape(_short(node.label))}</text>'
-        f'<text y="30" class="type">{escape(_short(node.type))}</text></g>'
+        f'<text y="30" class="type">{escape(_short(_caption(node)))}</text></g>'
     )

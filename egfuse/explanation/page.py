@@ -4,10 +4,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from html import escape
 from importlib.resources import files
 
-from egfuse.explanation.drawing import colour, drawing
+from egfuse.explanation.drawing import drawing
 from egfuse.explanation.report import KernelReport, Report, kernel_cost, kernel_name, plan_cost
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_COLOURS = 8
 
 
 def page(report: Report) -> str:
@@ -22,17 +23,20 @@ def _parts(report: Report) -> Iterator[str]:
     yield f"<style>{files(__package__).joinpath('page.css').read_text('utf-8')}</style></head><body>"
     yield f"<header><h1>{escape(report.title)}</h1><p>{plan_cost(report.plan, 'µs')}</p></header>"
     yield '<main><section id="graph"><h2>Graph</h2><p class="legend">'
-    firsts = [kernel.first for kernel in report.kernels]
-    yield from (_chip(number, firsts) for number in dict.fromkeys(firsts))
+    firsts = list(dict.fromkeys(kernel.first for kernel in report.kernels))
+    colours = [f"k{firsts.index(kernel.first) % _COLOURS}" for kernel in report.kernels]  # CSS classes
+    yield from (_chip(number, colours) for number in firsts)
     if any(len(node.kernels) > 1 for node in report.nodes):
         yield '<span class="chip recomputed">in several kernels</span>'
-    yield f'</p><div class="drawing">{drawing(report.nodes, firsts)}</div>'
+    yield f'</p><div class="drawing">{drawing(report.nodes, colours)}</div>'
     yield from (f'<p class="note">{escape(note)}</p>' for note in (*report.notes, *report.views))
     yield '</section><div><section id="kernels"><h2>Kernels</h2>'
-    for first in dict.fromkeys(firsts):
-        yield from _kernel({number: kernel for number, kernel in enumerate(report.kernels) if kernel.first == first})
+    for first in firsts:
+        yield from _kernel(
+            {n: kernel for n, kernel in enumerate(report.kernels) if kernel.first == first}, colours[first]
+        )
     yield "</section>" if report.kernels else '<p class="note">None is needed.</p></section>'
-    boundaries = [(f"{_chip(a, firsts)} {_chip(b, firsts)}", escape(reason)) for a, b, reason in report.boundaries]
+    boundaries = [(f"{_chip(a, colours)} {_chip(b, colours)}", escape(reason)) for a, b, reason in report.boundaries]
     variants = [(f"<b>{plan_cost(plan, 'µs')}</b>\n{escape(change)}",) for plan, change in report.other_variants]
     rules = [
         (f"<b>{escape(name)}</b>{''.join(f'<code>{escape(equation)}</code>' for equation in equations)}",)
@@ -48,11 +52,11 @@ def _parts(report: Report) -> Iterator[str]:
     yield "</div></main></body></html>\n"
 
 
-def _kernel(equal: Mapping[int, KernelReport]) -> Iterator[str]:
+def _kernel(equal: Mapping[int, KernelReport], colour: str) -> Iterator[str]:
     """One card for kernels with the same source and schedule."""
     (number, kernel), *repeats = equal.items()
     planned = kernel.planned
-    yield f'<article class="{colour(number)}"><h3>{kernel_name(number)}'
+    yield f'<article class="{colour}"><h3>{kernel_name(number)}'
     yield f"<span>{kernel_cost(planned, 'µs')}</span></h3>"
     facts = (("reads", kernel.reads), ("writes", kernel.writes), ("schedule", planned.description))
     yield _table((name, escape(fact)) for name, fact in facts)
@@ -72,5 +76,5 @@ def _table(rows: Iterable[Sequence[str]]) -> str:
     return f"<table>{''.join(f'<tr>{row}</tr>' for row in cells)}</table>"
 
 
-def _chip(kernel: int, firsts: Sequence[int]) -> str:
-    return f'<span class="chip {colour(firsts[kernel])}">{kernel_name(kernel)}</span>'
+def _chip(kernel: int, colours: Sequence[str]) -> str:
+    return f'<span class="chip {colours[kernel]}">{kernel_name(kernel)}</span>'
