@@ -60,10 +60,10 @@ class _Planned:
 
 @dataclass(frozen=True)
 class Offer:
-    """One schedule for one kernel of one form."""
+    """One schedule for one kernel of one variant."""
 
     pipeline: Pipeline
-    form: object
+    variant: object
     group: object
     candidate: object
 
@@ -77,21 +77,21 @@ class Offer:
 
     def program(self):
         """None if the kernels after this one cannot follow it."""
-        partition = self.form.partition
+        partition = self.variant.partition
         kernels = [partition.decision(g, self.candidate if g is self.group else None) for g in partition.groups]
         try:
-            return Program(_Planned(self.pipeline, self.form.redrawn(kernels).plan()))
+            return Program(_Planned(self.pipeline, self.variant.redrawn(kernels).plan()))
         except Refusal:
             return None
 
 
 def offers(fusion, **options):
-    """For each kernel of each form, the cheapest first."""
+    """For each kernel of each variant, the cheapest first."""
     pipeline = Pipeline(fusion, parse_options(options))
     request = Request(bind(fusion, declared_layouts(fusion))[0], target_named(options["target"]))
     return [
-        Offer(pipeline, form, group, candidate)
-        for form in pipeline.planner(request).explore()
-        for group in form.partition.groups
+        Offer(pipeline, variant, group, candidate)
+        for variant in pipeline.planner(request).explore()
+        for group in variant.partition.groups
         for candidate in group.search.ranked
     ]

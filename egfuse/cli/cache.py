@@ -25,4 +25,4 @@ def _cache(given: argparse.Namespace) -> None:
     except OSError as error:
         raise Error(f"cannot {given.action} the cache: {error}") from None
     entries = "entry" if len(sizes) == 1 else "entries"
-    print(f"{cache.folder()}: {'removed ' * clearing}{len(sizes):,} {entries}, {sum(sizes):,} bytes")
+    print(f"{cache.folder()}: {'removed ' if clearing else ''}{len(sizes):,} {entries}, {sum(sizes):,} bytes")

@@ -21,10 +21,10 @@ from egfuse.ir.index import Symbol
 from egfuse.jit.jitted import Jitted
 from egfuse.rules.catalog import load_rules
 from egfuse.rules.language.rule import Rule
-from egfuse.runtime import driver
-from egfuse.runtime.targets import Emit
+from egfuse.runtime.targets import Emit, default_target_name
 from egfuse.support.errors import Error
 
+_LIST: dict[str, Any] = {"action": "extend", "default": []}  # for a flag that may be repeated
 _EXAMPLE = "example_arguments"
 
 
@@ -39,21 +39,19 @@ class Case:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("fusion", metavar="FUSION", help="file.json, file.py[:name], or an nvFuser script")
-    lists: dict[str, Any] = {"action": "extend", "default": []}
     parser.add_argument(
-        "--size", type=parse_sizes, metavar="NAME=N", help="a symbolic extent, as in m=64,n=768", **lists
+        "--size", type=parse_sizes, metavar="NAME=N", help="a symbolic extent, as in m=64,n=768", **_LIST
     )
     parser.add_argument("--target", help="cpu, cuda, sim, or sm_90 and the like (default: the GPU if there is one)")
     add_options(parser)
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    lists: dict[str, Any] = {"action": "extend", "default": []}
     parser.add_argument("--emit", choices=get_args(Emit), help="the route to GPU code")
     parser.add_argument("--numerics", choices=get_args(Numerics), help="how far results may stray")
     parser.add_argument("--rules", action="append", default=[], metavar="FILE", help="a Python file of more rules")
     parser.add_argument(
-        "--without", type=lambda text: text.split(","), metavar="NAME", help="rules or families to leave out", **lists
+        "--without", type=lambda text: text.split(","), metavar="NAME", help="rules or families to leave out", **_LIST
     )
 
 
@@ -113,7 +111,7 @@ def _named_case(given: argparse.Namespace) -> Case:
 
 def _options(given: argparse.Namespace, own: Mapping[str, Any]) -> dict[str, Any]:
     options = dict(own) | {name: value for name in ("target", "emit", "numerics") if (value := getattr(given, name))}
-    options["target"] = options.get("target") or ("cuda" if driver.has_gpu() else "cpu")
+    options["target"] = options.get("target") or default_target_name()
     options["rules"] = [options.get("rules", ()), *map(rules_in, given.rules)]
     without = options.get("without", ())
     options["without"] = [*([without] if isinstance(without, str) else without), *given.without]
@@ -121,7 +119,7 @@ def _options(given: argparse.Namespace, own: Mapping[str, Any]) -> dict[str, Any
 
 
 def program_of(case: Case) -> Program:
-    """The program, telling of the kernels that it would run for this case."""
+    """The program, whose `kernels` and `explain` describe this case."""
     program = compile(case.fusion, **case.options)
     return program.specialize(**case.sizes) if case.arguments is None else program._for_arguments(case.arguments)
 
@@ -138,6 +136,10 @@ def _completed(sizes: Mapping[str, int], defaults: Mapping[str, Any]) -> dict[st
     if missing := [name for name, size in completed.items() if size is inspect.Parameter.empty]:
         raise Error(f"{missing[0]} has no default: give --size {missing[0]}=N")
     return completed
+
+
+def is_python(reference: str) -> bool:
+    return _split(reference)[0].endswith(".py")
 
 
 def _split(reference: str) -> Sequence[str]:

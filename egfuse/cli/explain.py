@@ -21,4 +21,5 @@ def _explain(given: argparse.Namespace) -> None:
         return
     found = cases.cases_of(given)
     for case in found:
-        print(f"{case.name}\n" * (len(found) > 1) + cases.program_of(case).explain().text(source=given.source))
+        text = cases.program_of(case).explain().text(source=given.source)
+        print(f"{case.name}\n{text}" if len(found) > 1 else text)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from egfuse.cli import cases
-from egfuse.runtime import driver
+from egfuse.runtime.targets import default_target_name
 from egfuse.support.errors import Error
 
 _BUDGET = 90.0
@@ -70,12 +70,12 @@ def _tune(given: argparse.Namespace) -> None:
         merged = records.merge(given.output, map(Path, given.fusions), partial(print, file=sys.stderr))
         tune_display.print_merged(len(merged.entries), given.output, given.json)
         return
-    given.target = given.target or ("cuda" if driver.has_gpu() else "cpu")
-    with _made(given.output):
+    given.target = given.target or default_target_name()
+    with _output_created(given.output):
         tasks = tune_subjects.tasks_of(given)
     index, count = given.shard
     tasks = tasks[(index - 1) % count :: count]
-    journal = given.output.with_name(given.output.name + f".{index}-of-{count}" * (count > 1) + ".journal")
+    journal = Path(f"{given.output}.{index}-of-{count}.journal" if count > 1 else f"{given.output}.journal")
     settings = Settings(given.output, given.budget, journal, given.samples, given.all)
     if given.calibrate and tasks:
         with tune_display.progress() as show:
@@ -91,13 +91,12 @@ def _tune(given: argparse.Namespace) -> None:
         raise
     tune_display.print_results(tasks, given.output, given.json, is_interrupted=False)
     if failed := [task for task in tasks if task.problem]:
-        raise Error(
-            f"{len(failed)} of {len(tasks)} fusions could not be tuned; {failed[0].subject.name}: {failed[0].problem}"
-        )
+        first = failed[0]
+        raise Error(f"{len(failed)} of {len(tasks)} fusions could not be tuned; {first.subject.name}: {first.problem}")
 
 
 @contextmanager
-def _made(output: Path) -> Iterator[None]:
+def _output_created(output: Path) -> Iterator[None]:
     """A file that is to be tuned may already name the output in `tuning=`, so that must exist before it is run."""
     from egfuse.tune import records
 

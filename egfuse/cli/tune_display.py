@@ -60,7 +60,7 @@ def print_results(tasks: Sequence[Task], output: Path, as_json: bool, is_interru
         table.add_section()
         table.add_row("geometric mean", "", "", f"{means['regret']:.3f}", f"{means['floor_share']:.0%}")
     _print(table)
-    print(f"wrote {output}" + "; interrupted, and the same command goes on from here" * is_interrupted)
+    print(f"wrote {output}" + ("; interrupted, and the same command goes on from here" if is_interrupted else ""))
 
 
 def print_calibration(report: dict[str, Any], output: Path, as_json: bool) -> None:

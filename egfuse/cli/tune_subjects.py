@@ -29,6 +29,7 @@ from egfuse.tune.probes import probes
 from egfuse.tune.search import Task
 from egfuse.tune.subject import Subject
 
+_KEPT_OPTIONS: tuple[str, ...] = ("emit", "numerics")
 _GPU_PROBE, _CPU_PROBE = 1 << 26, 1 << 22  # elements
 
 
@@ -41,12 +42,11 @@ def tasks_of(given: argparse.Namespace) -> list[Task]:
     if not given.fusions:
         for name, fusion in probes(_GPU_PROBE if target.machine.is_gpu else _CPU_PROBE):
             subjects.append(Subject(name, fusion.to_json(), tuple(declared_layouts(fusion)), target))
-    if not any(map(_is_python, given.fusions)):
+    if not any(map(cases.is_python, given.fusions)):
         known = {symbol for subject in subjects for symbol in symbols_of(subject.fusion)}
         if unknown := [name for name, _ in given.size if name not in known]:
-            raise Error(
-                f"--size names {unknown[0]!r}, and the fusions' sizes are: {', '.join(sorted(known)) or 'none'}"
-            )
+            listed = ", ".join(sorted(known)) or "none"
+            raise Error(f"--size names {unknown[0]!r}, and the fusions' sizes are: {listed}")
     tasks: dict[Key, Task] = {}
     for subject in subjects:
         pipeline, request = subject.stages()
@@ -66,10 +66,6 @@ def _references(given: argparse.Namespace) -> Iterator[str]:
             raise Error(f"there is no fusion file in {name}")
 
 
-def _is_python(reference: str) -> bool:
-    return ".py:" in reference or reference.endswith(".py")
-
-
 def _is_tuning(path: Path) -> bool:
     try:
         load_tuning(path)
@@ -79,21 +75,17 @@ def _is_tuning(path: Path) -> bool:
 
 
 def _subjects(given: argparse.Namespace, reference: str, target: Target) -> Iterator[Subject]:
-    saved = None if _is_python(reference) else load(reference)
+    saved = None if cases.is_python(reference) else load(reference)
     wanted: dict[str, list[int]] = {}
     for name, size in given.size:
         if saved is None or name in symbols_of(saved):
             wanted.setdefault(name, []).append(size)
     calls = [] if saved is None else dumps.read_calls(saved, Path(reference))
+    flags = {name: getattr(given, name) for name in ("target", "emit", "numerics", "rules", "without")}
     for sizes in itertools.product(*wanted.values()):
-        request = argparse.Namespace(fusion=reference, size=list(zip(wanted, sizes, strict=True)))
-        vars(request).update(
-            {name: getattr(given, name) for name in ("target", "emit", "numerics", "rules", "without")}
-        )
+        request = argparse.Namespace(fusion=reference, size=list(zip(wanted, sizes, strict=True)), **flags)
         for number, case in enumerate(cases.cases_of(request)):
-            options: dict[str, Any] = {
-                name: case.options[name] for name in ("emit", "numerics") if name in case.options
-            }
+            options = {name: case.options[name] for name in _KEPT_OPTIONS if name in case.options}
             options["without"] = tuple(case.options["without"])
             has_rules = len(all_rules(case.options["rules"])) > len(all_rules())
             rules = partial(_rules_of, request, number) if has_rules else tuple

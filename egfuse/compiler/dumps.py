@@ -43,7 +43,7 @@ class Calls:
 
 
 def read_calls(fusion: Fusion, path: Path) -> list[tuple[Layout, ...]]:
-    """Those of the fusion that is saved at `path`."""
+    """The layouts of each noted call of the fusion that is saved at `path`."""
     if not (path := path.with_suffix(SUFFIX)).exists():
         return []
     try:

@@ -15,6 +15,7 @@ from egfuse.runtime.forks import holding_off_forks
 from egfuse.runtime.targets import Emit
 from egfuse.support.errors import Error
 
+_TARGET = re.compile("cpu|cuda|sim|sm_[1-9][0-9]{1,2}")
 _NAMES = ("target", "emit", "numerics", "rules", "without", "tuning")
 
 
@@ -36,9 +37,7 @@ def parse_options(given: Mapping[str, Any]) -> Options:
     if unknown := [name for name in given if name not in _NAMES]:
         raise Error(f"there is no option {unknown[0]!r}; the options are {', '.join(_NAMES)}")
     target = given.get("target")
-    if target is not None and not (
-        isinstance(target, str) and re.fullmatch(r"cpu|cuda|sim|sm_[1-9][0-9]{1,2}", target)
-    ):
+    if target is not None and not (isinstance(target, str) and _TARGET.fullmatch(target)):
         raise Error(f"target must be 'cpu', 'cuda', 'sim' or an architecture such as 'sm_90', and is {target!r}")
     emit, numerics = _choice(given, "emit", Emit, "cuda"), _choice(given, "numerics", Numerics, "default")
     without = given.get("without", ())

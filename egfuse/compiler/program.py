@@ -26,7 +26,7 @@ from egfuse.runtime.forks import holding_off_forks
 from egfuse.runtime.launchers import Call
 from egfuse.runtime.launchers.cuda import synchronize
 from egfuse.runtime.memo import Memo
-from egfuse.runtime.targets import Target, target_named
+from egfuse.runtime.targets import Target, default_target_name, target_named
 from egfuse.support.errors import Error
 
 if TYPE_CHECKING:
@@ -48,6 +48,8 @@ class Request:
 
 
 class Stages(Protocol):
+    """What a program needs from its `Pipeline`."""
+
     @property
     def fusion(self) -> Fusion: ...
     @property
@@ -129,7 +131,7 @@ class Program:
         return Request(bind(self.fusion, declared_layouts(self.fusion, **sizes))[0], self._default_target())
 
     def _default_target(self) -> Target:
-        return target_named(self._options.target or ("cuda" if driver.has_gpu() else "cpu"))
+        return target_named(self._options.target or default_target_name())
 
     def _executable(self, request: Request) -> Executable:
         return self._executables.get(request) or self._executables.keep(request, self._stages.executable(request))
@@ -141,15 +143,12 @@ class Program:
     def _request(
         self, operands: Sequence[Operand], placement: Placement, into: bool = False
     ) -> tuple[Request, dict[str, int]]:
-        layouts: list[Layout] = [
-            operand.layout(head) for operand, (_, head) in zip(operands, self._inputs, strict=True)
-        ]
+        layouts = [operand.layout(head) for operand, (_, head) in zip(operands, self._inputs, strict=True)]
         specialization, sizes = bind(self.fusion, layouts)
         if self._on_call is not None:
             self._on_call(layouts)
-        target = target_named(
-            self._options.target or ("cpu" if placement.gpu is None else "cuda"), placement.gpu, placement.stream
-        )
+        name = self._options.target or ("cpu" if placement.gpu is None else "cuda")
+        target = target_named(name, placement.gpu, placement.stream)
         row_major = into or placement.mixed or placement.library is DLPACK
         return Request(specialization, target, row_major, into and bool(self.fusion.checks)), sizes
 

@@ -15,33 +15,32 @@ from egfuse.ir.terms import Gather, Scatter, Term, walk
 from egfuse.runtime.arrays.library import Description
 from egfuse.support.errors import Error
 
-_SMALL = 8  # integers that pick nothing are below this
+_SMALL = 8  # the bound on integers that are not indices
 
 
 def make_inputs(fusion: Fusion, sizes: Mapping[str, int], seed: int) -> list[Any]:
     """With the declared strides. Floats are normal, and an integer that leads to a gather is below its extent."""
     layouts = declared_layouts(fusion, **sizes)
     measure(fusion, [layout.shape for layout in layouts])
-    chance, limits, inputs = np.random.default_rng(seed), index_limits(fusion, sizes), []
+    rng, limits, inputs = np.random.default_rng(seed), index_limits(fusion, sizes), []
     for argument, layout in zip(fusion.arguments, layouts, strict=True):
         dtype = argument.term.dtype
         description = Description(dtype, layout.shape, layout.strides, None)
         if description.span * dtype.computed.itemsize > sys.maxsize:
             raise Error(f"argument {argument.name!r}, of the shape {layout.shape}, cannot fit in memory")
-        values = draw(chance, description.span, dtype, limits.get(argument.term, _SMALL))
+        values = draw(rng, description.span, dtype, limits.get(argument.term, _SMALL))
         if is_scalar(argument):
             inputs.append(float(values[0]) if dtype.is_float else values.item())
         elif description.span:
-            before = description.lead_bytes
-            inputs.append(
-                np.ndarray(layout.shape, dtype.numpy, values.view(np.uint8), before, description.byte_strides)
-            )
+            memory, before = values.view(np.uint8), description.lead_bytes
+            inputs.append(np.ndarray(layout.shape, dtype.numpy, memory, before, description.byte_strides))
         else:
             inputs.append(values.reshape(layout.shape))
     return inputs
 
 
 def index_limits(fusion: Fusion, sizes: Mapping[str, int]) -> dict[Term, int]:
+    """For each integer term that leads to the index of a gather or a scatter, the smallest extent that it indexes."""
     limits: dict[Term, int] = {}
     for term in reversed(walk(fusion.roots)):
         passed = [limits.get(term)] * len(term.operands)
@@ -53,7 +52,7 @@ def index_limits(fusion: Fusion, sizes: Mapping[str, int]) -> dict[Term, int]:
     return limits
 
 
-def draw(chance: np.random.Generator, count: int, dtype: DType, limit: int = _SMALL) -> Any:
+def draw(rng: np.random.Generator, count: int, dtype: DType, limit: int = _SMALL) -> Any:
     if dtype.is_float:
-        return chance.standard_normal(count, dtype.computed.numpy).astype(dtype.numpy, copy=False)
-    return chance.integers(0, 2 if dtype is bool_ else max(1, min(limit, int(dtype.highest) + 1)), count, dtype.numpy)
+        return rng.standard_normal(count, dtype.computed.numpy).astype(dtype.numpy, copy=False)
+    return rng.integers(0, 2 if dtype is bool_ else max(1, min(limit, int(dtype.highest) + 1)), count, dtype.numpy)

@@ -44,7 +44,7 @@ def _call(start: str, arguments: Sequence[str], end: str) -> str:
     for number, argument in enumerate(arguments, 1):
         text = argument + ("," if number < len(arguments) else "")
         if len(lines[-1]) + len(text) + len(end) < 119:
-            lines[-1] += " " * (number > 1) + text
+            lines[-1] += f" {text}" if number > 1 else text
         else:
             lines.append(indent + text)
     return "\n".join(lines) + f"){end}"
@@ -108,15 +108,14 @@ class _Printer:
         typed = f"{dtype}[{self._each(parameter.shape)}]"
         match parameter.role:
             case "scalar":
-                yield f"// takes {name}: {'the bits of ' * dtype.is_narrow}one {dtype}"
+                yield f"// takes {name}: {'the bits of ' if dtype.is_narrow else ''}one {dtype}"
             case "view":
                 yield f"// sets *{name}, on the host, to a view of an input: {typed}"
             case "faults":
                 yield f"// sets {name}[k], on the device, to 1 if check k fails. The caller clears it, and reads it."
                 for number, message in enumerate(self.package.checks):
-                    yield from _comment(
-                        f"  {number}: " + re.sub(r"[^\w ,.:()\[\]-]", "_", message, flags=re.A), "     "
-                    )
+                    safe = re.sub(r"[^\w ,.:()\[\]-]", "_", message, flags=re.A)
+                    yield from _comment(f"  {number}: {safe}", "     ")
             case role:
                 is_dense = parameter.strides == row_major(parameter.shape)
                 layout = "row-major" if is_dense else f"strides ({self._each(parameter.strides)})"
@@ -129,7 +128,7 @@ class _Printer:
         yield from (f'#error "these kernels need nvcc -arch=sm_{capability} or later"', "#endif", "")
         yield "#pragma nv_diag_suppress 68, 177, 550  // integers that wrap, and values that are not used\n"
         yield from (f"namespace egfuse_{name} {{", "")
-        for launch in (launch for specialization in self.package.specializations for launch in specialization.launches):
+        for launch in self.package.launches:
             yield f"namespace {self._namespace(launch)} {{\n"
             yield print_cuda(launch.kernel, capability, may_contract=True)
             yield f"}}  // namespace {self._namespace(launch)}\n"
@@ -137,14 +136,14 @@ class _Printer:
         for number, specialization in enumerate(self.package.specializations, 1):
             yield from self._specialization(specialization, number)
         yield from (f"}}  // namespace egfuse_{name}", "")
-        numbered = list(enumerate(self.package.specializations, 1))
-        tests = [f"  if (egfuse_{name}::fits{number}({', '.join(self.sizes)}))" for number, _ in numbered]
+        numbers = range(1, len(self.package.specializations) + 1)
+        tests = {number: f"  if (egfuse_{name}::fits{number}({', '.join(self.sizes)}))" for number in numbers}
         yield _call(f"size_t {name}_scratch_bytes", self.size_declarations, " {")
-        for test, (number, _) in zip(tests, numbered, strict=True):
+        for number, test in tests.items():
             yield f"{test} return egfuse_{name}::scratch_bytes{number}({', '.join(self.sizes)});"
         yield from ("  return 0;", "}", "", _call(f"const char* {name}_launch", self.declarations, " {"))
         names = [declaration.split()[-1] for declaration in self.declarations]
-        for test, (number, _) in zip(tests, numbered, strict=True):
+        for number, test in tests.items():
             yield from (test, _call(f"    return egfuse_{name}::run{number}", names, ";"))
         yield from (f'  return "there are no kernels for these sizes: see {name}.h";', "}")
 
@@ -199,7 +198,7 @@ class _Printer:
             if allowed.low == allowed.high:
                 yield f"{size} == {allowed.low}"
             else:
-                step = f" && {size} % {allowed.multiple} == 0" * (allowed.multiple > 1)
+                step = f" && {size} % {allowed.multiple} == 0" if allowed.multiple > 1 else ""
                 yield f"{allowed.low} <= {size} && {size} <= {allowed.high}{step}"
         yield from map(self._condition, specialization.conditions)
 
@@ -214,10 +213,10 @@ class _Printer:
     def _index(self, index: Index) -> str:
         if isinstance(index, int):
             return str(index)
-        terms = [
-            " * ".join([str(scale)] * (scale != 1 or not atoms) + [*map(self._atom, atoms)])
-            for atoms, scale in index.ordered
-        ]
+        terms = []
+        for atoms, scale in index.ordered:
+            factors = [self._atom(atom) for atom in atoms]
+            terms.append(" * ".join(factors if factors and scale == 1 else [str(scale), *factors]))
         return " + ".join(terms).replace("+ -1 * ", "- ").replace("+ -", "- ").replace("-1 * ", "-")
 
     def _grouped(self, index: Index) -> str:

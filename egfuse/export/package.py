@@ -83,6 +83,10 @@ class Package:
     checks: list[str]  # the message for each fault word
     specializations: list[Exported]
 
+    @property
+    def launches(self) -> list[Launch]:
+        return [launch for specialization in self.specializations for launch in specialization.launches]
+
 
 def package(
     fusion: Fusion, name: str, sizes: Sequence[Mapping[str, int]], copy_views: bool, options: Mapping[str, Any]
@@ -110,9 +114,8 @@ def package(
         first = 1 + sum(len(other.launches) for other in specializations)
         specializations.append(_exported(plan, Domain(fusion, specialization, each), parameters, name, first))
         _require_fit(specializations[-1], each)
-    return Package(
-        name, target.capability, symbols, parameters, [c.message for c in plans[0].graph.checks], specializations
-    )
+    checks = [check.message for check in plans[0].graph.checks]
+    return Package(name, target.capability, symbols, parameters, checks, specializations)
 
 
 def identifier(text: str, taken: set[str]) -> str:

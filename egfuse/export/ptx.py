@@ -24,7 +24,7 @@ def ptx_files(package: Package) -> dict[str, str]:
         "checks": package.checks,
         "variants": [_specialization(specialization) for specialization in package.specializations],
     }
-    kernels = [launch.kernel for specialization in package.specializations for launch in specialization.launches]
+    kernels = [launch.kernel for launch in package.launches]
     return {f"{package.name}.launch.json": json.dumps(described, indent=2) + "\n"} | {
         f"{kernel.name}.ptx": compile_ptx(print_llvm(kernel, "ptx", package.capability), package.capability)
         for kernel in kernels

@@ -1,7 +1,7 @@
 """Checks what a script passes to an op against the op's annotations, and turns it into what the op builds with."""
 
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, get_args
 
 import numpy as np
@@ -108,11 +108,6 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Sequence):
         return [_plain(each) for each in value]
     return value if isinstance(value, Val | DataType | bool) else operator.index(value)
-
-
-def values_in(arguments: Mapping[str, Any]) -> Iterator[Val]:
-    for argument in arguments.values():
-        yield from (x for x in (argument if isinstance(argument, list) else [argument]) if isinstance(x, Val))
 
 
 def build(b: Builder, op: Op, arguments: Mapping[str, Any], built: Callable[[Val], Any]) -> tuple[Operand, ...]:

@@ -98,7 +98,7 @@ class Draft(Builder):
             return self.unknown()
         return super().index(x)
 
-    def stand_in(self, shape: Sequence[Index], dtype: DType) -> Tensor:
-        """It forgets how extents were found, so that they stay small in a long definition."""
+    def placeholder(self, shape: Sequence[Index], dtype: DType) -> Tensor:
+        """An input of this type. A computed extent becomes a new symbol, so that expressions stay small."""
         plain = [e if isinstance(e, int) or isinstance(atom_of(e), Symbol) else self.unknown() for e in shape]
         return Tensor(Term(Input(0, tuple(plain), dtype)))

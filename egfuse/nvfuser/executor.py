@@ -20,7 +20,7 @@ from egfuse.runtime.memo import Memo
 from egfuse.runtime.scalars import accepts
 from egfuse.support.errors import Error
 
-Form = tuple[Known, ...]
+Signature = tuple[Known, ...]
 
 
 class FusionExecutorCache:
@@ -31,8 +31,8 @@ class FusionExecutorCache:
             raise Unsupported("the definition has no output")
         self._fusion, self._shaping = fusion.frozen(), sorted(fusion.draft.shaping)
         self._runs: Memo[Hashable, Run] = Memo(1024)
-        self._compiled: Memo[Form, Compiled | None] = Memo(64)  # None: it cannot be built with those symbols
-        self._first: Form | None = None
+        self._compiled: Memo[Signature, Compiled | None] = Memo(64)  # None: it cannot be built with those symbols
+        self._first: Signature | None = None
         self._changed: set[tuple[int, int]] = set()  # an input, and an axis of it (0 for a scalar)
         self._warm: Call = miss
         self._is_bare = sum(output.alias is None for output in fusion.results) == 1
@@ -45,7 +45,7 @@ class FusionExecutorCache:
         try:
             if device is None and watcher is None and (results := self._warm(inputs)) is not MISS:
                 return [results] if self._is_bare else list(results)
-            given, key = self._signature(inputs, device)
+            given, key = self._flattened(inputs, device)
             self._last = run = self._runs.get(key) or self._runs.keep(key, self._prepare(given, device))
             if run.numbers:
                 given = [x.item() if position in run.numbers else x for position, x in enumerate(given)]
@@ -59,7 +59,7 @@ class FusionExecutorCache:
 
     def programs(self, inputs: Any = None) -> list[Program]:
         """Those that a call with such inputs has run, or else the last call."""
-        run = self._last if inputs is None else self._runs.get(self._signature(inputs, None)[1])
+        run = self._last if inputs is None else self._runs.get(self._flattened(inputs, None)[1])
         return [] if run is None else run.compiled.programs()
 
     def is_compiled(self, inputs: Any, device: int = 0) -> bool:
@@ -81,7 +81,7 @@ class FusionExecutorCache:
                 raise Error("it has not been executed with such inputs")
         return programs
 
-    def _signature(self, inputs: Any, device: Any) -> tuple[list[Any], Hashable]:
+    def _flattened(self, inputs: Any, device: Any) -> tuple[list[Any], Hashable]:
         """The inputs, with vectors spread out, and what a run depends on."""
         if not isinstance(inputs, list | tuple):
             raise BadArgument(f"the inputs must be a list, not {type(inputs).__name__}")
@@ -98,25 +98,25 @@ class FusionExecutorCache:
         return given, (*key, *[given[position] for position in self._shaping])
 
     def _prepare(self, inputs: Sequence[Any], device: Any) -> Run:
-        home = _home(inputs, device)
-        plain = tuple(self._known(position, x, home) for position, x in enumerate(inputs))
-        opened, sizes = self._opened(plain)
-        numbers = [n for n, x in enumerate(inputs) if isinstance(x, torch.Tensor) and not isinstance(plain[n], Array)]
+        place = _device_of(inputs, device)
+        exact = tuple(self._known(position, x, place) for position, x in enumerate(inputs))
+        symbolic, sizes = self._generalized(exact)
+        numbers = [n for n, x in enumerate(inputs) if isinstance(x, torch.Tensor) and not isinstance(exact[n], Array)]
         if sizes:
             try:
-                if opened not in self._compiled:
-                    self._compiled.keep(opened, None)
-                    self._compiled[opened] = Compiled(build(self._fusion, opened), self._fusion.options)
-                if (general := self._compiled[opened]) is not None:
+                if symbolic not in self._compiled:
+                    self._compiled.keep(symbolic, None)
+                    self._compiled[symbolic] = Compiled(build(self._fusion, symbolic), self._fusion.options)
+                if (general := self._compiled[symbolic]) is not None:
                     general.require_fits(sizes)
-                    return Run(general, sizes, home, numbers)
+                    return Run(general, sizes, place, numbers)
             except Error:  # such as a slice that is 1 long at these sizes, and broadcasts
                 pass
-        compiled = self._compiled.get(plain) or Compiled(build(self._fusion, plain), self._fusion.options)
-        self._compiled.keep(plain, compiled)
-        return Run(compiled, {}, home, numbers)
+        compiled = self._compiled.get(exact) or Compiled(build(self._fusion, exact), self._fusion.options)
+        self._compiled.keep(exact, compiled)
+        return Run(compiled, {}, place, numbers)
 
-    def _known(self, position: int, x: Any, home: torch.device) -> Known:
+    def _known(self, position: int, x: Any, place: torch.device) -> Known:
         value = self._fusion.inputs()[position]
         declared, dtype = self._fusion.declared[value], value.draft.dtype
         what = f"input {position} ({value})"
@@ -129,35 +129,35 @@ class FusionExecutorCache:
         fits = x.ndim == len(declared.shape) and all(e in (-1, n) for e, n in zip(declared.shape, x.shape, strict=True))
         if not fits or x.dtype != getattr(torch, dtype.name):
             raise Error(f"{what} is declared as {dtype}{declared.shape}, and is {x.dtype}{list(x.shape)}")
-        if x.device != home and x.is_cpu and not x.ndim:
+        if x.device != place and x.is_cpu and not x.ndim:
             return None
-        if x.device != home:
-            raise Error(f"{what} is on {x.device}, and the call runs on {home}")
+        if x.device != place:
+            raise Error(f"{what} is on {x.device}, and the call runs on {place}")
         return Array(tuple(x.shape), x.stride())
 
-    def _opened(self, plain: Form) -> tuple[Form, dict[str, int]]:
-        """`plain` with a symbol for each size that has changed, and their sizes. Equal sizes share one."""
-        self._first = self._first or plain
+    def _generalized(self, exact: Signature) -> tuple[Signature, dict[str, int]]:
+        """`exact` with a symbol for each size that has changed, and their sizes. Equal sizes share one."""
+        self._first = self._first or exact
         names: dict[Any, str] = {}
 
-        def opened(position: int, axis: int, size: Any, first: Any) -> Any:
+        def symbolic(position: int, axis: int, size: Any, first: Any) -> Any:
             if size != first:
                 self._changed.add((position, axis))
-            is_open = (position, axis) in self._changed and type(size) is int and size > 1
-            return symbol(names.setdefault(size, f"n{len(names)}")) if is_open else size
+            varies = (position, axis) in self._changed and type(size) is int and size > 1
+            return symbol(names.setdefault(size, f"n{len(names)}")) if varies else size
 
-        form: list[Known] = []
-        for position, (known, first) in enumerate(zip(plain, self._first, strict=True)):
+        signature: list[Known] = []
+        for position, (known, first) in enumerate(zip(exact, self._first, strict=True)):
             if isinstance(known, Array) and isinstance(first, Array):
                 pairs = enumerate(zip(known.shape, first.shape, strict=True))
-                shape: tuple[Index, ...] = tuple(opened(position, axis, *pair) for axis, pair in pairs)
-                form.append(Array(shape, layouts.dense_strides(shape, values_of(known.strides, {}))))
+                shape: tuple[Index, ...] = tuple(symbolic(position, axis, *pair) for axis, pair in pairs)
+                signature.append(Array(shape, layouts.dense_strides(shape, values_of(known.strides, {}))))
             else:
-                form.append(opened(position, 0, known, first))
-        return tuple(form), {name: size for size, name in names.items()}
+                signature.append(symbolic(position, 0, known, first))
+        return tuple(signature), {name: size for size, name in names.items()}
 
 
-def _home(inputs: Sequence[Any], device: Any) -> torch.device:
+def _device_of(inputs: Sequence[Any], device: Any) -> torch.device:
     """A tensor of no axes may be on the CPU, and is then passed as a number."""
     tensors = [x for x in inputs if isinstance(x, torch.Tensor)]
     if device is None and tensors:

@@ -15,14 +15,14 @@ class Fusion(Record):
 
     def print_kernel(self) -> str:
         """The source of the kernels, with each open extent at a typical size."""
-        form: list[Known] = []
+        signature: list[Known] = []
         for position, (value, declared) in enumerate(self.declared.items()):
             if declared is None:
-                form.append(symbol(value.name) if position in self.draft.shaping else None)
+                signature.append(symbol(value.name) if position in self.draft.shaping else None)
             else:
                 shape = tuple(symbol(f"n{axis}") if n == -1 else n for axis, n in enumerate(declared.shape))
                 ranks = layouts.ranks_of(declared.stride_order, len(shape))
-                form.append(Array(shape, layouts.dense_strides(shape, ranks)))
+                signature.append(Array(shape, layouts.dense_strides(shape, ranks)))
         with refusing("print_kernel"):
-            parts = [stage.work for stage in cut(build(self, form)) if not isinstance(stage.work, LibraryCall)]
+            parts = [stage.work for stage in cut(build(self, signature)) if not isinstance(stage.work, LibraryCall)]
             return "\n".join(kernel.source for part in parts for kernel in compile(part, **self.options).kernels)

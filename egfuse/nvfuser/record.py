@@ -63,13 +63,14 @@ class Record:
     def new(self, draft: Operand, statement: Statement | None = None) -> Any:
         if isinstance(draft, Tensor):
             self._tensors += 1
-            return TensorView(self, f"tv{self._tensors - 1}", self.draft.stand_in(draft.shape, draft.dtype), statement)
+            placeholder = self.draft.placeholder(draft.shape, draft.dtype)
+            return TensorView(self, f"tv{self._tensors - 1}", placeholder, statement)
         self._scalars += 1
         return Scalar(self, f"c{self._scalars - 1}", draft, statement)
 
     def tensor_input(self, declaration: Declaration, dtype: DataType) -> TensorView:
         shape = [self.draft.unknown() if extent == -1 else extent for extent in declaration.shape]
-        tensor: TensorView = self.new(self.draft.stand_in(shape, own_dtype(dtype)))
+        tensor: TensorView = self.new(self.draft.placeholder(shape, own_dtype(dtype)))
         self.declared[tensor] = declaration
         return tensor
 
@@ -84,7 +85,7 @@ class Record:
         if isinstance(value, complex):
             raise Unsupported(f"the complex number {value} is not supported")
         if value is None:
-            scalar: Scalar = self.new(Quantity(own, self.draft.stand_in((), own), frozenset([len(self.declared)])))
+            scalar: Scalar = self.new(Quantity(own, self.draft.placeholder((), own), frozenset([len(self.declared)])))
             self.declared[scalar] = None
             return scalar
         if isinstance(value, int) and not own.is_float and not int64.lowest <= value <= int64.highest:
@@ -97,7 +98,7 @@ class Record:
             if name in UNSUPPORTED:
                 raise Unsupported(f"it is not supported, as egfuse has no {UNSUPPORTED[name]}")
             statement = Statement(OPS[name], arguments.checked(OPS[name], args, kwargs, self.scalar), user_line())
-            self._require_own(*arguments.values_in(statement.arguments))
+            self._require_own(*statement.operands)
             statement.drafted = arguments.build(self.draft, statement.op, statement.arguments, lambda x: x.draft)
         statement.results = [self.new(draft, statement) for draft in statement.drafted]
         return statement.results[0] if len(statement.results) == 1 else tuple(statement.results)
@@ -132,6 +133,4 @@ class Record:
 
     def live(self) -> list[Val]:
         """The values that the outputs need, operands first."""
-        return postorder(
-            self.outputs(), lambda x: list(arguments.values_in(x.statement.arguments if x.statement else {}))
-        )
+        return postorder(self.outputs(), lambda x: x.statement.operands if x.statement else [])

@@ -24,7 +24,7 @@ WATCHERS: list[Watcher] = []  # of each call with new arguments
 
 
 class Compiled:
-    """The programs for one form of the inputs."""
+    """The programs for one signature of the inputs."""
 
     def __init__(self, whole: Whole, options: Mapping[str, Any]) -> None:
         self.whole, self.stages, self.options = whole, cut(whole), options
@@ -45,7 +45,7 @@ class Compiled:
 
 
 def _compile(fusion: Fusion, arguments: Sequence[Any], options: Mapping[str, Any]) -> Program:
-    """nvFuser takes bindings in any order, and egfuse has no kernel for some of those."""
+    """nvFuser binds loops in any order. Where egfuse has no kernel for that, it warns and drops the bindings."""
     unbound = fusion.copy()
     unbound.schedules = {
         term: tuple(step for step in steps if not step.action.startswith("bind"))
@@ -74,19 +74,19 @@ class Run:
         """`numbers` are the positions of the tensors that are passed by value."""
         whole = compiled.whole
         self.compiled, self._device, self.numbers = compiled, device, numbers
-        blank = torch.empty((), dtype=torch.bool, device=device)
-        self._blanks = [blank.expand(values_of(shape, sizes)) for shape in whole.blanks]
+        dummy = torch.empty((), dtype=torch.bool, device=device)
+        self._dummies = [dummy.expand(values_of(shape, sizes)) for shape in whole.dummies]
         self._seed_at = next((n for n, argument in enumerate(whole.fusion.arguments) if argument.name == "seed"), None)
         self._results = [(r.value, values_of(r.expanded, sizes)) for r in whole.results]
         last_use = {value: number for number, stage in enumerate(compiled.stages) for value in stage.reads}
         last_use |= {value: -1 for value, _ in self._results}
-        self._spent = [[v for v in dict.fromkeys(s.reads) if last_use[v] == n] for n, s in enumerate(compiled.stages)]
+        self._dead = [[v for v in dict.fromkeys(s.reads) if last_use[v] == n] for n, s in enumerate(compiled.stages)]
         self.warm: list[Call] = [miss] * len(compiled.stages)
         is_plain = self._results == [(value, ()) for value in compiled.stages[-1].writes]
-        self.is_direct = is_plain and not (whole.calls or whole.blanks or whole.draws)  # a program does it all
+        self.is_direct = is_plain and not (whole.calls or whole.dummies or whole.draws)  # a program does it all
 
     def __call__(self, inputs: Sequence[Any], watcher: Watcher | None = None) -> list[torch.Tensor]:
-        values = dict(enumerate([*inputs, *self._blanks]))
+        values = dict(enumerate([*inputs, *self._dummies]))
         if self._seed_at is not None:
             values[self._seed_at] = _seed(self._device, self.compiled.whole.draws)
         for number, stage in enumerate(self.compiled.stages):
@@ -99,7 +99,7 @@ class Run:
                     watch(program, self.compiled.options, arguments)
                 self.warm[number], results = program._call_anew(arguments)
             values.update(zip(stage.writes, (results,) if len(stage.writes) == 1 else results, strict=True))
-            for value in self._spent[number]:
+            for value in self._dead[number]:
                 del values[value]
         return [values[value].expand(shape) if shape else values[value] for value, shape in self._results]
 

@@ -87,7 +87,7 @@ class Schedule:
             yield from (f"{stage.name}.axis({position}).parallelize({kind})" for position, kind in stage.bound())
 
     def apply(self, fusion: Fusion, tensor: Tensor) -> None:
-        """As far as egfuse has such loops. A schedule never changes the values, so the rest is only warned of."""
+        """As far as egfuse has such loops. A schedule never changes the values, so the rest only warns."""
         if not self._steps and not any(stage.bindings for stage in self.stages):
             return
         term = scheduled_part(tensor.term)

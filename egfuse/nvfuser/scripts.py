@@ -45,7 +45,7 @@ class _WithoutGpu(TorchFunctionMode):
 
 
 @contextmanager
-def standing_in() -> Iterator[None]:
+def as_nvfuser() -> Iterator[None]:
     """Lets `egfuse.nvfuser` be imported by nvFuser's names, and the CPU serve for a GPU that is not there."""
     with ExitStack() as stack:
         for key, module in _MODULES.items():
@@ -73,7 +73,7 @@ def programs_run_by(path: str) -> dict[Program, tuple[Mapping[str, Any], Sequenc
     FusionCache.reset()  # a warm call is not watched
     WATCHERS.append(lambda program, options, arguments: found.setdefault(program, (options, arguments)))
     try:
-        with standing_in(), patch.object(sys, "argv", [path]):
+        with as_nvfuser(), patch.object(sys, "argv", [path]):
             runpy.run_path(path, run_name="__main__")
     except SystemExit as exit:
         if exit.code:

@@ -1,4 +1,4 @@
-"""Builds a definition for one form of its inputs, and cuts it into fusions with PyTorch's calls between them."""
+"""Builds a definition for one signature of its inputs, and cuts it into fusions with PyTorch's calls between them."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -40,26 +40,26 @@ class Result:
 
 @dataclass(frozen=True)
 class Whole:
-    """After the definition's inputs, its fusion takes `blanks`, and then a seed and the results of `calls`."""
+    """A definition as one fusion. After its inputs, that takes `dummies`, a seed, and the results of `calls`."""
 
     fusion: Fusion
-    blanks: tuple[Shape, ...]  # arrays that are never read: they carry a symbol's size, or the device
+    dummies: tuple[Shape, ...]  # arrays that are never read: they carry a symbol's size, or the device
     draws: int
     calls: tuple[LibraryCall, ...]
     results: tuple[Result, ...]
 
 
-def build(definition: Record, form: Sequence[Known]) -> Whole:
+def build(definition: Record, signature: Sequence[Known]) -> Whole:
     b, built = Builder(), dict[Val, Any]()
-    for value, known in zip(definition.declared, form, strict=True):
+    for value, known in zip(definition.declared, signature, strict=True):
         built[value] = _input(b.fusion, value, known)
-    arrays = [known for known in form if isinstance(known, Array)]
+    arrays = [known for known in signature if isinstance(known, Array)]
     carried = names_in(*(extent for array in arrays for extent in array.shape))
-    opened = names_in(*(known for known in form if isinstance(known, Expr)))
-    blanks: list[Shape] = [(symbol(name),) for name in opened if name not in carried]
-    if not arrays and not blanks:
-        blanks.append(())
-    for shape in blanks:
+    symbols = names_in(*(known for known in signature if isinstance(known, Expr)))
+    dummies: list[Shape] = [(symbol(name),) for name in symbols if name not in carried]
+    if not arrays and not dummies:
+        dummies.append(())
+    for shape in dummies:
         b.fusion.input(shape, bool_, strides=[0] * len(shape))
     for value in definition.live():
         if (statement := value.statement) is None and value not in built:
@@ -75,7 +75,7 @@ def build(definition: Record, form: Sequence[Known]) -> Whole:
     for value, schedule in definition.schedules.items():
         if value in built and value.statement is not None:
             schedule.apply(b.fusion, built[value])
-    return Whole(b.fusion, tuple(blanks), b.draws, tuple(b.calls), tuple(_outputs(definition, b, built)))
+    return Whole(b.fusion, tuple(dummies), b.draws, tuple(b.calls), tuple(_outputs(definition, b, built)))
 
 
 def _input(fusion: Fusion, value: Val, known: Known) -> Operand:
@@ -146,9 +146,8 @@ def cut(whole: Whole) -> list[Stage]:
         if stored := [term for term in dict.fromkeys([*wanted, *_shared(wanted, later, places)]) if term not in places]:
             part, reads, new = _part(fusion, stored, places)
             for term in stored:
-                part.output(
-                    Tensor(new[term], part), strides=None if _is_view_of_input(new[term]) else row_major(term.shape)
-                )
+                strides = None if _is_view_of_input(new[term]) else row_major(term.shape)
+                part.output(Tensor(new[term], part), strides=strides)
                 places[term], free = free, free + 1
             stages.append(Stage(part, reads, tuple(places[term] for term in stored)))
         stages += [Stage(call, tuple(places[x] for x in call.operands), (places[call.result],)) for call in ready]
@@ -188,13 +187,10 @@ def _part(
     for term in taken:
         old = Argument(f"t{places[term]}", term, row_major(term.shape), 16)
         old = fusion.arguments[term.head.position] if isinstance(term.head, Input) else old
-        is_number = is_scalar(old)
-        made = (
-            part.scalar(term.dtype, name=old.name)
-            if is_number
-            else part.input(term.shape, term.dtype, strides=old.strides, name=old.name)
-        )
-        new[term] = made.term
+        if is_scalar(old):
+            new[term] = part.scalar(term.dtype, name=old.name).term
+        else:
+            new[term] = part.input(term.shape, term.dtype, strides=old.strides, name=old.name).term
     for term in terms:
         if term not in new:
             new[term] = Term(term.head, *(new[operand] for operand in term.operands))

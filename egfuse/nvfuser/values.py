@@ -37,7 +37,12 @@ class Statement:
     arguments: dict[str, Any]
     line: str
     results: list[Val] = field(default_factory=list)
-    drafted: tuple[Operand, ...] = ()  # the results, as terms over stand-ins for the operands
+    drafted: tuple[Operand, ...] = ()  # the results, as terms over placeholders for the operands
+
+    @property
+    def operands(self) -> list[Val]:
+        listed = (x if isinstance(x, list) else [x] for x in self.arguments.values())
+        return [x for values in listed for x in values if isinstance(x, Val)]
 
 
 def _operator(name: str) -> Callable[..., Any]:

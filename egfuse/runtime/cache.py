@@ -49,7 +49,7 @@ def read(name: str) -> Executable | None:
     if checksum != _checksum(name, data):
         return None
     with suppress(OSError):
-        os.utime(_path(name))  # the least recently used go first
+        os.utime(_path(name))  # `_trim` goes by this time
     return decode(data)
 
 
@@ -76,14 +76,15 @@ def _checksum(name: str, data: bytes) -> bytes:
 
 
 def _trim(newest: Path) -> None:
-    """A draft that a killed process has left behind goes like any entry."""
-    others = []
+    """Deletes the least recently used files of its subfolder, also any that a killed process left half written."""
+    others = {}
     for path in newest.parent.glob("*.egfuse"):
         with suppress(FileNotFoundError):  # another process may drop or rename a file at any time
-            others += [(path.lstat(), path)] if path != newest else []
+            if path != newest:
+                others[path] = path.lstat()
     used = newest.stat().st_size
-    for status, path in sorted(others, key=lambda other: -other[0].st_mtime_ns):
-        used += status.st_size
+    for path in sorted(others, key=lambda path: -others[path].st_mtime_ns):
+        used += others[path].st_size
         if used > SHARD_BYTES:
             path.unlink(missing_ok=True)
 

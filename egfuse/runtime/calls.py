@@ -21,11 +21,13 @@ The user's names and the sizes are among the constants, not in the text, so call
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any
 
 from egfuse.extract.buffers import Buffer, Result
 from egfuse.ir.dtypes import uint8
+from egfuse.ir.extents import value_of, values_of
 from egfuse.ir.index import Index
 from egfuse.runtime import driver, scalars
 from egfuse.runtime.arguments import ALIGNMENT, Operand, Placement
@@ -38,13 +40,17 @@ from egfuse.runtime.launchers.cpu import CpuLauncher
 from egfuse.runtime.launchers.cuda import CudaLauncher
 from egfuse.support.errors import Error
 
-__all__ = ["MAX_BLOCKS", "MISS", "miss", "prepare"]
+__all__ = ["MAX_BLOCKS", "MISS", "describe", "miss", "prepare"]
 
 MAX_BLOCKS = 2**31 - 1
 
 
 def miss(arguments: tuple[Any, ...]) -> Any:
     return MISS
+
+
+def describe(buffer: Buffer, sizes: Mapping[str, int], gpu: int | None = None) -> Description:
+    return Description(buffer.dtype, values_of(buffer.shape, sizes), values_of(buffer.strides, sizes), gpu)
 
 
 def prepare(
@@ -56,21 +62,22 @@ def prepare(
     updated: Collection[int] = (),
 ) -> Call:
     """The call for arguments like `operands`. If there are `outputs` to write to, it takes those after them."""
-    return _Writer(executable, sizes, operands, placement, outputs).call(updated)
+    return _Writer(executable, sizes, [*operands, *outputs], placement, outputs).call(updated)
 
 
+@dataclass
 class _Writer:
-    def __init__(
-        self,
-        executable: Executable,
-        sizes: Mapping[str, int],
-        operands: Sequence[Operand],
-        placement: Placement,
-        outputs: Sequence[Operand],
-    ) -> None:
-        self.executable, self.sizes, self.placement = executable, sizes, placement
-        self.operands, self.outputs = [*operands, *outputs], outputs
-        self.borrows = placement.library is DLPACK or any(operand.library is DLPACK for operand in operands)
+    """Writes the function's lines. `operands` are the call's arguments, and then its `outputs`."""
+
+    executable: Executable
+    sizes: Mapping[str, int]
+    operands: Sequence[Operand]
+    placement: Placement
+    outputs: Sequence[Operand]
+
+    def __post_init__(self) -> None:
+        self.inputs = len(self.operands) - len(self.outputs)
+        self.borrows = DLPACK in (self.placement.library, *(operand.library for operand in self.operands))
         self.lines: list[str] = []
         self.constants: list[object] = []
         self.arrays: dict[Buffer, str] = {}  # the variable that holds each buffer's array
@@ -82,8 +89,8 @@ class _Writer:
         self.guard()
         if updated:
             self.guard_updates(updated)
-        kernels = [kernel for kernel in self.executable.kernels if self.size(kernel.blocks) > 0]
-        if any(self.size(kernel.blocks) > MAX_BLOCKS for kernel in kernels):
+        kernels = [kernel for kernel in self.executable.kernels if value_of(kernel.blocks, self.sizes) > 0]
+        if any(value_of(kernel.blocks, self.sizes) > MAX_BLOCKS for kernel in kernels):
             raise Error(f"the arguments are too large: a kernel would need more than {MAX_BLOCKS} blocks")
         last_use = {argument: step for step, kernel in enumerate(kernels) for argument in kernel.arguments}
         # A scalar may not fit, and memory may run out. Both must be found before any array is changed.
@@ -93,13 +100,13 @@ class _Writer:
                     self.value(argument)
         for step, kernel in enumerate(kernels):
             values = [self.value(argument) for argument in kernel.arguments]
-            launch = self.constant(launcher.launch(kernel, self.size(kernel.blocks)))
+            launch = self.constant(launcher.launch(kernel, value_of(kernel.blocks, self.sizes)))
             self.lines.append(f"{launch}({', '.join(['state', *values])})")
             # Scratch can be freed while its kernels are queued only if the allocator is ordered by our stream.
             for argument in dict.fromkeys(kernel.arguments) if not self.borrows else ():
                 if isinstance(argument, Buffer) and argument.role == "scratch" and last_use[argument] == step:
                     self.lines.append(f"del {self.arrays[argument]}")
-        given = [f"a{n}" for n in range(len(self.operands) - len(self.outputs), len(self.operands))]
+        given = [f"a{n}" for n in range(self.inputs, len(self.operands))]
         results = given or [self.result(result) for result in self.executable.results]
         if self.borrows:
             self.lines.append(f"{self.constant(launcher.wait)}()")
@@ -108,10 +115,9 @@ class _Writer:
 
     def check_outputs(self) -> None:
         """With `out=`, a result is an output buffer, or else an argument after the fusion's own."""
-        inputs = len(self.operands) - len(self.outputs)
-        updated = [b for b in self.executable.buffers if b.role == "argument" and b.position >= inputs]
+        updated = [b for b in self.executable.buffers if b.role == "argument" and b.position >= self.inputs]
         for output, buffer in zip(self.outputs, updated or [r.buffer for r in self.executable.results], strict=False):
-            found, dtype, shape = output.describe(), buffer.dtype, self.each(buffer.shape)
+            found, dtype, shape = output.describe(), buffer.dtype, values_of(buffer.shape, self.sizes)
             if (found.dtype, found.shape) != (dtype, shape):
                 raise Error(f"{output.name} must be {dtype}{list(shape)}, and is {found.dtype}{list(found.shape)}")
 
@@ -152,7 +158,7 @@ class _Writer:
     def value(self, argument: Buffer | Index) -> str:
         """What a kernel is passed for `argument`. A buffer is allocated when it is first asked for."""
         if not isinstance(argument, Buffer):
-            return self.constant(self.size(argument))
+            return self.constant(value_of(argument, self.sizes))
         if argument in self.values:
             return self.values[argument]
         array, value = f"b{len(self.values)}", f"q{len(self.values)}"
@@ -164,7 +170,7 @@ class _Writer:
             case "argument":
                 array, value = f"a{argument.position}", f"p{argument.position}"
             case "output" if self.outputs:
-                position = len(self.operands) - len(self.outputs) + argument.position
+                position = self.inputs + argument.position
                 array, value = f"a{position}", f"p{position}"
             case _:
                 library, wanted = self.allocation(argument)
@@ -195,21 +201,13 @@ class _Writer:
         if result.buffer.role == "output":
             return f"{array}.owner" if library is DLPACK else array
         assert isinstance(library, NativeLibrary) and not self.placement.mixed
-        wanted = Description(
-            result.buffer.dtype, self.each(result.shape), self.each(result.strides), self.placement.gpu
-        )
+        wanted = self.describe(replace(result.buffer, shape=result.shape, strides=result.strides))
         if not wanted.span:
             return f"{self.constant(library.allocator(wanted, self.placement.like))}()"
-        return f"{self.constant(library.viewer(wanted, self.size(result.offset)))}({array})"
+        return f"{self.constant(library.viewer(wanted, value_of(result.offset, self.sizes)))}({array})"
 
     def describe(self, buffer: Buffer) -> Description:
-        return Description(buffer.dtype, self.each(buffer.shape), self.each(buffer.strides), self.placement.gpu)
-
-    def size(self, index: Index) -> int:
-        return index if isinstance(index, int) else index.evaluate(**self.sizes)
-
-    def each(self, indices: Sequence[Index]) -> tuple[int, ...]:
-        return tuple(map(self.size, indices))
+        return describe(buffer, self.sizes, self.placement.gpu)
 
     def constant(self, value: object) -> str:
         self.constants.append(value)

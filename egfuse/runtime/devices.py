@@ -34,7 +34,7 @@ class Device(ABC):
     """Its work is done in order, and perhaps later."""
 
     gpu: int | None = None  # its ordinal
-    cache_bytes: int  # of its last cache
+    cache_bytes: int  # of its last-level cache
 
     @abstractmethod
     def allocate(self, size: int) -> Block: ...
@@ -70,9 +70,6 @@ class Host(Device):
         memory = [np.empty(size + ALIGNMENT, np.uint8)]
         return Block(memory[0].ctypes.data + -memory[0].ctypes.data % ALIGNMENT, size, memory.clear)
 
-    def upload(self, address: int, source: int, size: int) -> None:
-        self.copy(address, source, size)
-
     def download(self, address: int, size: int) -> NDArray[np.uint8]:
         values = np.empty(size, np.uint8)
         self.copy(values.ctypes.data, address, size)
@@ -80,6 +77,8 @@ class Host(Device):
 
     def copy(self, address: int, source: int, size: int) -> None:
         ctypes.memmove(address, source, size)
+
+    upload = copy
 
     def fill(self, address: int, byte: int, size: int) -> None:
         ctypes.memset(address, byte, size)

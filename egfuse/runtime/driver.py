@@ -77,7 +77,7 @@ def _initialised() -> Any:
 
 
 def failure(function: str, status: Any) -> Error:
-    forked = f" ({_FORKED})" * (status.name == "CUDA_ERROR_NOT_INITIALIZED")
+    forked = f" ({_FORKED})" if status.name == "CUDA_ERROR_NOT_INITIALIZED" else ""
     return Error(f"{function} failed with {status.name}{forked}")
 
 
@@ -132,7 +132,7 @@ def context_of(ordinal: int, stream: Callable[[], int]) -> Context:
         handle = call("cuStreamGetCtx", stream())
     if (number := call("cuCtxGetId", handle)) not in _CONTEXTS:
         status, resource = api().cuCtxGetDevResource(handle, api().CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM)
-        count = attribute(ordinal, "MULTIPROCESSOR_COUNT") if status else resource.sm.smCount  # it is not everywhere
+        count = attribute(ordinal, "MULTIPROCESSOR_COUNT") if status else resource.sm.smCount  # older drivers lack it
         with setting_up(handle):
             _CONTEXTS.setdefault(number, Context(ordinal, handle, count, _largest_cluster(ordinal)))
     return _CONTEXTS[number]

@@ -84,21 +84,21 @@ _CLASSES = {cls.__name__: cls for cls in (Binary, Kernel, Result, Symbol, Quotie
 def decode(data: bytes) -> Executable:
     buffers: list[Buffer] = []
 
-    def rich(value: object) -> Any:
+    def restored(value: object) -> Any:
         match value:
             case list():
-                return tuple(map(rich, value))
+                return tuple(map(restored, value))
             case {"buffer": int(number)}:
                 return buffers[number]
             case {"bytes": str(text)}:
                 return base64.b64decode(text)
             case {"Expr": terms}:
-                return polynomial(dict(rich(terms)))
+                return polynomial(dict(restored(terms)))
             case dict():
                 ((name, fields),) = value.items()
-                return _CLASSES[name](*rich(fields))
+                return _CLASSES[name](*restored(fields))
         return value
 
     stored, *rest = json.loads(data)
-    buffers += [Buffer(name, role, DTYPES[dtype], *layout) for name, role, dtype, *layout in rich(stored)]
-    return Executable(tuple(buffers), *rich(rest))
+    buffers += [Buffer(name, role, DTYPES[dtype], *layout) for name, role, dtype, *layout in restored(stored)]
+    return Executable(tuple(buffers), *restored(rest))

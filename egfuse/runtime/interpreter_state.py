@@ -16,6 +16,7 @@ _pausing: set[int] = set()  # the threads that have turned the collector off
 
 @contextmanager
 def compiling() -> Iterator[None]:
+    """Forks wait, Ctrl-C is not lost, and the garbage collector is off."""
     with holding_off_forks(), keeping_interrupts(), _collector_paused():
         yield
 

@@ -29,7 +29,7 @@ _abandoned: ContextVar[tuple[threading.Event, ...]] = ContextVar("abandoned", de
 
 
 class _Abandoned(BaseException):
-    """Ends a helper for which nobody waits."""
+    """Ends a helper thread whose caller has stopped waiting."""
 
 
 def thread_count() -> int:

@@ -40,6 +40,10 @@ class Target:
         return host().name
 
 
+def default_target_name() -> str:
+    return "cuda" if driver.has_gpu() else "cpu"
+
+
 def target_named(name: str, ordinal: int | None = None, stream: Callable[[], int] = driver.default_stream) -> Target:
     """For "cuda", `ordinal` says which GPU, if not the current one, and `stream` which share of it."""
     match name:

@@ -1,1 +1,1 @@
-"""`egfuse tune`: finds the best plan of each fusion by measuring. `session.py` leads, and the rest serve it."""
+"""`egfuse tune`: finds the best plan of each fusion by measuring. Start reading at `search.py`."""

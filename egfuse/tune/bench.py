@@ -12,18 +12,20 @@ from egfuse.extract.buffers import Buffer
 from egfuse.graph.fusion import is_scalar
 from egfuse.graph.sizes import measure
 from egfuse.ir.terms import Term
+from egfuse.runtime.calls import describe
 from egfuse.runtime.devices import ALIGNMENT, Block, Device
 from egfuse.runtime.executable import Executable
 from egfuse.runtime.scalars import packer
 from egfuse.support.errors import Error
-from egfuse.tune.comparison import POISON, Standard, padded
-from egfuse.tune.stopwatch import Place, Run, Stopwatch, byte_range, nothing, rounded_up
+from egfuse.tune.comparison import POISON, Baseline, padded
+from egfuse.tune.raw_calls import Place, Run, nothing, rounded_up
+from egfuse.tune.stopwatch import Stopwatch
 from egfuse.tune.subject import Subject
 
 _PERIOD = 65_521  # values that are drawn, and then repeated on the device; a prime, so that no rows are alike
 _INDEX_PERIOD = 1 << 22  # a gather must not find all that it reads in the cache
-_CANCELLING = 100  # one element in so many may be lost to cancellation, on the normal inputs
-_SLACK = 0.01  # the share of a value that may be lost to it on the positive ones, if none is on the normal
+_CANCELLING = 100  # on the normal inputs, one element in this many may differ through cancellation
+_SLACK = 0.01  # the relative error allowed on the positive inputs, if all elements match on the normal ones
 
 
 class Bench:
@@ -33,18 +35,19 @@ class Bench:
         self._arguments: dict[int, tuple[Block, int, int]] = {}  # and the range of addresses that each covers
         self._outputs: list[Block] = []
         self._originals: dict[int, Block] = {}  # of the arguments that a run changes
-        self._standards: list[Standard] = []
+        self._baselines: list[Baseline] = []
         self._scratch = device.allocate(0)
         self._narrowing = 1  # divides the range of generated indices
         self.moved_bytes = 0
         used = {x for kernel in default.kernels for x in kernel.arguments if isinstance(x, Buffer)}
         for buffer in default.buffers:
             if buffer.role in ("argument", "output"):
-                self.moved_bytes += self._place(buffer) * (buffer in used)
+                size = self._place(buffer)
+                self.moved_bytes += size if buffer in used else 0
         if not self._sizes:  # a slice or a gather reads less; the model's count is exact only at fixed sizes
             self.moved_bytes = min(self.moved_bytes, sum(kernel.traffic_bytes for kernel in default.kernels))
         self.default = self.load(default)
-        self._set_standard(is_positive=False)
+        self._set_baseline(is_positive=False)
 
     def load(self, executable: Executable) -> Run:
         return Run(self._device, executable, self._sizes, self._scratch_of)
@@ -55,8 +58,8 @@ class Bench:
         Normal inputs show a missed element, but may give NaNs. Either those or positive ones may cancel in a sum. So
         a plan must match everywhere on one set, and nearly on the other. `starting` is told which is about to run.
         """
-        for standard in self._standards:
-            standard.prepare()
+        for baseline in self._baselines:
+            baseline.prepare()
 
         def each_run() -> Iterator[None]:
             for position, run in enumerate(runs):
@@ -65,14 +68,14 @@ class Bench:
                 yield
             starting(None)
 
-        self._set_standard(is_positive=False)
-        normal = [[standard.differences() for standard in self._standards] for _ in each_run()]
-        is_telling = [standard.has_numbers for standard in self._standards]
-        blank = [standard for standard in self._standards if standard.is_blank]
-        self._set_standard(is_positive=True)
-        if any(standard.is_blank for standard in blank):
+        self._set_baseline(is_positive=False)
+        normal = [[baseline.differences() for baseline in self._baselines] for _ in each_run()]
+        has_numbers = [baseline.has_numbers for baseline in self._baselines]
+        blank = [baseline for baseline in self._baselines if baseline.is_blank]
+        self._set_baseline(is_positive=True)
+        if any(baseline.is_blank for baseline in blank):
             raise Error("a result is just NaNs on both sets of random inputs, so no other plan can be checked")
-        return [next(self._faults(counts, is_telling), None) for _, counts in zip(each_run(), normal, strict=True)]
+        return [next(self._mismatches(counts, has_numbers), None) for _, counts in zip(each_run(), normal, strict=True)]
 
     def times(self, runs: Sequence[Run], repeats: int) -> NDArray[np.float64]:
         works = [partial(run, self._places) for run in runs]
@@ -81,12 +84,12 @@ class Bench:
     def kernel_times(self, run: Run, repeats: int) -> list[float]:
         return self._stopwatch.kernel_times(partial(run, self._places), repeats, self._restore, run.kernels)
 
-    def _faults(self, on_normal: Sequence[int], is_telling: Sequence[bool]) -> Iterator[str]:
-        """Of the run that has just had the positive inputs."""
-        for standard, normal, tells in zip(self._standards, on_normal, is_telling, strict=True):
-            positive = standard.differences(_SLACK if tells and not normal else 0)
-            if positive or normal > standard.elements // _CANCELLING:
-                count = f"{max(positive, normal):,} of {standard.elements:,}"
+    def _mismatches(self, on_normal: Sequence[int], has_numbers: Sequence[bool]) -> Iterator[str]:
+        """The mismatches of the run that has just had the positive inputs, given its counts on the normal ones."""
+        for baseline, normal, is_numeric in zip(self._baselines, on_normal, has_numbers, strict=True):
+            positive = baseline.differences(_SLACK if is_numeric and not normal else 0)
+            if positive or normal > baseline.elements // _CANCELLING:
+                count = f"{max(positive, normal):,} of {baseline.elements:,}"
                 yield f"a result differs from the default plan's in {count} elements"
 
     def _scratch_of(self, size: int) -> Block:
@@ -95,15 +98,16 @@ class Bench:
         return self._scratch
 
     def _place(self, buffer: Buffer) -> int:
-        """Gives it memory, and tells the bytes that a kernel moves for it."""
-        fusion, position, (low, high) = self._subject.fusion, buffer.position, byte_range(buffer, self._sizes)
+        """Allocates the buffer. Returns the bytes that a kernel must move for it."""
+        fusion, position = self._subject.fusion, buffer.position
+        low, high = describe(buffer, self._sizes).byte_range
         lead = rounded_up(-low, ALIGNMENT) + buffer.alignment % 16
         is_output = buffer.role == "output"
         result = fusion.results[position].term if is_output else fusion.updates.get(position)
         block = self._device.allocate(lead + high if result is None else padded(lead + high, buffer.dtype))
         self._places[buffer.role, position] = block.address + lead
         if result is not None:
-            self._standards.append(Standard(self._device, result, block, (high - low) // buffer.dtype.itemsize))
+            self._baselines.append(Baseline(self._device, result, block, (high - low) // buffer.dtype.itemsize))
         if is_output:
             self._outputs.append(block)
             return high - low
@@ -113,8 +117,8 @@ class Bench:
         elements = int(np.prod(self._subject.layouts[position].shape))
         return min(high - low, elements * buffer.dtype.itemsize) * (1 if result is None else 2)
 
-    def _set_standard(self, is_positive: bool) -> None:
-        """Indices that are offset or scaled on their way to a gather must be drawn from a smaller range."""
+    def _set_baseline(self, is_positive: bool) -> None:
+        """Draws inputs, and keeps the default plan's results. While an index is out of range, it draws smaller ones."""
         while True:
             self._generate(is_positive)
             try:
@@ -124,8 +128,8 @@ class Bench:
                 if self._narrowing > 1 << 40 or "CUDA_ERROR" in str(error):
                     raise
                 self._narrowing *= max(2, self._narrowing)
-        for standard in self._standards:
-            standard.keep()
+        for baseline in self._baselines:
+            baseline.keep()
 
     def _run(self, run: Run) -> None:
         self._restore()
@@ -140,13 +144,13 @@ class Bench:
             self._device.copy(self._arguments[position][0].address, original.address, original.size)
 
     def _generate(self, is_positive: bool) -> None:
-        fusion, chance = self._subject.fusion, np.random.default_rng(int(is_positive))
+        fusion, rng = self._subject.fusion, np.random.default_rng(int(is_positive))
         limits = index_limits(fusion, measure(fusion, [layout.shape for layout in self._subject.layouts]))
         for position, argument in enumerate(fusion.arguments):
             term, given = argument.term, self._subject.given.get(position)
             limit = max(1, limits[term] // self._narrowing) if term in limits else None
             if is_scalar(argument):
-                value = _values(chance, term, 1, limit, True)[0] if given is None else given
+                value = _values(rng, term, 1, limit, True)[0] if given is None else given
                 self._places["scalar", position] = packer(term.dtype)(value)
                 continue
             block, start, size = self._arguments[position]
@@ -154,7 +158,7 @@ class Bench:
                 self._device.fill(block.address, POISON, block.size)
             if size:
                 count = size // term.dtype.itemsize
-                values = _values(chance, term, count, limit, is_positive) if given is None else given
+                values = _values(rng, term, count, limit, is_positive) if given is None else given
                 self._device.upload(start, values.ctypes.data, values.nbytes)
                 done = values.nbytes
                 while done < size:
@@ -164,12 +168,12 @@ class Bench:
                 self._device.copy(self._originals[position].address, block.address, block.size)
 
 
-def _values(chance: np.random.Generator, term: Term, count: int, limit: int | None, is_positive: bool) -> Any:
+def _values(rng: np.random.Generator, term: Term, count: int, limit: int | None, is_positive: bool) -> Any:
     """One period. Indices are distinct as far as they can be, since a scatter may keep any of two duplicates."""
     if limit is not None:
         limit = min(limit, int(term.dtype.highest) + 1)
-        return chance.choice(limit, min(count, limit, _INDEX_PERIOD), replace=False).astype(term.dtype.numpy)
-    values = draw(chance, min(count, _PERIOD), term.dtype)
+        return rng.choice(limit, min(count, limit, _INDEX_PERIOD), replace=False).astype(term.dtype.numpy)
+    values = draw(rng, min(count, _PERIOD), term.dtype)
     if is_positive and term.dtype.is_float:  # below 1, where more functions are defined
         return (0.25 + abs(values.astype(term.dtype.computed.numpy)) % 0.625).astype(term.dtype.numpy)
     return values

@@ -1,4 +1,4 @@
-"""What a compiling process does: it plans a subject as it is told to, and compiles the plan."""
+"""The work of the tuner's compiling processes: they plan a subject with given decisions, and compile the plan."""
 
 import os
 from collections.abc import Iterator
@@ -18,26 +18,28 @@ from egfuse.runtime.targets import Emit
 from egfuse.tune.subject import Subject
 
 MOST_VARIANTS = 6
-MOST_OPTIONS = 250  # of one group
+MOST_OPTIONS = 250  # schedules of one kernel
 WORTH_TIMING = 1.6  # times the best estimate: the cost model is seldom so far off
 
 
 @dataclass(frozen=True)
 class Option:
-    """A schedule that a group could have."""
+    """A schedule that a kernel could have."""
 
     schedule: Fields
     estimate_us: float
-    traits: tuple[str, ...]  # what it shares with others, so that timing one tells of them
+    traits: tuple[str, ...]  # its features, by which the time of one schedule predicts those of others
 
 
 @dataclass(frozen=True)
 class Built:
+    """A compiled plan, and the changes that could be made to it."""
+
     decisions: Decisions
     executable: bytes
     kernels: tuple[tuple[str, float], ...]  # the description and the estimate of each
-    chosen: tuple[Option, ...]  # for each group
-    menus: tuple[tuple[Option, ...], ...]
+    chosen: tuple[Option, ...]  # for each of `decisions.kernels`
+    alternatives: tuple[tuple[Option, ...], ...]  # for each of them too, the cheapest first
     shared: tuple[int, ...]  # the terms that may be stored or computed again
 
 
@@ -47,7 +49,7 @@ def planner_of(subject: Subject) -> tuple[Planner, Emit]:
     return pipeline.planner(request), pipeline.options.emit
 
 
-def prepare() -> None:
+def lower_priority() -> None:
     """Compiling must not delay the process that times."""
     os.nice(5)
 
@@ -65,13 +67,13 @@ def first_plans(subject: Subject, decisions: Decisions | None) -> tuple[Built, B
 
 
 def build(subject: Subject, decisions: Decisions, default_us: float) -> Built | None:
-    """The cost model fills in what `decisions` leaves open. None if that is illegal, or hopeless beside the default."""
+    """The cost model fills in what `decisions` leave open. None if they are illegal, or far slower than the default."""
     planner, _ = planner_of(subject)
     try:
         variant = planner.following(decisions)
         if variant.partition.us > WORTH_TIMING * default_us + 2 * subject.target.machine.launch_us:
             return None
-        # What is timed must be what the finished decisions gives, and a kernel of several bodies could differ.
+        # Time the plan that the stored decisions will give: with horizontal fusion it can differ from this one.
         if any(len(members) > 1 for members in variant.bundles()):
             variant = planner.following(variant.decisions())
     except Refusal:
@@ -82,25 +84,23 @@ def build(subject: Subject, decisions: Decisions, default_us: float) -> Built | 
 def other_variants(subject: Subject) -> list[Decisions]:
     """The other ways to do the reductions, the cheapest first."""
     _, *others = planner_of(subject)[0].explore()
-    return [
-        variant.decisions()
-        for variant in sorted(others, key=lambda variant: variant.boundaries.rough_us)[:MOST_VARIANTS]
-    ]
+    others.sort(key=lambda variant: variant.boundaries.rough_us)
+    return [variant.decisions() for variant in others[:MOST_VARIANTS]]
 
 
 def _built(subject: Subject, variant: GraphVariant) -> Built:
-    plan, decisions, chosen, menus = variant.plan(), variant.decisions(), [], []
+    plan, decisions, chosen, alternatives = variant.plan(), variant.decisions(), [], []
     for group, kernel in zip(variant.partition.groups, decisions.kernels, strict=True):
         limit = WORTH_TIMING * group.search.ranked[0].estimate.us
         near = (_option(candidate) for candidate in group.search.ranked if candidate.estimate.us <= limit)
-        menus.append(tuple(islice(near, MOST_OPTIONS)))
+        alternatives.append(tuple(islice(near, MOST_OPTIONS)))
         chosen.append(_option(group.search.find(kernel.schedule) or group.candidates[0]))
     return Built(
         decisions,
         encode(assemble(plan, subject.target, planner_of(subject)[1])),
         tuple((kernel.description, kernel.estimate_us) for kernel in plan.kernels),
         tuple(chosen),
-        tuple(menus),
+        tuple(alternatives),
         tuple(variant.partition.shared_values()),
     )
 

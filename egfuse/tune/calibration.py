@@ -18,7 +18,7 @@ _MOST_POINTS = 40  # of one kernel: more would only make the fit slow
 
 
 def calibrate(tasks: Sequence[Task], settings: Settings, show: Show) -> dict[str, Any]:
-    """Writes the description to the tuning file, and tells how it compares with the one that egfuse had."""
+    """Writes the fitted rates to the tuning file. Returns a report that compares them with the built-in ones."""
     records.update(settings.output)
     target = tasks[0].subject.target
     with tempfile.TemporaryDirectory(prefix="egfuse-") as folder:

@@ -11,7 +11,7 @@ from egfuse.ir.rounding import limits
 from egfuse.ir.terms import Cast, Term, walk
 from egfuse.runtime.devices import Block, Device
 from egfuse.runtime.scalars import packer
-from egfuse.tune.stopwatch import Run, own_program, rounded_up
+from egfuse.tune.raw_calls import Run, own_program, rounded_up
 from egfuse.validation import ordinary_error
 
 POISON = 0xFF  # a NaN in every float, so an element that is not written differs
@@ -20,7 +20,7 @@ _SAMPLE_BYTES = 1 << 16
 
 
 def padded(size: int, dtype: DType) -> int:
-    """The bytes to allocate for a result of so many, which makes whole pieces."""
+    """The bytes to allocate for a result of `size` bytes, so that it is a whole number of pieces."""
     return rounded_up(max(1, size), _rows(size, dtype) * _ROW * dtype.itemsize)
 
 
@@ -28,7 +28,7 @@ def _rows(size: int, dtype: DType) -> int:
     return _MANY_ROWS if size > (_MANY_ROWS - _FEW_ROWS) * _ROW * dtype.itemsize else _FEW_ROWS
 
 
-class Standard:
+class Baseline:
     """The default plan's value of `term`, kept beside the `block` in which each plan leaves its own."""
 
     def __init__(self, device: Device, term: Term, block: Block, elements: int) -> None:

@@ -9,6 +9,7 @@ at the model's ranking, and moves to what measures well.
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from egfuse.tune.builds import Built, Option
 
 # Standard deviations of the logarithm of a time.
 _SCALE, _STRUCTURE, _TRAIT, _UNEXPLAINED = 1.0, 0.08, 0.02, 0.015
-_BOLDNESS = (1, 4, 1, 1, 4)  # widens some draws, since now and then the model is far off
+_WIDENING = (1, 4, 1, 1, 4)  # widens some draws, since now and then the model is far off
 _OUTLIER = 0.25  # a spill can triple a time, which says little of the schedule's other traits
 _HOPELESS = 0.05  # so far above the best in a draw, a plan is not worth timing
 _MOST_NEIGHBOURS = 16
@@ -34,11 +35,19 @@ class _Base:
     time: float
 
 
+class _Arm(NamedTuple):
+    """An untried plan, which differs from a timed one in the schedule of one kernel."""
+
+    decisions: Decisions
+    chosen: tuple[Option, ...]
+    share: float  # that kernel's, of the estimated time
+
+
 class Explorer:
     """Times are given relative to the default plan's."""
 
     def __init__(self, default: Built, seed: int) -> None:
-        self._chance = np.random.default_rng(seed)
+        self._rng = np.random.default_rng(seed)
         self._asked: set[Decisions] = set()
         self._structures: list[Decisions] = []  # that wait for their first trial
         self._offered = {_structure(default.decisions)}
@@ -54,7 +63,7 @@ class Explorer:
 
     def offer_neighbours(self, built: Built) -> None:
         found = list(neighbours(built.decisions, built.shared))
-        self.offer([found[n] for n in self._chance.permutation(len(found))[:_MOST_NEIGHBOURS]])
+        self.offer([found[n] for n in self._rng.permutation(len(found))[:_MOST_NEIGHBOURS]])
 
     def learn(self, built: Built, time: float) -> None:
         self.recall(built.decisions, built.chosen, time)
@@ -64,7 +73,7 @@ class Explorer:
             self._bases[structure] = _Base(built, time)
 
     def recall(self, decisions: Decisions, chosen: Sequence[Option], time: float | None) -> None:
-        """Takes in a trial, which has no time if it failed."""
+        """Notes a trial. `time` is None if it failed."""
         self._asked.add(decisions)
         if time is not None and chosen:
             self._seen.append((_features(decisions, chosen), math.log(time / _estimate(chosen))))
@@ -79,13 +88,10 @@ class Explorer:
 
     def _schedules(self, count: int) -> list[Decisions]:
         bases = sorted(self._bases.values(), key=lambda base: base.time)[:_MOST_STRUCTURES]
-        arms = [arm for base in bases for arm in _changes(base.built) if arm[0] not in self._asked]
+        arms = [arm for base in bases for arm in _changes(base.built) if arm.decisions not in self._asked]
         if not arms:
             return []
-        rows = [
-            *(features for features, _ in self._seen),
-            *(_features(decisions, chosen) for decisions, chosen, _ in arms),
-        ]
+        rows = [features for features, _ in self._seen] + [_features(arm.decisions, arm.chosen) for arm in arms]
         columns = {name: n for n, name in enumerate(dict.fromkeys(name for row in rows for name in row))}
         matrix = np.zeros((len(rows), len(columns)))
         for n, row in enumerate(rows):
@@ -94,27 +100,28 @@ class Explorer:
         errors = np.array([error for _, error in self._seen])
         typical = np.median(errors)
         effects = self._draw_effects(seen, np.minimum(errors - typical, _OUTLIER), count)
-        own = self._chance.normal(0, _UNEXPLAINED, (len(arms), count)) * np.array([[share] for _, _, share in arms])
-        times = np.log([[_estimate(chosen)] for _, chosen, _ in arms]) + typical + unseen @ effects + own
+        own = self._rng.normal(0, _UNEXPLAINED, (len(arms), count)) * np.array([[arm.share] for arm in arms])
+        times = np.log([[_estimate(arm.chosen)] for arm in arms]) + typical + unseen @ effects + own
         proposals = []
         for draw in times.T:
             if draw[best := int(draw.argmin())] < math.log(bases[0].time) + _HOPELESS:
-                proposals.append(arms[best][0])
+                proposals.append(arms[best].decisions)
                 times[best] = math.inf
         return proposals
 
     def _draw_effects(self, seen: np.ndarray, errors: np.ndarray, count: int) -> np.ndarray:
-        """Draws from the prior, each moved to agree with what was seen, are draws from the posterior."""
-        boldness = np.resize(_BOLDNESS, count)
-        prior = self._chance.normal(size=(seen.shape[1], count)) * boldness
-        misses = errors[:, None] - seen @ prior - self._chance.normal(0, _UNEXPLAINED, (len(errors), count)) * boldness
+        """Samples the posterior, by correcting samples of the prior to agree with the times seen (Matheron's rule)."""
+        widening = np.resize(_WIDENING, count)
+        prior = self._rng.normal(size=(seen.shape[1], count)) * widening
+        misses = errors[:, None] - seen @ prior - self._rng.normal(0, _UNEXPLAINED, (len(errors), count)) * widening
         moves: np.ndarray = seen.T @ np.linalg.solve(seen @ seen.T + _UNEXPLAINED**2 * np.eye(len(errors)), misses)
         return np.asarray(prior + moves)
 
 
 def _structure(decisions: Decisions) -> Decisions:
-    groups = sorted((replace(group, schedule=()) for group in decisions.kernels), key=lambda group: group.roots)
-    return Decisions((), decisions.terms, tuple(groups))
+    """The terms and the kernel boundaries, without schedules."""
+    kernels = sorted((replace(kernel, schedule=()) for kernel in decisions.kernels), key=lambda kernel: kernel.roots)
+    return Decisions((), decisions.terms, tuple(kernels))
 
 
 def _estimate(chosen: Sequence[Option]) -> float:
@@ -122,47 +129,44 @@ def _estimate(chosen: Sequence[Option]) -> float:
 
 
 def _features(decisions: Decisions, chosen: Sequence[Option]) -> Features:
-    """Each is scaled by the deviation of its effect, and a group's by its share of the time."""
+    """Each is scaled by the deviation of its effect, and a kernel's by its share of the time."""
     total, features = _estimate(chosen), {"": _SCALE}
-    for group, option in zip(decisions.kernels, chosen, strict=True):
-        place, share = f"{decisions.terms} {group.roots}", option.estimate_us / total
+    for kernel, option in zip(decisions.kernels, chosen, strict=True):
+        place, share = f"{decisions.terms} {kernel.roots}", option.estimate_us / total
         features[place] = _STRUCTURE * share
         for trait in option.traits:
             features[f"{place} {trait}"] = _TRAIT * share
     return features
 
 
-def _changes(built: Built) -> Iterator[tuple[Decisions, tuple[Option, ...], float]]:
-    """Each plan with one other schedule, its options, and the share of the time that is in the changed group."""
-    groups, total = built.decisions.kernels, _estimate(built.chosen)
-    for n, menu in enumerate(built.menus):
+def _changes(built: Built) -> Iterator[_Arm]:
+    kernels, total = built.decisions.kernels, _estimate(built.chosen)
+    for n, options in enumerate(built.alternatives):
         share = built.chosen[n].estimate_us / total
-        for option in menu[: max(8, int(len(menu) * min(1, 4 * share)))]:
-            changed = (*groups[:n], replace(groups[n], schedule=option.schedule), *groups[n + 1 :])
-            yield replace(built.decisions, kernels=changed), (*built.chosen[:n], option, *built.chosen[n + 1 :]), share
+        for option in options[: max(8, int(len(options) * min(1, 4 * share)))]:
+            changed = (*kernels[:n], replace(kernels[n], schedule=option.schedule), *kernels[n + 1 :])
+            chosen = (*built.chosen[:n], option, *built.chosen[n + 1 :])
+            yield _Arm(replace(built.decisions, kernels=changed), chosen, share)
 
 
 def neighbours(decisions: Decisions, shared: Sequence[int]) -> Iterator[Decisions]:
     """With two kernels joined, one cut in two, or one shared value stored or computed again. Some are illegal."""
-    groups = decisions.kernels
+    kernels = decisions.kernels
 
     def changed(old: Sequence[KernelDecision], *new: Sequence[int], flipped: int | None = None) -> Decisions:
-        recomputed = {root for group in old for root in group.recomputed} ^ {flipped}
-        made = [
-            KernelDecision(tuple(sorted(roots)), tuple(sorted(n for n in roots if n in recomputed)))
-            for roots in new
-            if roots
-        ]
-        return replace(decisions, kernels=(*(group for group in groups if group not in old), *made))
+        recomputed = {root for kernel in old for root in kernel.recomputed} ^ {flipped}
+        ordered = [tuple(sorted(roots)) for roots in new if roots]
+        made = [KernelDecision(roots, tuple(n for n in roots if n in recomputed)) for roots in ordered]
+        return replace(decisions, kernels=(*(kernel for kernel in kernels if kernel not in old), *made))
 
-    for n, group in enumerate(groups):
-        for other in groups[n + 1 : n + 3]:
-            yield changed([group, other], group.roots + other.roots)
-        for cut in range(1, len(group.roots)):
-            yield changed([group], group.roots[:cut], group.roots[cut:])
-        for root in (root for root in group.roots if root in shared and len(groups) > 1):
-            yield changed([group], [other for other in group.roots if other != root])
-            yield changed([group], group.roots, flipped=root)  # an output must stay in its group
-    for root in (root for root in shared if all(root not in group.roots for group in groups)):
+    for n, kernel in enumerate(kernels):
+        for other in kernels[n + 1 : n + 3]:
+            yield changed([kernel, other], kernel.roots + other.roots)
+        for cut in range(1, len(kernel.roots)):
+            yield changed([kernel], kernel.roots[:cut], kernel.roots[cut:])
+        for root in (root for root in kernel.roots if root in shared and len(kernels) > 1):
+            yield changed([kernel], [other for other in kernel.roots if other != root])
+            yield changed([kernel], kernel.roots, flipped=root)  # an output must stay in its kernel
+    for root in (root for root in shared if all(root not in kernel.roots for kernel in kernels)):
         yield changed([], [root])
-        yield from (changed([group], [root, *group.roots]) for group in groups if group.roots[-1] > root)
+        yield from (changed([kernel], [root, *kernel.roots]) for kernel in kernels if kernel.roots[-1] > root)

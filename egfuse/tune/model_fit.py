@@ -21,9 +21,9 @@ from egfuse.tune.builds import planner_of
 from egfuse.tune.records import Row
 from egfuse.tune.subject import Subject
 
-_PRIOR_WEIGHT = 0.1  # of the logarithm of a rate's change: the timed schedules are mostly good, and tell not all
+_PRIOR_WEIGHT = 0.1  # of the logarithm of a rate's change: most timed schedules are good ones, a biased sample
 _REGRET_WEIGHT = 15
-_SHARPNESS = 70  # of the blurred choice among schedules, which gives the regret a slope
+_SHARPNESS = 70  # of the softmin that stands for the choice of a schedule, so that the regret has a slope
 _USUAL_ERROR = 0.1  # larger ones count linearly
 _MOST_CHANGE = math.log(16)
 
@@ -53,9 +53,7 @@ def kernels_in(rows: Iterable[Row], target: Target) -> list[Kernel]:
             trials.append(row)
     for row in sorted(trials, key=lambda row: row["key"]):
         subject, decisions = subjects[*row["key"]], read_plan(row["plan"])
-        bare = replace(
-            decisions, kernels=tuple(KernelDecision(group.roots, group.recomputed) for group in decisions.kernels)
-        )
+        bare = replace(decisions, kernels=tuple(KernelDecision(k.roots, k.recomputed) for k in decisions.kernels))
         times = {kernel["schedule"]: kernel["us"] for kernel in row["kernels"] if "us" in kernel}
         for group in decisions.kernels:
             search = searches(subject, bare).get(group.roots)
@@ -117,9 +115,9 @@ def fit(kernels: Sequence[Kernel], start: Machine, names: Sequence[str] = RATES,
 
 
 def _errors(kernel: Kernel, machine: Machine) -> NDArray[np.float64]:
-    said, us = np.array([(math.log(estimate(machine) + 1), math.log(us + 1)) for estimate, us in kernel]).T
-    own, losses = said - us, us - us.min()
+    estimated, us = np.array([(math.log(estimate(machine) + 1), math.log(us + 1)) for estimate, us in kernel]).T
+    own, losses = estimated - us, us - us.min()
     shifted = own - 0.7 * np.median(own)  # only differences within a kernel decide its schedule
     weighed = shifted * np.where(own < 0, 1, np.exp(-losses))  # a slow schedule may well be thought slower still
-    blurred = np.average(np.minimum(losses, 0.4), weights=np.exp(_SHARPNESS * (said.min() - said)))
-    return np.append(weighed, blurred * (_REGRET_WEIGHT if us.min() > math.log(11) else 1))
+    soft_regret = np.average(np.minimum(losses, 0.4), weights=np.exp(_SHARPNESS * (estimated.min() - estimated)))
+    return np.append(weighed, soft_regret * (_REGRET_WEIGHT if us.min() > math.log(11) else 1))

@@ -31,7 +31,7 @@ _PROBES: dict[str, tuple[Callable[[Tensor], Tensor | tuple[Tensor, ...]], tuple[
 
 
 def probes(elements: int) -> Iterator[tuple[str, Fusion]]:
-    """Of so many elements, which should be far more than a cache holds; and some of far fewer, which show latency."""
+    """Each probe with about `elements`, which should far exceed the cache, and with far fewer, to show latency."""
     for name, (function, lengths) in _PROBES.items():
         cases = [(elements, length, (eg.bfloat16, eg.float32)[n % 2]) for n, length in enumerate(lengths)]
         for count, length, dtype in [*cases, (elements >> 8, lengths[0], eg.float32)]:

@@ -1,4 +1,8 @@
-"""One run of the tuner: it times each default plan, and then spends the budget where the most time can be saved."""
+"""The tuner's main loop: it times each default plan, then spends the budget where the most time can be saved.
+
+In each round a subject's `Explorer` proposes plans, a pool of processes compiles them (`builds.py`), one more process
+checks and times them (`trials.py`), and a winner goes to the tuning file at once (`records.py`).
+"""
 
 import math
 import time
@@ -47,7 +51,7 @@ class Task:
     entry: Entry | None = None  # None until the default plan is timed
     problem: str = ""  # why its search failed
     is_idle: bool = False  # it needs no kernel
-    rejected: list[str] = field(default_factory=list)  # why each plan that failed did
+    rejected: list[str] = field(default_factory=list)  # the reason for each plan that failed
     idle_rounds: int = -1  # since the last gain; -1 before the first
 
 
@@ -68,8 +72,8 @@ class _Search:
         return self.entry.search == "unfinished" and not self.task.problem
 
     @property
-    def promise(self) -> tuple[bool, float]:
-        """Each has one round, and then the time above the floor decides, less so with each round that gains nothing."""
+    def priority(self) -> tuple[bool, float]:
+        """Every search gets a first round. Then its time above the floor counts, less after each round without gain."""
         above = max(self.entry.tuned_us - self.entry.floor_us, (AT_FLOOR - 1) * self.entry.tuned_us)
         return self.task.idle_rounds < 0, above / (1 + max(0, self.task.idle_rounds)) ** 2
 
@@ -78,13 +82,13 @@ class Tuner:
     def __init__(self, tasks: Sequence[Task], settings: Settings, show: Show) -> None:
         self._tasks, self._settings, self._show = tasks, settings, show
         self._is_gpu = tasks[0].subject.target.machine.is_gpu
-        self._pool = Pool(max(1, min(32, thread_count() - self._is_gpu)), _COMPILE_SECONDS, builds.prepare)
-        self._runner = Process()
+        self._pool = Pool(max(1, min(32, thread_count() - self._is_gpu)), _COMPILE_SECONDS, builds.lower_priority)
+        self._runner = Process()  # it checks and times
         self._journal = list(records.read(settings.journal)) if settings.journal.exists() else []
         self._start = math.inf  # until the search begins
 
     def run(self) -> tuple[float, float]:
-        """Gives the rates that the floors rest on. All that it finds is saved at once, so it may be interrupted."""
+        """Returns the device's `trials.rates`. Each result is saved at once, so it may be interrupted."""
         try:
             known = records.update(self._settings.output).entries
             resumed = {task.key for task in self._tasks if task.key in known}
@@ -100,12 +104,12 @@ class Tuner:
 
     def _survey(self, entries: Sequence[Entry | None]) -> tuple[list[_Search], tuple[float, float]]:
         pairs, submit = list(zip(self._tasks, entries, strict=True)), self._pool.submit
-        builds = [submit(builds.first_plans, task.subject, entry and entry.plan) for task, entry in pairs]
+        futures = [submit(builds.first_plans, task.subject, entry and entry.plan) for task, entry in pairs]
         if not self._is_gpu:  # the CPU cannot be timed while it compiles
-            wait(builds)
+            wait(futures)
         rates = self._runner.call(_COMPILE_SECONDS, trials.rates, self._tasks[0].subject.target)
         searches = []
-        for n, ((task, entry), built) in enumerate(zip(pairs, builds, strict=True)):
+        for n, ((task, entry), built) in enumerate(zip(pairs, futures, strict=True)):
             try:
                 searches += self._begin(task, entry, *built.result())
             except Failure as failure:
@@ -123,7 +127,7 @@ class Tuner:
             return []
         challengers = []
         if entry is None or best is None or entry.default_plan != plan_digest(default.decisions):
-            challengers = [best] if best and best.decisions != default.decisions else []  # it beat another default
+            challengers = [best] if best and best.decisions != default.decisions else []  # it beat an older default
             found = self._timed(trials.survey, subject, default.executable, bool(samples))
             us, best = _rounded(found.default_us), default
             entry = Entry(
@@ -149,7 +153,7 @@ class Tuner:
         ahead = 2 + 3 * self._pool.count // size if self._is_gpu else 1
         while compiling or (waiting and self._left > 0):
             while waiting and len(compiling) < ahead and self._left > 0:
-                waiting.remove(search := max(waiting, key=lambda search: search.promise))
+                waiting.remove(search := max(waiting, key=lambda search: search.priority))
                 if futures := self._propose(search, size):
                     compiling.append((search, futures))
                 elif self._left > 0:
@@ -186,13 +190,11 @@ class Tuner:
     def _judge(self, search: _Search, futures: Sequence[Future[Built | None]]) -> None:
         self._take_variants(search, may_wait=not self._is_gpu)
         plans: dict[Decisions, Built] = {}
+        timed = search.default.decisions, search.best.decisions
         for future in futures:
             if error := future.exception():
                 search.task.rejected.append(f"a plan did not compile: {error}")
-            elif (built := future.result()) and built.decisions not in (
-                search.default.decisions,
-                search.best.decisions,
-            ):
+            elif (built := future.result()) and built.decisions not in timed:
                 plans[built.decisions] = built
         if plans:
             search.task.idle_rounds = max(0, search.task.idle_rounds) + 1  # a gain sets it back
@@ -207,7 +209,7 @@ class Tuner:
             try:
                 found = self._timed(trials.run_round, search.task.subject, *plans, by_kernel, seconds)
             except Failure as failure:
-                if failure.step is None:  # it is no one plan's fault, so others would fare no better
+                if failure.step is None:  # no single plan caused it, so other plans would fail too
                     search.task.problem = str(failure)
                     return
                 self._record(search, [batch.pop(failure.step)], Round(search.entry.default_us, [str(failure)], None))

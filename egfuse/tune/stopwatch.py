@@ -1,99 +1,29 @@
-"""Executables bound to raw memory, and how long they take with a cold cache."""
+"""Times kernels with a cold cache."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 import egfuse as eg
-from egfuse.extract.buffers import Buffer
 from egfuse.graph.fusion import Fusion
-from egfuse.graph.specialization import declared_layouts
-from egfuse.ir.extents import value_of, values_of
-from egfuse.runtime.arrays import NUMPY
-from egfuse.runtime.arrays.library import Description
-from egfuse.runtime.devices import ALIGNMENT, Block, Device
-from egfuse.runtime.driver import default_stream
-from egfuse.runtime.executable import Executable
-from egfuse.runtime.launchers.cpu import CpuLauncher
-from egfuse.runtime.launchers.cuda import CudaLauncher
-from egfuse.runtime.targets import target_named
+from egfuse.runtime.devices import Block, Device
 from egfuse.support.lazy import cached_property
-from egfuse.tune.subject import Subject
+from egfuse.tune.raw_calls import nothing, own_program
 
-Place = tuple[str, int]  # the role and the position of a buffer that is not scratch
 _ROW = 4096
-_KERNELS_PER_EVICTION = 6  # that the host can queue while a GPU does one
-
-
-def nothing(*_: object) -> None:
-    pass
-
-
-def byte_range(buffer: Buffer, sizes: Mapping[str, int]) -> tuple[int, int]:
-    return Description(buffer.dtype, values_of(buffer.shape, sizes), values_of(buffer.strides, sizes), None).byte_range
-
-
-def rounded_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
-
-
-class Run:
-    """An executable at fixed sizes. `scratch` gives memory of at least so many bytes."""
-
-    def __init__(
-        self, device: Device, executable: Executable, sizes: Mapping[str, int], scratch: Callable[[int], Block]
-    ) -> None:
-        offsets, end = {}, 0
-        for buffer in (buffer for buffer in executable.buffers if buffer.role == "scratch"):
-            low, high = byte_range(buffer, sizes)
-            offsets[buffer] = rounded_up(end - low, ALIGNMENT)
-            end = offsets[buffer] + high
-        self.scratch, self.scratch_bytes = scratch(end), end
-        gpu, launches = device.gpu, []
-        launcher = CpuLauncher(executable, NUMPY) if gpu is None else CudaLauncher(executable, gpu, default_stream)
-        for kernel in executable.kernels:
-            values: list[Any] = [
-                value_of(x, sizes) if not isinstance(x, Buffer)
-                else self.scratch.address + offsets[x] if x in offsets
-                else (x.role, 0 if x.role == "faults" else x.position)
-                for x in kernel.arguments
-            ]  # fmt: skip
-            blocks = value_of(kernel.blocks, sizes)
-            launches.append((launcher.launch(kernel, blocks) if blocks else nothing, values))
-
-        def body(state: Any, faults: int, arguments: tuple[Any, ...]) -> None:
-            places, between = {**arguments[0], ("faults", 0): faults}, arguments[1]
-            for n, (launch, values) in enumerate(launches):
-                if n:
-                    between()
-                launch(state, *[places[value] if type(value) is tuple else value for value in values])
-
-        self.kernels, self._call, self.wait = len(launches), launcher.wrap(body), launcher.wait
-
-    def __call__(self, places: Mapping[Place, object], between: Callable[[], object] = nothing) -> None:
-        """`places` has an address for each array, and bytes for each scalar."""
-        self._call((places, between))
-
-
-def own_program(device: Device, fusion: Fusion) -> Run:
-    """One of the tuner's tools, of fixed shapes."""
-    target = target_named("cpu" if device.gpu is None else "cuda", device.gpu)
-    subject = Subject("", fusion.to_json(), tuple(declared_layouts(fusion)), target, (("numerics", "strict"),))
-    pipeline, request = subject.stages()
-    return Run(device, pipeline.executable(request), {}, device.allocate)
-
+_KERNELS_PER_EVICTION = 6  # that the host can queue while a GPU flushes its cache once
 
 Work = Callable[[Callable[[], object]], object]  # takes what to call between two kernels
 
 
 class Stopwatch:
-    """Before each run, a read of several times the last cache leaves it cold, and with nothing to write back.
+    """Before each run, it reads several times the size of the last-level cache, which leaves that cold and clean.
 
     On a GPU the run is queued during that read, so the host is no part of the time. What the two events add is
-    measured, and taken off. There a run that follows another plan's is slower by up to 2 us, eviction or not, so each
-    timed run follows one of its own.
+    measured, and taken off. A run that follows another plan's is slower by up to 2 us even after that read, so each
+    timed run follows an untimed one of the same plan.
     """
 
     def __init__(self, device: Device) -> None:

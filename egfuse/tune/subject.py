@@ -1,4 +1,4 @@
-"""One fusion at one layout of its arguments: what the tuner gives one entry. It is sent to other processes."""
+"""One fusion at one layout of its arguments, which gets one tuning entry. It can be sent to other processes."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field

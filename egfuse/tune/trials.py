@@ -1,6 +1,6 @@
-"""What the timing process does: it checks a batch of plans, times them, and confirms a winner.
+"""The work of the tuner's timing process: it checks a batch of plans, times them, and confirms a winner.
 
-The fastest of many noisy times is too good. So a winner is chosen by one set of runs, and judged by a fresh set, in
+The fastest of many noisy times is biased low. So a winner is chosen by one set of runs, and judged by a fresh set, in
 turns with the default plan.
 """
 
@@ -24,7 +24,7 @@ from egfuse.tune.subject import Subject
 
 LEAST_GAIN, LEAST_GAIN_US = 0.004, 0.05  # below this, a gain changes with where the arrays lie
 _STANDARD_ERRORS = 3.5
-_FAR = 1.5  # times the best: one run tells enough
+_FAR = 1.5  # times the best time: a slower plan is not timed again
 _FINALISTS = 3
 _RACE_US = 1e5  # for the runs of one plan in a final, within the limits on their number
 _FEWEST_RUNS, _MOST_RUNS = 9, 31
@@ -68,7 +68,7 @@ def _tools(target: Target) -> tuple[Device, Stopwatch]:
     return device, Stopwatch(device)
 
 
-_BENCH: dict[Subject, Bench] = {}  # the last
+_BENCH: dict[Subject, Bench] = {}  # just that of the latest subject
 
 
 def bench_of(subject: Subject, default: bytes) -> Bench:
@@ -109,14 +109,14 @@ def run_round(
     starting(None)
     verdicts = bench.check(runs, starting)
     right = [run for run, verdict in zip(runs, verdicts, strict=True) if verdict is None]
-    holder = bench.default if best is None else bench.load(decode(best))
-    times = screen(bench.times, list(dict.fromkeys([bench.default, holder, *right])))
-    won = contest(bench.times, bench.default, holder, {run: times[run] for run in (holder, *right)})
+    incumbent = bench.default if best is None else bench.load(decode(best))
+    times = screen(bench.times, list(dict.fromkeys([bench.default, incumbent, *right])))
+    won = contest(bench.times, bench.default, incumbent, {run: times[run] for run in (incumbent, *right)})
 
     def timing(position: int) -> Timing:
         run = runs[position]
         if not by_kernel or run.kernels == 1:
-            return Timing(times[run], [times[run]] * by_kernel)
+            return Timing(times[run], [times[run]] if by_kernel else [])
         return Timing(times[run], bench.kernel_times(run, 3))
 
     results = [verdict or timing(position) for position, verdict in enumerate(verdicts)]
@@ -132,16 +132,16 @@ def screen(timer: Timer[Plan], plans: Sequence[Plan]) -> dict[Plan, float]:
 
 
 def contest(
-    timer: Timer[Plan], default: Plan, holder: Plan, times: dict[Plan, float]
+    timer: Timer[Plan], default: Plan, incumbent: Plan, times: dict[Plan, float]
 ) -> tuple[Plan, float, float] | None:
-    """The plan that beats `holder`, and surely beats the default plan; its time; and the default plan's."""
-    finalists = sorted((plan for plan in times if times[plan] < times[holder]), key=times.__getitem__)[:_FINALISTS]
+    """The plan that beats `incumbent`, and surely beats the default plan; its time; and the default plan's."""
+    finalists = sorted((plan for plan in times if times[plan] < times[incumbent]), key=times.__getitem__)[:_FINALISTS]
     if not finalists:
         return None
-    runs, field = _runs(times[holder]), [holder, *finalists]
-    if (first := field[int(np.median(timer(field, runs // 2), axis=1).argmin())]) is holder:
+    runs, field = _runs(times[incumbent]), [incumbent, *finalists]
+    if (first := field[int(np.median(timer(field, runs // 2), axis=1).argmin())]) is incumbent:
         return None
-    fresh = timer(list(dict.fromkeys([default, holder, first])), runs)
+    fresh = timer(list(dict.fromkeys([default, incumbent, first])), runs)
     if is_gain(fresh[0], fresh[-1]) and np.median(fresh[-2] - fresh[-1]) > 0:
         return first, float(np.median(fresh[-1])), float(np.median(fresh[0]))
     return None

@@ -1,4 +1,4 @@
-"""A plan's decisions give it back. For more seeds: python -m tests.extract.test_decisions FIRST END"""
+"""A plan's decisions give that plan again. For more seeds: python -m tests.extract.test_decisions FIRST END"""
 
 import sys
 from dataclasses import replace
@@ -27,10 +27,10 @@ def planner_of(fusion, target, **sizes):
 def test_following_its_decisions_gives_the_same_plan(seed, target):
     case = generate(seed, updates=True)
     fresh = planner_of(case.fusion, target, **case.sizes)
-    for form in planner_of(case.fusion, target, **case.sizes).explore():
-        again = fresh.following(form.decisions())
-        assert again.decisions() == replace(form.decisions(), rewrites=again.decisions().rewrites)
-        assert [k.description for k in again.plan().kernels] == [k.description for k in form.plan().kernels]
+    for variant in planner_of(case.fusion, target, **case.sizes).explore():
+        again = fresh.following(variant.decisions())
+        assert again.decisions() == replace(variant.decisions(), rewrites=again.decisions().rewrites)
+        assert [k.description for k in again.plan().kernels] == [k.description for k in variant.plan().kernels]
 
 
 def test_illegal_boundaries_are_refused():
@@ -38,9 +38,9 @@ def test_illegal_boundaries_are_refused():
     x = fusion.input((8, 64), eg.float32)
     centred = x - eg.max(x, axis=1, keepdims=True)
     fusion.output(centred - eg.min(centred, axis=1, keepdims=True))
-    form = planner_of(fusion, "sim").cheapest()
-    first, *middle, last = sorted(seed for kernel in form.decisions().kernels for seed in kernel.roots)
-    assert len(form.redrawn([KernelDecision((*middle, last)), KernelDecision((first,))]).plan().kernels) == 2
+    variant = planner_of(fusion, "sim").cheapest()
+    first, *middle, last = sorted(root for kernel in variant.decisions().kernels for root in kernel.roots)
+    assert len(variant.redrawn([KernelDecision((*middle, last)), KernelDecision((first,))]).plan().kernels) == 2
     for groups in (
         [(first, last), tuple(middle)],
         [(*middle, last)],
@@ -48,7 +48,7 @@ def test_illegal_boundaries_are_refused():
         [(first,), (first,)],
     ):
         with pytest.raises(Refusal):
-            form.redrawn([KernelDecision(seeds) for seeds in groups])
+            variant.redrawn([KernelDecision(roots) for roots in groups])
 
 
 if __name__ == "__main__":

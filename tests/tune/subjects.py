@@ -24,11 +24,11 @@ def subject_of(fusion, target="cpu", **sizes):
 def entry_for(fusion):
     """One that names the cost model's second choice."""
     subject = subject_of(fusion)
-    form = builds.planner_of(subject)[0].cheapest()
-    decisions, other = form.decisions(), form.partition.groups[-1].search.ranked[1].schedule.fields()
+    variant = builds.planner_of(subject)[0].cheapest()
+    decisions, other = variant.decisions(), variant.partition.groups[-1].search.ranked[1].schedule.fields()
     decisions = replace(decisions, kernels=(*decisions.kernels[:-1], replace(decisions.kernels[-1], schedule=other)))
     pipeline, request = subject.stages()
-    measured = 4.0, 9.0, 5.0, 2, "finished", plan_digest(form.decisions())
+    measured = 4.0, 9.0, 5.0, 2, "finished", plan_digest(variant.decisions())
     return Entry(pipeline.tuning_key(request), subject.name, subject.inputs, decisions, *measured)
 
 

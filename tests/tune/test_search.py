@@ -20,11 +20,11 @@ from tests.tune.subjects import subject_of
 
 
 def noisy(truth, noise, seed):
-    chance = np.random.default_rng(seed)
+    rng = np.random.default_rng(seed)
 
     def timer(plans, repeats):
-        times = np.array([[truth[plan]] for plan in plans]) * chance.normal(1, noise, (len(plans), repeats))
-        return times * np.where(chance.random(times.shape) < 0.05, 2, 1)
+        times = np.array([[truth[plan]] for plan in plans]) * rng.normal(1, noise, (len(plans), repeats))
+        return times * np.where(rng.random(times.shape) < 0.05, 2, 1)
 
     return timer
 
@@ -84,14 +84,14 @@ def bench():
 
 def test_other_boundaries_give_the_same_results(bench):
     subject = subject_of(effects())
-    forms, _ = builds.planner_of(subject)
-    default, plans = forms.cheapest(), {}
+    planner, _ = builds.planner_of(subject)
+    default, plans = planner.cheapest(), {}
     for decisions in neighbours(default.decisions(), default.partition.shared_values()):
         try:
-            form = forms.following(decisions)
+            variant = planner.following(decisions)
         except Refusal:
             continue
-        plans[len(form.decisions().kernels)] = form.plan()
+        plans[len(variant.decisions().kernels)] = variant.plan()
     runs = [bench.load(assemble(plan, subject.target, "cuda")) for plan in plans.values()]
     assert len(runs) >= 2 and bench.check(runs) == [None] * len(runs)
 

@@ -25,7 +25,7 @@ _NARROWER = {"overlap": (0.5, 10), "code_exponent": (1e-3, 2), "cluster_loss": (
 
 
 def rate_range(name: str) -> tuple[float, float]:
-    """Within it, the cost model's arithmetic holds."""
+    """The values that a file may give a rate. Outside them the cost model's arithmetic could overflow."""
     known = [rate for machine in (H100, host_cpu()) if (rate := getattr(machine, name))]
     return _NARROWER.get(name) or (min(known) / _LEEWAY, max(known) * _LEEWAY)
 

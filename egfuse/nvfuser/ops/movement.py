@@ -1,4 +1,4 @@
-"""Ops that arrange the elements of a tensor anew, and those that tell its shape."""
+"""Ops that rearrange the elements of a tensor, and those that give its shape."""
 
 from egfuse.graph import functions as eg
 from egfuse.graph.tensor import Tensor

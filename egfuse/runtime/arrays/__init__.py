@@ -5,13 +5,13 @@ from functools import cache, lru_cache
 
 import numpy as np
 
-from egfuse.runtime.arrays.device import Device, DeviceArray
+from egfuse.runtime.arrays.device import DeviceArray, DeviceArrays
 from egfuse.runtime.arrays.dlpack import DLPack
 from egfuse.runtime.arrays.library import Library, NativeLibrary
 from egfuse.runtime.arrays.numpy import NumPy
 from egfuse.runtime.forks import holding_off_forks
 
-NUMPY, DLPACK, DEVICE = NumPy(), DLPack(), Device()
+NUMPY, DLPACK, DEVICE = NumPy(), DLPack(), DeviceArrays()
 
 
 @cache

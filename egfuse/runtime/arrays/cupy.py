@@ -1,7 +1,7 @@
 """CuPy arrays. This module is imported only once the caller has imported cupy."""
 
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -12,15 +12,10 @@ from egfuse.support.errors import Error
 cupy: Any = sys.modules["cupy"]
 
 
-def _signature(array: Array) -> Hashable:
-    return array.dtype, array.shape, array.strides, array.data.device_id
-
-
 class CuPy(NativeLibrary):
     name = "CuPy"
-
-    def __init__(self) -> None:
-        self.signature, self.address = _signature, attrgetter("data.ptr")
+    signature = attrgetter("dtype", "shape", "strides", "data.device_id")
+    address = attrgetter("data.ptr")
 
     def adopt(self, array: Array) -> Array:
         if any(offset % array.itemsize for offset in (array.data.ptr, *array.strides)):
@@ -42,9 +37,6 @@ class CuPy(NativeLibrary):
     def viewer(self, wanted: Description, offset: int) -> Callable[[Array], Array]:
         shape, dtype, strides = wanted.shape, wanted.dtype.numpy, wanted.byte_strides
         return lambda array: cupy.ndarray(shape, dtype, array.data + offset * dtype.itemsize, strides)
-
-    def will_write(self, array: Array) -> bool:
-        return True
 
     def stream(self, gpu: int) -> Callable[[], int]:
         current = cupy.cuda.get_current_stream

@@ -1,13 +1,12 @@
 """GPU arrays that need no library but the driver, so that the command line can run without PyTorch or CuPy."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
 
 from egfuse.ir.dtypes import DType
 from egfuse.runtime.arrays.library import Array, Description, NativeLibrary
 from egfuse.runtime.devices import Block, gpu_device
-from egfuse.runtime.driver import default_stream
 
 
 @dataclass(frozen=True)
@@ -25,18 +24,10 @@ class DeviceArray:
         return self.description.shape
 
 
-def _signature(array: DeviceArray) -> Hashable:
-    return array.description
-
-
-class Device(NativeLibrary):
+class DeviceArrays(NativeLibrary):
     name = "egfuse"
-
-    def __init__(self) -> None:
-        self.signature, self.address = _signature, attrgetter("address")
-
-    def adopt(self, array: DeviceArray) -> DeviceArray:
-        return array
+    signature = attrgetter("description")
+    address = attrgetter("address")
 
     def describe(self, array: DeviceArray) -> Description:
         return array.description
@@ -53,9 +44,3 @@ class Device(NativeLibrary):
 
     def viewer(self, wanted: Description, offset: int) -> Callable[[DeviceArray], DeviceArray]:
         return lambda array: DeviceArray(array.memory, array.address + offset * wanted.dtype.itemsize, wanted)
-
-    def will_write(self, array: DeviceArray) -> bool:
-        return True
-
-    def stream(self, gpu: int) -> Callable[[], int]:
-        return default_stream

@@ -5,7 +5,7 @@ memory. So a call on such arrays waits for its kernels.
 """
 
 import ctypes
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
 
@@ -70,27 +70,21 @@ def _borrow(array: Array) -> Borrowed:
     tensor = _DLTensor.from_address(start + offset)
     flags = ctypes.c_uint64.from_address(start + _FLAGS_OFFSET).value if offset else 0
     family = _FAMILIES.get(tensor.code, f"of DLPack code {tensor.code}, bits ")
-    dtype = dtype_named(_SINGLE_TYPES.get(tensor.code, f"{family}{tensor.bits}") + "x" * (tensor.lanes != 1))
+    element = _SINGLE_TYPES.get(tensor.code, f"{family}{tensor.bits}")
+    dtype = dtype_named(element if tensor.lanes == 1 else f"{element}x{tensor.lanes}")
     shape = tuple(tensor.shape[: tensor.ndim])
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else row_major(shape)
     address = tensor.data + tensor.byte_offset
     if address % dtype.itemsize:
         raise Error("its address is no multiple of its item size")
-    return Borrowed(
-        array, capsule, address, Description(dtype, shape, strides, gpu), not flags & (_READ_ONLY | _COPIED)
-    )
-
-
-def _signature(array: Borrowed) -> Hashable:
-    kind: type = type(array.owner)
-    return kind, array.description
+    is_writable = not flags & (_READ_ONLY | _COPIED)
+    return Borrowed(array, capsule, address, Description(dtype, shape, strides, gpu), is_writable)
 
 
 class DLPack(Library):
     name = "DLPack"
-
-    def __init__(self) -> None:
-        self.signature, self.address = _signature, attrgetter("address")
+    signature = attrgetter("owner.__class__", "description")
+    address = attrgetter("address")
 
     def adopt(self, array: Array) -> Borrowed:
         return _borrow(array)

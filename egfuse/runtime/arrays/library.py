@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any, TypeAlias
 
 from egfuse.ir.dtypes import DTYPES, DType
+from egfuse.runtime.driver import default_stream
 from egfuse.support.errors import Error, user_line
 
 Array: TypeAlias = Any
@@ -71,9 +72,9 @@ class Library(ABC):
     signature: Callable[[Array], Hashable]  # among arrays of one type, equal only if dtype, layout and device are
     address: Callable[[Array], int]  # of element (0, ..., 0)
 
-    @abstractmethod
     def adopt(self, array: Array) -> Array:
         """The object that the other methods take: `array` itself, or a copy or wrapper that a kernel can read."""
+        return array
 
     @abstractmethod
     def describe(self, array: Array) -> Description: ...
@@ -93,21 +94,20 @@ class NativeLibrary(Library):
     def viewer(self, wanted: Description, offset: int) -> Callable[[Array], Array]:
         """Makes views that start `offset` elements after an array's element (0, ..., 0)."""
 
-    @abstractmethod
     def will_write(self, array: Array) -> bool:
         """Whether `array` may be changed. If so, the library is told that it is about to be."""
+        return True
 
     def stream(self, gpu: int) -> Callable[[], int]:
         """Gives the caller's current stream. It runs in the GPU's context."""
-        raise NotImplementedError
+        return default_stream
 
 
 def allocation_failure(wanted: Description, error: Exception) -> Error:
     """An `Error` that is also of the library's class, so that handlers of its out-of-memory error catch it."""
-    size = wanted.bytes
     kind = next(kind for kind in type(error).__mro__ if "._" not in kind.__module__)  # NumPy's own is private
     failure = _error_that_is(kind)(
-        f"cannot allocate {size:,} bytes on {device_name(wanted.gpu)} for {wanted.dtype}{list(wanted.shape)}, "
+        f"cannot allocate {wanted.bytes:,} bytes on {device_name(wanted.gpu)} for {wanted.dtype}{list(wanted.shape)}, "
         f"in the call at {user_line()}: {error}"
     )
     vars(failure).update(vars(error))

@@ -2,8 +2,9 @@
 
 import ctypes
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import partial
+from operator import attrgetter
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -24,28 +25,19 @@ def _address(array: Array) -> int:
     return _FIRST_FIELDS[id(array) >> 3]
 
 
-def _signature(array: Array) -> Hashable:
-    return array.dtype, array.shape, array.strides
-
-
 class NumPy(NativeLibrary):
     name = "NumPy"
-
-    def __init__(self) -> None:
-        self.signature, self.address = _signature, _address
+    signature = attrgetter("dtype", "shape", "strides")
+    address = staticmethod(_address)
 
     def adopt(self, array: Array) -> Array:
-        if type(array) is not np.ndarray:
+        if (kind := type(array)) is not np.ndarray:
             if isinstance(array, np.ma.MaskedArray):
                 raise Error("it is a masked array, whose mask would be lost: pass its .filled()")
-            if isinstance(array, np.ndarray) and any(
-                getattr(type(array), name) is not own for name, own in _ARITHMETIC
-            ):
-                raise Error(
-                    f"it is a {type(array).__name__}, whose own arithmetic would be lost: pass np.asarray of it"
-                )
             if isinstance(array, np.generic):
                 array = np.asarray(array)
+            elif any(getattr(kind, name) is not own for name, own in _ARITHMETIC):
+                raise Error(f"it is a {kind.__name__}, whose own arithmetic would be lost: pass np.asarray of it")
         size = array.itemsize or 1
         if not array.dtype.isnative or any(offset % size for offset in (_address(array), *array.strides)):
             return array.astype(array.dtype.newbyteorder("="))

@@ -20,9 +20,8 @@ def _signature(x: Array) -> Hashable:
 
 class Torch(NativeLibrary):
     name = "PyTorch"
-
-    def __init__(self) -> None:
-        self.signature, self.address = _signature, torch.Tensor.data_ptr
+    signature = staticmethod(_signature)
+    address = staticmethod(torch.Tensor.data_ptr)
 
     def adopt(self, array: Array) -> Array:
         if not (array.is_cpu or (array.is_cuda and torch.version.cuda)):

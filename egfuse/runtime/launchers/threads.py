@@ -82,4 +82,5 @@ class ParallelRun:
         late = self._share(self._kernel, slots, self._blocks, threads, self._pieces, None, self._openmp.fork, team)
         # OpenMP waits even for a thread that has no core, which takes whole time slices. The pool does not.
         stalled = late > 0 and perf_counter() - start > self._stall_s
-        self._has_stalled, self._pool_calls_left = stalled, _POOL_CALLS * (stalled and self._has_stalled)
+        self._pool_calls_left = _POOL_CALLS if stalled and self._has_stalled else 0
+        self._has_stalled = stalled
