@@ -77,7 +77,7 @@ def test_a_jitted_function_keeps_its_options_unless_they_are_given(egfuse):
         for options in ("", "--numerics strict --without peel,view --without gather")
     ]
     assert sources[0] == sources[1] and "__global__" in sources[0]
-    Path("g.py").write_text(FUSIONS.replace("x**power", "x / (x + 1)"))
+    Path("g.py").write_text(FUSIONS.replace("x**power", "eg.exp(x) / (x + 1)"))
     strict, fast = (egfuse(f"explain g.py:scaled --target sm_90 --source {o}") for o in ("", "--numerics fast"))
     assert strict == egfuse("explain g.py:scaled --target sm_90 --source --numerics strict") != fast
 
@@ -89,7 +89,7 @@ def test_an_architecture_is_only_compiled_for(egfuse):
 
 def test_rules_come_from_a_file_and_can_be_left_out(egfuse):
     line = "explain f.py:rows --target sm_90 --numerics fast --rules mine.py"
-    assert "exp_product (user): One exp for two." in egfuse(line)
+    assert "exp_product (user)\n    multiply(exp(a), exp(b)) -> exp(add(a, b))" in egfuse(line)
     assert "exp_product" not in egfuse(f"{line} --without exp_product")
 
 
