@@ -60,7 +60,7 @@ def extended(path: Path, source: Term, result: Term, is_reshape: bool = False) -
 class Storage:
     term: Term | None  # None once it is not known whether a write reached it
     position: int | None = None  # of the argument that it is
-    doubtful: list[Storage] = field(default_factory=list)  # it and those that may be one memory with it
+    may_alias: list[Storage] = field(default_factory=list)  # storages that may share its memory, and itself
 
     def read(self, path: Path) -> Term:
         if (term := self.term) is None:
@@ -84,7 +84,7 @@ class Storage:
             else:
                 is_stored = self.position is not None and isinstance(source.head, Input | Scatter)
                 new = _with_window(source, step.head.map, new, is_stored)
-        for storage in self.doubtful:
+        for storage in self.may_alias:
             storage.term = None
         self.term = new
 

@@ -22,7 +22,7 @@ from egfuse.ir.index import Expr
 from egfuse.ir.terms import Gather, Term
 from egfuse.jit import aliasing, layouts, promotion
 from egfuse.jit.aliasing import Path, Step, Storage
-from egfuse.jit.constants import Constant, mapped, replay
+from egfuse.jit.constants import is_constant, mapped, replay
 from egfuse.jit.dialects import NUMPY, Dialect, Kind, refusal
 from egfuse.jit.layouts import Strides
 from egfuse.support.errors import Error, OutOfRange, located, user_line
@@ -35,7 +35,7 @@ _TAKE_INDICES = {"take", "take_along_axis", "scatter", "scatter_add"}
 
 
 class TracedArray(Tensor):
-    """It stands for an array, a NumPy scalar or a Python number, and seems to be of that one's class.
+    """Stands for an array, a NumPy scalar or a Python number, and passes `isinstance` for the class of that value.
 
     `x[mask]` has a size that no trace knows. It is kept as all of `x`, with the `_mask` that selects from it.
     """
@@ -173,8 +173,8 @@ class TracedArray(Tensor):
             return self._viewed(term, strides, is_reshape=True)
         result = TracedArray(self._recorder, term, self._kind, layouts.result_strides(new, [], False))
         if self._strides is None:
-            doubtful = result._storage.doubtful = self._storage.doubtful
-            doubtful += [result._storage] if doubtful else [self._storage, result._storage]
+            may_alias = result._storage.may_alias = self._storage.may_alias
+            may_alias += [result._storage] if may_alias else [self._storage, result._storage]
         return result
 
 
@@ -193,7 +193,7 @@ class Recorder:
 
     def adopt(self, value: Any) -> Any:
         """`value`, with the tensors in it that were made outside the trace made again."""
-        return mapped(value, lambda item: replay(item, self.call) if type(item) is Constant else item)
+        return mapped(value, lambda item: replay(item, self.call) if is_constant(item) else item)
 
     def call(
         self, name: str, args: Sequence[Any], kwargs: dict[str, Any], function: Callable[..., Any] | None = None
@@ -209,7 +209,7 @@ class Recorder:
             args = (*mapped(args[:count], self._lifted), *args[count:])
         everything = list(flattened((*args, *kwargs.values())))
         arrays = [x for x in everything if isinstance(x, TracedArray) and x._kind.is_array]
-        has_scalar = any(not _kind_of(x).is_python for x in everything if isinstance(x, TracedArray | np.generic))
+        has_scalar = any(not x.weak if isinstance(x, TracedArray) else isinstance(x, np.generic) for x in everything)
         dialect = arrays[0]._kind.dialect if arrays else self.dialect
         if name in ELEMENTWISE and not kwargs:
             dialect = NUMPY if not arrays and (has_scalar or function) else dialect
@@ -270,9 +270,8 @@ class Recorder:
             return x._windowed(term)
         kind = replace(self._kind(Tensor(term), dialect, is_array=True), weak_type=x._kind.weak_type)
         result = self._new(Tensor(term), kind, [x, *picks], is_elementwise=False)
-        rows = layouts.result_strides(term.shape, [], False)
-        if picks and picks[0] is not keys[0]:
-            result._strides = rows if sum(n != 1 for n in term.shape) < 2 else None  # NumPy lays the picks out first
+        if picks and picks[0] is not keys[0] and sum(n != 1 for n in term.shape) > 1:
+            result._strides = None  # NumPy lays the indexed axis out first
         return result
 
     def indexed(self, x: TracedArray, key: Any) -> Term:
@@ -303,12 +302,8 @@ def _is_mutable(dialect: Dialect) -> bool:
     return after is before
 
 
-def _kind_of(value: Any) -> Kind:
-    return value._kind if isinstance(value, TracedArray) else Kind.of(value)
-
-
 def _sample(value: Any, dialect: Dialect) -> Any:
-    """Where libraries are mixed, that of the first operand decides."""
+    """A 1 that promotes as `value` does. Where libraries are mixed, it is of the first operand's library."""
     if isinstance(value, Tensor):
         term = value._latest[1] if isinstance(value, TracedArray) else value.term
         kind = value._kind if isinstance(value, TracedArray) else Kind(np.ndarray)

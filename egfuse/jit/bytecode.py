@@ -1,114 +1,105 @@
 """Lists where a function's bytecode, with that of the functions inside it, takes values from outside.
 
 >>> [(use.scope, use.name, use.steps) for use in summarize((lambda x: x * config.gains[0]).__code__).uses]
-[('first', 'x', []), ('global', 'config', ['gains', (0,)])]
+[('self', 'x', []), ('global', 'config', ['gains', (0,)])]
 """
 
 import dis
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import pairwise
 from types import CodeType
 from typing import Any, Literal, NamedTuple
 
-Scope = Literal["global", "cell", "first", "import", "unknown"]  # the first parameter is `self` in a method
+Scope = Literal["global", "cell", "self", "import", "unknown"]  # "self" is the first parameter, if it is bound
+Step = str | tuple[Any]  # an attribute, or a constant key
+
+# Attributes that reach the interpreter's state, a file or PyTorch's generator. So may any special one but the safe.
+_UNSAFE = {"gi_frame", "tb_frame", "tofile", "dump", "save", "uniform_", "normal_", "random_", "bernoulli_"}
+_SAFE_SPECIAL = {"__name__", "__qualname__", "__class__", "__array_namespace__"}
 
 
 class Use(NamedTuple):
     scope: Scope
     name: str
     line: int
-    steps: list[str | tuple[Any]]  # the attributes, and the items at constant keys, that are taken of it in turn
+    steps: list[Step]  # what is taken of the value, in turn
+    is_for_error: bool  # it is inside a `raise` statement
 
 
 @dataclass
 class Summary:
     uses: list[Use] = field(default_factory=list)
     attributes: set[str] = field(default_factory=set)  # of any value at all
-    operations: set[str] = field(default_factory=set)  # opcode names, and IN_PLACE and STORE_OUTSIDE
-
-
-# Attributes that reach the interpreter's state, a file or PyTorch's generator. So may any special one but the safe.
-_UNSAFE = {"gi_frame", "tb_frame", "tofile", "dump", "save", "uniform_", "normal_", "random_", "bernoulli_"}
-_SAFE_SPECIAL = {"__name__", "__qualname__", "__class__", "__init__", "__call__", "__array_namespace__"}
+    operations: set[str] = field(default_factory=set)  # opcode names, and IN_PLACE for operators such as `+=`
 
 
 @lru_cache(maxsize=1024)
-def summarize(outermost: CodeType, with_errors: bool = True) -> Summary:
-    summary = Summary()
-    outer: dict[str, Scope] = dict.fromkeys(outermost.co_freevars, "cell")
-    if outermost.co_argcount:
-        outer[outermost.co_varnames[0]] = "first"
-    codes = [(outermost, outer)]
-    for code, scopes in codes:
-        for inner in code.co_consts:
-            if isinstance(inner, CodeType):
-                codes.append((inner, {name: scopes[name] for name in inner.co_freevars if name in scopes}))
-        # The first instruction only sets up the frame.
-        instructions = list(dis.get_instructions(code)) if with_errors else _without_errors(code)
-        steps: list[str | tuple[Any]] | None = None  # of the use whose value is on top of the stack
-        for previous, instruction, following in zip(
-            instructions, instructions[1:], [*instructions[2:], None], strict=False
-        ):
-            operation, value = instruction.opname, instruction.argval
-            line = _line(instruction) or code.co_firstlineno
-            if instruction.is_jump_target:  # as in `(a if flag else b).eps`
-                steps = None
-            is_known = steps is not None or (previous.opname == "LOAD_CONST" and not instruction.is_jump_target)
-            if not (is_known and operation in ("IS_OP", "CONTAINS_OP")):  # those cannot compare two arguments
-                summary.operations.add(
-                    "IN_PLACE" if operation == "BINARY_OP" and "=" in instruction.argrepr else operation
-                )
-            if operation.endswith(("_ATTR", "_METHOD", "IMPORT_FROM")):
-                summary.attributes.add(value)
-                if value in _UNSAFE or (value.endswith("__") and value not in _SAFE_SPECIAL):
-                    summary.uses.append(Use("unknown", value, line, []))
-            if steps is not None and operation in ("LOAD_ATTR", "LOAD_METHOD"):
-                steps.append(value)
-            elif steps is not None and operation == "LOAD_CONST" and _is_subscript(following):
-                steps.append((value,))
-            elif operation != "EXTENDED_ARG" and (previous.opname, operation) != ("LOAD_CONST", "BINARY_SUBSCR"):
-                steps = None
-                for name in value if "FAST" in operation and isinstance(value, tuple) else [value]:  # it may load two
-                    if scope := _scope(operation, name, code, scopes):
-                        summary.uses.append(Use(scope, name, line, steps := []))
-                    if scope in ("global", "cell") and "LOAD_" not in operation:
-                        summary.operations.add("STORE_OUTSIDE")
-                    if not scope or "LOAD_" not in operation:
-                        steps = None
+def summarize(code: CodeType) -> Summary:
+    scopes: dict[str, Scope] = dict.fromkeys(code.co_freevars, "cell")
+    if code.co_argcount:
+        scopes[code.co_varnames[0]] = "self"
+    _scan(code, scopes, summary := Summary())
     return summary
 
 
-def _without_errors(code: CodeType) -> list[dis.Instruction]:
-    """The instructions, less those that make the error of a `raise`, since a trace that fails is not kept."""
-    kept: list[dis.Instruction] = []
-    raising = 0  # the line of the `raise` that the instruction leads straight to
-    for instruction in reversed(list(dis.get_instructions(code))):
-        if "JUMP" in instruction.opname or _line(instruction) < raising:
-            raising = 0
-        if not raising or instruction.opname == "RESUME":
-            kept.append(instruction)
+def _scan(code: CodeType, scopes: dict[str, Scope], summary: Summary) -> None:
+    instructions = list(dis.get_instructions(code))
+    for_errors = _offsets_in_raise(instructions)
+    steps: list[Step] | None = None  # of the use whose value is on top of the stack
+    for n, (previous, instruction) in enumerate(pairwise(instructions), 1):  # the first only sets up the frame
+        operation, value = instruction.opname, instruction.argval
+        if instruction.is_jump_target:  # as in `(a if flag else b).eps`
+            steps = None
+        is_known = steps is not None or (previous.opname == "LOAD_CONST" and not instruction.is_jump_target)
+        if not (is_known and operation in ("IS_OP", "CONTAINS_OP")):  # `x is None` cannot compare two arguments
+            summary.operations.add("IN_PLACE" if operation == "BINARY_OP" and "=" in instruction.argrepr else operation)
+        if operation.endswith(("_ATTR", "_METHOD", "IMPORT_FROM")):
+            summary.attributes.add(value)
+        if isinstance(value, CodeType):
+            _scan(value, {name: scopes[name] for name in value.co_freevars if name in scopes}, summary)
+        for name in value if "FAST" in operation and isinstance(value, tuple) else [value]:  # it may load two
+            if scope := _scope(operation, name, code, scopes):
+                line = _line(instruction) or code.co_firstlineno
+                summary.uses.append(Use(scope, name, line, steps := [], instruction.offset in for_errors))
+            elif steps is not None and operation in ("LOAD_ATTR", "LOAD_METHOD"):
+                steps.append(value)
+            elif steps is not None and operation == "LOAD_CONST" and _is_subscript(instructions[n + 1]):
+                steps.append((value,))
+            elif operation != "EXTENDED_ARG" and (previous.opname, operation) != ("LOAD_CONST", "BINARY_SUBSCR"):
+                steps = None
+
+
+def _offsets_in_raise(instructions: list[dis.Instruction]) -> set[int]:
+    """Those of the instructions that lead straight to a `raise`, and are not on a line before it."""
+    offsets, start = set(), 0
+    for instruction in reversed(instructions):
         if instruction.opname == "RAISE_VARARGS":
-            raising = _line(instruction)
-        if instruction.is_jump_target:
-            raising = 0
-    return kept[::-1]
+            start = _line(instruction)
+        if start and "JUMP" not in instruction.opname and _line(instruction) >= start:
+            offsets.add(instruction.offset)
+        if instruction.offset not in offsets or instruction.is_jump_target:
+            start = 0
+    return offsets
 
 
 def _line(instruction: dis.Instruction) -> int:
     return (instruction.positions and instruction.positions.lineno) or 0
 
 
-def _is_subscript(instruction: dis.Instruction | None) -> bool:
-    return instruction is not None and instruction.opname == "BINARY_SUBSCR" and not instruction.is_jump_target
+def _is_subscript(instruction: dis.Instruction) -> bool:
+    return instruction.opname == "BINARY_SUBSCR" and not instruction.is_jump_target
 
 
 def _scope(operation: str, name: Any, code: CodeType, scopes: dict[str, Scope]) -> Scope | None:
-    """Where the variable that an instruction reads or writes lives, if that is outside the function."""
-    if operation.endswith("_GLOBAL"):
-        return "global"
-    if operation == "IMPORT_NAME":
-        return "import"
-    if operation == "LOAD_NAME":  # in the body of a class
+    """Where the value that an instruction loads lives, if that is outside the function. A store there is unknown."""
+    if operation in ("LOAD_GLOBAL", "IMPORT_NAME"):
+        return "global" if operation == "LOAD_GLOBAL" else "import"
+    if operation in ("STORE_GLOBAL", "DELETE_GLOBAL", "STORE_ATTR", "DELETE_ATTR", "LOAD_NAME"):
         return "unknown"
+    if operation.endswith(("_ATTR", "_METHOD", "IMPORT_FROM")):
+        return "unknown" if name in _UNSAFE or (name.endswith("__") and name not in _SAFE_SPECIAL) else None
+    if operation in ("STORE_DEREF", "DELETE_DEREF"):
+        return "unknown" if scopes.get(name) == "cell" else None
     is_local = "LOAD_FAST" in operation and name not in (*code.co_cellvars, *code.co_freevars)
     return scopes.get(name) if is_local or operation.endswith("DEREF") else None

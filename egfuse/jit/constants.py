@@ -6,18 +6,14 @@ made it, and is made again in the library of the array that it meets.
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
-
-import numpy as np
 
 from egfuse.graph.functions.calls import flattened
 from egfuse.graph.tensor import Tensor
 from egfuse.ir.dtypes import DType, as_dtype
 from egfuse.ir.terms import postorder
-from egfuse.support.frames import is_subscript
 
 
 class Recipe(NamedTuple):
@@ -37,7 +33,7 @@ def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
 
 
 class Constant(Tensor):
-    """Once it is written to, it is one array for good, and so is each tensor that was made from it."""
+    """Once it is written to, it is the `_array` for good, and so is each of its `_users`, which were made from it."""
 
     __slots__ = ("__weakref__", "_array", "_recipe", "_users")
 
@@ -51,51 +47,15 @@ class Constant(Tensor):
 
     def _operands(self) -> list[Constant]:
         given = () if self._array is not None else flattened((*self._recipe.args, *self._recipe.kwargs.values()))
-        return [x for x in given if type(x) is Constant]
+        return [x for x in given if is_constant(x)]
 
     @property
     def dtype(self) -> DType:
         return self.term.dtype if self._array is None else as_dtype(self._array.dtype)
 
-    def _operator(self, name: str, function: Callable[..., Any] | None, operands: Sequence[Any]) -> Any:
-        return _eager().call(Recipe(name, operands, {}, function))
 
-    def _in_place(self, name: str, function: Callable[..., Any], other: Any) -> Any:
-        return _eager().write(self, function, other)
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        _eager().assign(self, key, value)
-
-    def __len__(self) -> int:
-        """In `tensor[constant]`, PyTorch asks for this, and takes a short sequence for a tuple of indices."""
-        if is_subscript(sys._getframe(1)):
-            raise TypeError("a tensor is no sequence of indices")
-        return super().__len__()
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        return np.asarray(_eager().as_arrays(self), dtype, copy=copy)
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
-        if _eager().array_in((*inputs, *keywords.values())) is None:
-            return super().__array_ufunc__(ufunc, method, *inputs, **keywords)
-        return _eager().natively(getattr(ufunc, method), inputs, keywords)
-
-    def __array_function__(self, function: Callable[..., Any], types: Any, args: Any, kwargs: Any) -> Any:
-        if _eager().array_in((*args, *kwargs.values())) is None:
-            return super().__array_function__(function, types, args, kwargs)
-        return _eager().natively(function, args, kwargs)
-
-    @classmethod
-    def __torch_function__(cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if _eager().array_in((*args, *(kwargs or {}).values())) is None:
-            return super().__torch_function__(function)
-        return _eager().natively(function, args, kwargs or {})
-
-
-def _eager() -> Any:
-    from egfuse.jit import eager  # it is built on this module
-
-    return eager
+def is_constant(value: Any) -> bool:
+    return issubclass(type(value), Constant)  # `isinstance` would ask a traced array for its `__class__`
 
 
 def replay(constant: Constant, call: Callable[..., Any]) -> Any:
@@ -111,6 +71,6 @@ def replay(constant: Constant, call: Callable[..., Any]) -> Any:
     for key in postorder([id(constant)], operands):  # by id, since `==` builds a tensor
         name, args, kwargs, function = known[key]._recipe
         if (array := known[key]._array) is None:
-            array = call(name, *mapped((args, kwargs), lambda x: made[id(x)] if type(x) is Constant else x), function)
+            array = call(name, *mapped((args, kwargs), lambda x: made[id(x)] if is_constant(x) else x), function)
         made[key] = array
     return made[id(constant)]

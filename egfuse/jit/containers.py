@@ -1,21 +1,14 @@
 """The lists and dicts among the arguments. A traced function changes copies, and each call changes the caller's."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from egfuse.graph.tensor import Tensor
 from egfuse.jit import nesting
+from egfuse.jit.arguments import Same
 from egfuse.jit.nesting import Structure
 
 Changed = tuple[tuple[int, Structure], ...]  # a position among the containers, and the structure of its new items
-
-
-@dataclass(frozen=True)
-class Same:
-    """An item that is one of the leaves of the arguments, followed by those of the results."""
-
-    position: int
 
 
 def containers(value: Any) -> Iterator[Any]:
@@ -45,6 +38,9 @@ def changes(before: Sequence[tuple[Any, list[Any]]], known: Sequence[Any]) -> tu
 def store(arguments: Any, changed: Changed, leaves: Iterator[Any]) -> None:
     found = list(containers(arguments))
     for position, structure in changed:
-        container, new = found[position], nesting.unflatten(structure, leaves)
-        container.clear()
-        (container.update if isinstance(container, dict) else container.extend)(new)
+        refill(found[position], nesting.unflatten(structure, leaves))
+
+
+def refill(container: Any, items: Any) -> None:
+    container.clear()
+    (container.update if isinstance(container, dict) else container.extend)(items)

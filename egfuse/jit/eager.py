@@ -6,6 +6,7 @@ the argument's own memory, and any other result is computed by the reference, on
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import partial
@@ -19,37 +20,80 @@ from egfuse.graph.fusion import Fusion
 from egfuse.graph.reference import reference
 from egfuse.graph.tensor import Tensor
 from egfuse.jit import layouts
+from egfuse.jit.arguments import is_array
 from egfuse.jit.arrays import ELEMENTWISE, VIEWS, Recorder, TracedArray
-from egfuse.jit.constants import Constant, Recipe, mapped, replay
+from egfuse.jit.constants import Constant, Recipe, is_constant, mapped, replay
 from egfuse.jit.dialects import Kind, dialect_of
 from egfuse.jit.promotion import CREATING
 from egfuse.jit.results import viewer
 from egfuse.runtime.arguments import Operand
-from egfuse.runtime.arrays import library_of
 from egfuse.runtime.arrays.library import NativeLibrary
 from egfuse.runtime.transfer import to_numpy
 from egfuse.support.errors import Error, user_line
+from egfuse.support.frames import is_subscript
 
 TRACING: ContextVar[Recorder | None] = ContextVar("tracing", default=None)
 
 
-def _is_array(value: Any) -> bool:
-    kind: type = type(value)
-    return library_of(kind) is not None and not issubclass(kind, np.generic)
+class EagerConstant(Constant):
+    """A constant whose operators, and the functions of NumPy and PyTorch, compute at once if it meets an array."""
+
+    __slots__ = ()
+
+    def _operator(self, name: str, function: Callable[..., Any] | None, operands: Sequence[Any]) -> Any:
+        return call(name, operands, {}, function)
+
+    def _in_place(self, name: str, function: Callable[..., Any], other: Any) -> Any:
+        """With only numbers it rebinds, since this may be for a hand-built fusion."""
+        if self.weak or (like := array_in([self, other])) is None:
+            return NotImplemented
+        return function(_materialize(self, like), as_arrays(other, like))
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if TRACING.get() or any(type(x) in (Tensor, TracedArray) for x in flattened([key, value])):
+            raise Error(f"the tensor {self} was made outside a trace, and cannot be assigned to, at {user_line()}")
+        like = array_in([self, key, value])
+        key, value = as_arrays((key, value), like)
+        _materialize(self, like)[key] = value
+
+    def __len__(self) -> int:
+        """In `tensor[constant]`, PyTorch asks for this, and takes a short sequence for a tuple of indices."""
+        if is_subscript(sys._getframe(1)):
+            raise TypeError("a tensor is no sequence of indices")
+        return super().__len__()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        return np.asarray(as_arrays(self), dtype, copy=copy)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
+        if array_in((*inputs, *keywords.values())) is None:
+            return super().__array_ufunc__(ufunc, method, *inputs, **keywords)
+        return _call_library(getattr(ufunc, method), inputs, keywords)
+
+    def __array_function__(self, function: Callable[..., Any], types: Any, args: Any, kwargs: Any) -> Any:
+        if array_in((*args, *kwargs.values())) is None:
+            return super().__array_function__(function, types, args, kwargs)
+        return _call_library(function, args, kwargs)
+
+    @classmethod
+    def __torch_function__(cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if array_in((*args, *(kwargs or {}).values())) is None:
+            return super().__torch_function__(function)
+        return _call_library(function, args, kwargs or {})
 
 
 def array_in(arguments: Sequence[Any]) -> Any:
     """The first array among `arguments`, or None."""
-    arrays = (x._array if type(x) is Constant else x for x in flattened(arguments))
-    return next((array for array in arrays if _is_array(array)), None)
+    arrays = (x._array if is_constant(x) else x for x in flattened(arguments))
+    return next((array for array in arrays if is_array(array)), None)
 
 
-def call(recipe: Recipe) -> Any:
+def call(name: str, args: Sequence[Any], kwargs: dict[str, Any], function: Callable[..., Any] | None = None) -> Any:
     """A call whose arguments belong to no fusion, unless it is an operator's."""
-    name, args, kwargs, function = recipe
+    recipe = Recipe(name, args, kwargs, function)
     arguments = list(flattened((*args, *kwargs.values())))
     like = array_in(arguments)
-    if any(isinstance(x, Tensor) and type(x) is not Constant for x in arguments):
+    if any(isinstance(x, Tensor) and not is_constant(x) for x in arguments):
         if traced := [x for x in arguments if type(x) is TracedArray]:
             return traced[0]._recorder.call(*recipe)
         return FUNCTIONS[name](*args, **kwargs)
@@ -59,19 +103,19 @@ def call(recipe: Recipe) -> Any:
     if like is None and not any(isinstance(x, Tensor) for x in arguments):
         like = next((x for x in operands if isinstance(x, np.generic)), None)
     if like is None:
-        return Constant(FUNCTIONS[name](*args, **kwargs), recipe)
+        return EagerConstant(FUNCTIONS[name](*args, **kwargs), recipe)
     return _run(like, name, as_arrays(args, like), as_arrays(kwargs, like), function)
 
 
-calls.on_plain_values = lambda name, args, kwargs: call(Recipe(name, args, kwargs))
+calls.on_plain_values = call
 
 
 def as_arrays(value: Any, like: Any = None) -> Any:
     """`value`, with an array of the library of `like`, or of NumPy, for each constant in it."""
-    return mapped(value, lambda x: replay(x, partial(_run, like)) if type(x) is Constant else x)
+    return mapped(value, lambda x: replay(x, partial(_run, like)) if is_constant(x) else x)
 
 
-def natively(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _call_library(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     args, kwargs = as_arrays((args, kwargs), array_in((*args, *kwargs.values())))
     return function(*args, **kwargs)
 
@@ -83,13 +127,13 @@ def _run(like: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any], func
     recorder = Recorder(fusion, dialect)
 
     def traced(value: Any) -> Any:
-        if not _is_array(value):
+        if not is_array(value):
             return value
         operands.append(Operand(f"an argument of {name} at {user_line()}", value))
         found = operands[-1].describe()
         return recorder.argument(fusion.input(found.shape, found.dtype, strides=found.strides), Kind.of(value))
 
-    given = [x for x in flattened((*args, *kwargs.values())) if _is_array(x)]
+    given = [x for x in flattened((*args, *kwargs.values())) if is_array(x)]
     result = recorder.call(name, *mapped((args, kwargs), traced))
     if result._storage.position is not None and isinstance(operands[0].library, NativeLibrary) and result.size:
         viewed = viewer(result._path, operands[0], {})(operands[0].value)
@@ -112,22 +156,7 @@ def _run(like: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any], func
     return array
 
 
-def write(target: Constant, function: Callable[..., Any], other: Any) -> Any:
-    """An in-place operator. With only numbers it rebinds, since `target` may be for a hand-built fusion."""
-    if target.weak or (like := array_in([target, other])) is None:
-        return NotImplemented
-    return function(_settled(target, like), as_arrays(other, like))
-
-
-def assign(target: Constant, key: Any, value: Any) -> None:
-    if TRACING.get() or any(type(x) in (Tensor, TracedArray) for x in flattened([key, value])):
-        raise Error(f"the tensor {target} was made outside a trace, and cannot be assigned to, at {user_line()}")
-    like = array_in([target, key, value])
-    key, value = as_arrays((key, value), like)
-    _settled(target, like)[key] = value
-
-
-def _settled(target: Constant, like: Any) -> Any:
+def _materialize(target: Constant, like: Any) -> Any:
     """The array that `target` is from now on. Its views must share it, and all else must not see a write to it."""
     root = target
     while root._array is None and root._recipe.name in (*VIEWS, "getitem"):

@@ -9,7 +9,6 @@ import sys
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from types import MethodType
 from typing import Any, overload
 
 from egfuse.compiler.options import parse_options
@@ -17,21 +16,11 @@ from egfuse.compiler.program import Program
 from egfuse.graph.fusion import Fusion
 from egfuse.graph.tensor import Tensor
 from egfuse.jit import nesting
+from egfuse.jit.arguments import Leaf, is_array, is_number, key_of, numbers_of, static, with_symbols, without_numbers
 from egfuse.jit.captured import Captured
 from egfuse.jit.guards import Guard, Site
-from egfuse.jit.leaves import (
-    Array,
-    Leaf,
-    is_number,
-    key_of,
-    kind_of,
-    leaf_of,
-    numbers_of,
-    static,
-    with_symbols,
-)
 from egfuse.jit.nesting import Structure
-from egfuse.jit.overlap import has_repeats, into, overlap
+from egfuse.jit.overlap import into, merge_repeats, overlap
 from egfuse.jit.programs import Programs
 from egfuse.jit.tracing import Trace, Tracer, agrees
 from egfuse.runtime.calls import MISS, miss
@@ -49,21 +38,17 @@ class _Entry:
 
     trace: Trace
     constants: tuple[Any, ...]  # its program takes them after the arguments
+    guard: Guard = field(default_factory=Guard)  # of the captured state
     is_direct: bool = False  # the function takes and returns just what its program does
-    guard: Guard | None = None  # of the captured state
-    compares_identity: bool = False
-    warm: Call = miss
+    distinct: tuple[int, ...] = ()  # the positions of arrays that the function may compare by identity
+    warm: Call = miss  # the program's last call
+    direct: Call = miss  # the same, inside the guard
+
+    def __post_init__(self) -> None:
+        self.check = self.guard.around(bool)
 
     def is_current(self) -> bool:
-        return self.guard is None or self.guard(bool, True) is not MISS
-
-    def direct_call(self) -> Call:
-        call = self.warm
-        if self.constants:
-            call = functools.partial(_with_constants, call, self.constants)
-        if self.compares_identity:
-            call = MethodType(_if_distinct, call)
-        return MethodType(self.guard, call) if self.guard else call  # Python calls a method faster than a partial
+        return self.check(()) is not MISS
 
 
 @dataclass
@@ -72,27 +57,26 @@ class _History:
 
     first: tuple[Leaf, ...]
     changed: set[tuple[int, int]] = field(default_factory=set)  # a leaf, and an axis of it (0 for an int)
-    traces: Memo[tuple[Leaf, ...], Trace | None] = field(default_factory=lambda: Memo(16))  # None: it cannot be
+    traces: Memo[tuple[Leaf, ...], Trace | None] = field(default_factory=lambda: Memo(16))  # None if it failed
 
 
 class Jitted:
     """A function that is compiled for its arguments when it is called."""
 
-    def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
+    def __init__(self, function: Callable[..., Any], options: dict[str, Any], pure: bool = False) -> None:
         if not callable(function):
             raise Error(f"jit takes a function, and got a {type(function).__name__}")
         functools.update_wrapper(self, function, updated=())
-        self._function, self._signature, self._given_options = function, inspect.signature(function), dict(options)
-        self._is_pure = self._given_options.pop("pure", False)
-        self._options = parse_options(self._given_options)
-        if not isinstance(self._is_pure, bool):
-            raise Error(f"pure must be True or False, and is {self._is_pure!r}")
+        if not isinstance(pure, bool):
+            raise Error(f"pure must be True or False, and is {pure!r}")
+        self._function, self._signature, self._is_pure = function, inspect.signature(function), pure
+        self._given_options, self._options = options, parse_options(options)
         self._tracer, self._programs = Tracer(function, self._options), Programs(_MOST_PROGRAMS)
         self._entries: Memo[Hashable, _Entry] = Memo(_MOST_ENTRIES)
         self._histories: Memo[Hashable, _History] = Memo(256)
         self._warm: Call = miss
-        self._has_changed = False  # whether its captured state has
-        self._has_warned = False
+        self._state_has_changed = False
+        self._warnings: set[str] = set()  # each is given once
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not kwargs and (results := self._warm(args)) is not MISS:
@@ -103,33 +87,34 @@ class Jitted:
             structure = nesting.flatten((args, kwargs), leaves)
         else:  # the same, in half the time
             structure = (tuple, None, (nesting.flatten(args, leaves), (dict, (), ())))
-        key = (structure, *map(key_of, leaves))
-        if (entry := self._entries.get(key)) is None or (entry.guard and entry.guard(bool, True) is MISS):
+        entry = self._entries.get((structure, *map(key_of, leaves)))
+        if entry is None or entry.check(()) is MISS or (entry.distinct and merge_repeats(leaves)):
             if any(isinstance(leaf, Tensor) for leaf in leaves):
                 return self._function(*args, **kwargs)  # it becomes part of the fusion that is being built
-            entry = self._entry(structure, leaves, key)
-        if entry is None or (entry.compares_identity and has_repeats(leaves)):
-            return into(out, self._function(*args, **kwargs))
+            if (entry := self._entry(structure, leaves, merge_repeats(leaves))) is None:
+                return into(out, self._function(*args, **kwargs))
         trace = entry.trace
         arguments = tuple(map(leaves.__getitem__, trace.inputs)) + entry.constants
         if out is not None or (results := entry.warm(arguments)) is MISS:  # it misses if what it changes overlaps
-            if overlap(leaves, trace.written):
+            if trace.written and self._overlap(arguments, [trace.inputs.index(n) for n in trace.written]):
                 return into(out, self._function(*args, **kwargs))
             if out is None:
                 entry.warm, results = trace.program._call_anew(arguments)
+                if entry.is_direct:
+                    entry.direct = entry.guard.around(entry.warm, entry.constants, entry.distinct)
             else:
                 destinations: list[Any] = []
                 nesting.flatten_like(out, trace.structure, destinations)
                 results = trace.program(*arguments, out=destinations)
         if entry.is_direct:
-            self._warm = entry.direct_call()
+            self._warm = entry.direct
             return results
         if trace.structure is None and isinstance(trace.returned[0], Tensor) and not trace.changed:
             return results
         return trace.rebuilt(results, (args, kwargs), leaves)
 
     def __get__(self, instance: object, owner: type | None = None) -> Jitted:
-        """It would not be given `self`, and each argument would take the place of the one before."""
+        """Refuses to be a method: `self` would not be passed, and the first argument would take its place."""
         if instance is not None and inspect.isfunction(self._function):
             name = self._tracer.name
             raise Error(
@@ -139,18 +124,18 @@ class Jitted:
         return self
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        """By name where it has taken its function's, as Python pickles a function. No program goes with it."""
+        """A decorated function is pickled by its name, as Python pickles any function. Programs are left out."""
         name: str = getattr(self, "__qualname__", "")
         found: object = sys.modules.get(self.__module__)
         for part in name.split("."):
             found = getattr(found, part, None)
-        return name if found is self else (Jitted, (self._function, {**self._given_options, "pure": self._is_pure}))
+        return name if found is self else (Jitted, (self._function, self._given_options, self._is_pure))
 
     def compile(self, /, *args: Any, **kwargs: Any) -> Program:
         """The program for such a call. It takes the call's arrays and scalars, in order and not nested."""
         leaves: list[Any] = []
         structure = nesting.flatten((args, kwargs), leaves)
-        entry = self._entry(structure, leaves, (structure, *map(key_of, leaves)))
+        entry = self._entry(structure, leaves)
         if entry is None or entry.constants or any(type(leaves[position]) is int for position in entry.trace.inputs):
             trace, _ = self._tracer.plain(structure, leaves)
         else:
@@ -168,76 +153,84 @@ class Jitted:
         return trace.program.fusion, [leaves[position] for position in trace.inputs]
 
     @keeping_interrupts()
-    def _entry(self, structure: Structure, leaves: Sequence[Any], key: Hashable) -> _Entry | None:
-        """None if no fusion is sure to mean this call, so that the function itself must run."""
-        by_value = (key, *(static(leaf) for leaf in leaves if is_number(leaf)))
-        if (known := self._entries.get(key) or self._entries.get(by_value)) is not None and known.is_current():
+    def _entry(self, structure: Structure, leaves: list[Any], merged: list[Any] | None = None) -> _Entry | None:
+        """None if no fusion is sure to mean this call. `merged` is given if `leaves` has an array twice."""
+        known = self._known(structure, merged) if merged else None
+        if known is None and (known := self._known(structure, leaves)) and merged and known.distinct:
+            known = None
+        if known is not None and known.is_current():
             return known
         if known or not all(latest.is_current() for latest in list(self._entries.values())[-1:]):
-            for stale in () if self._has_changed else list(self._entries.values()):
-                self._programs.find(stale.trace.program)  # so that the next trace can be compared with it
-            self._has_changed = True
-            self._entries.clear()
-            for history in list(self._histories.values()):
-                history.traces.clear()
+            self._forget()
         captured = Captured(self._function, leaves, self._is_pure)
-        if captured.asks_array_types:
-            self._warn(f"{self._tracer.name} is run uncompiled, as it may test `type` of an array: use `isinstance`")
+        if captured.calls_type and captured.names_array_class:
+            self._warn("is run uncompiled, as it may test `type` of an array: use `isinstance`")
             return None
+        if merged and (captured.compares_identity or captured.obstacle):
+            leaves = merged
+        # A function with effects must run just once, so it cannot be traced first and run after all.
         if captured.obstacle:
             self._warn_of(captured.obstacle, "may read or change state that cannot be watched")
-        # The function must run just once if it has effects, so it cannot be traced first and run after all.
-        has_effects = bool(captured.obstacle) or captured.may_write
-        if (captured.compares_identity and has_repeats(leaves)) or (
-            has_effects and overlap(leaves, range(len(leaves)))
-        ):
-            return None
-        if has_effects:
-            once = self._trace_once(structure, leaves)
-            if not captured.obstacle and (site := captured.conditions.changed()):
+            if self._overlap(leaves, range(len(leaves))):
+                return None
+            return self._uncached_entry(self._tracer.once(structure, leaves))
+        if captured.may_write:
+            trace = self._tracer.once(structure, leaves)
+            if site := captured.guard.changed():
                 self._warn_of(site, "is changed by the function")
-            if captured.obstacle or site:
-                program, constants = self._programs.find(once.program)
-                return _Entry(replace(once, program=program), constants)
-        return self._lasting_entry(structure, leaves, captured, key, by_value)
+                if not self._overlap(leaves, trace.written):
+                    return self._uncached_entry(trace)
+                captured.undo_writes()
+                return None
+        return self._cached_entry(structure, leaves, captured)
 
-    def _trace_once(self, structure: Structure, leaves: Sequence[Any]) -> Trace:
-        """With every number as it is, so that the function runs once, and sees what it would see unjitted."""
-        names = self._tracer._names(structure)
-        given = [static(x) if is_number(x) else leaf_of(name, x) for name, x in zip(names, leaves, strict=True)]
-        try:
-            return self._tracer.trace(structure, given)
-        except (AttributeError, TypeError, ZeroDivisionError, Error):  # it may use a number as a tensor
-            if not any(map(is_number, leaves)):
-                raise
-        return self._tracer.plain(structure, leaves)[0]
+    def _known(self, structure: Structure, leaves: Sequence[Any]) -> _Entry | None:
+        return self._entries.get(key := (structure, *map(key_of, leaves))) or self._entries.get(_by_value(key, leaves))
+
+    def _forget(self) -> None:
+        """Drops the traces, since the captured state has changed."""
+        if not self._state_has_changed:
+            for stale in list(self._entries.values()):
+                self._programs.find(stale.trace.program)  # so that the next trace can be compared with it
+        self._state_has_changed = True
+        self._entries.clear()
+        for history in list(self._histories.values()):
+            history.traces.clear()
+
+    def _overlap(self, values: Sequence[Any], written: Sequence[int]) -> bool:
+        if found := overlap(values, written):
+            self._warn("is run uncompiled where an argument that it may change shares memory with another")
+        return found
 
     def _warn_of(self, site: Site, what: str) -> None:
         where = f", at {os.path.basename(site.file)}:{site.line}," if site.line else ""
         self._warn(
-            f"{self._tracer.name} is traced at each call, which is slow, since `{site.text}`{where} {what}. "
-            "Pass what changes as an argument, or promise that nothing does with jit(..., pure=True)"
+            "is traced at each call",
+            f", which is slow, since `{site.text}`{where} {what}. "
+            "Pass what changes as an argument, or promise that nothing does with jit(..., pure=True)",
         )
 
-    def _warn(self, message: str) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            warnings.warn(message, stacklevel=2)
+    def _warn(self, what: str, why: str = "") -> None:
+        if what not in self._warnings:
+            self._warnings.add(what)
+            warnings.warn(f"{self._tracer.name} {what}{why}", stacklevel=2)
 
-    def _lasting_entry(
-        self, structure: Structure, leaves: Sequence[Any], captured: Captured, key: Hashable, by_value: Hashable
-    ) -> _Entry:
-        """One that later calls use without tracing, while the captured state stays as it is."""
+    def _uncached_entry(self, trace: Trace) -> _Entry:
+        program, constants = self._programs.find(trace.program)
+        return _Entry(replace(trace, program=program), constants)
+
+    def _cached_entry(self, structure: Structure, leaves: Sequence[Any], captured: Captured) -> _Entry:
+        """Later calls use it without tracing, while the captured state stays as it is."""
         plain, given = self._tracer.plain(structure, leaves)
         # `type(p) is float and p > 0` can be told from a tensor's answer only at some values, so each is traced.
-        checks_each = captured.asks_types and any(map(is_number, leaves))
+        traces_each_value = captured.calls_type and any(map(is_number, leaves))
         is_tuned = self._options.tuning.knows(plain.program.fusion)  # at just these sizes
         trace = (None if is_tuned else self._general_trace(structure, given, plain)) or plain
-        if checks_each and trace is plain:
+        if traces_each_value and trace is plain:
             self._history(structure, given).traces.keep(given, plain)  # for the next value to share its program
         count = len(plain.returned)
         is_direct = (
-            not checks_each
+            not traces_each_value
             and structure == (tuple, None, ((tuple, None, (None,) * len(leaves)), (dict, (), ())))
             and len(plain.inputs) == len(leaves)
             and plain.structure == (None if count == 1 else (tuple, None, (None,) * count))
@@ -245,21 +238,18 @@ class Jitted:
         )
         fixes_scalars = any(is_number(leaf) and n not in plain.inputs for n, leaf in enumerate(leaves))
         program, constants = (
-            self._programs.find(trace.program) if self._has_changed and not is_tuned else (trace.program, ())
+            self._programs.find(trace.program) if self._state_has_changed and not is_tuned else (trace.program, ())
         )
-        minds_repeats = captured.compares_identity and sum(isinstance(leaf, Array) for leaf in given) > 1
-        entry = _Entry(
-            replace(plain, program=program, inputs=trace.inputs),
-            constants,
-            is_direct,
-            captured.conditions.guard(),
-            minds_repeats,
-        )
+        arrays = tuple(n for n, leaf in enumerate(leaves) if is_array(leaf))
+        distinct = arrays if captured.compares_identity and len(arrays) > 1 else ()
+        shared = replace(plain, program=program, inputs=trace.inputs)
+        entry = _Entry(shared, constants, captured.guard, is_direct, distinct)
+        key = (structure, *map(key_of, leaves))
         limit = _MOST_PROGRAMS if trace is plain else None
-        return self._entries.keep(by_value if fixes_scalars or checks_each else key, entry, limit)
+        return self._entries.keep(_by_value(key, leaves) if fixes_scalars or traces_each_value else key, entry, limit)
 
     def _history(self, structure: Structure, given: tuple[Leaf, ...]) -> _History:
-        family = (structure, *map(kind_of, given))
+        family = (structure, *map(without_numbers, given))
         return self._histories.get(family) or self._histories.keep(family, _History(given))
 
     def _general_trace(self, structure: Structure, given: tuple[Leaf, ...], plain: Trace) -> Trace | None:
@@ -283,18 +273,19 @@ class Jitted:
         return next((trace for trace in candidates() if trace is not None and agrees(trace, plain, given)), None)
 
 
-def _with_constants(call: Call, constants: tuple[Any, ...], arguments: tuple[Any, ...]) -> Any:
-    return call(arguments + constants)
-
-
-def _if_distinct(call: Call, arguments: tuple[Any, ...]) -> Any:
-    return call(arguments) if len({*map(id, arguments)}) == len(arguments) else MISS
+def _by_value(key: Hashable, leaves: Sequence[Any]) -> Hashable:
+    """The key of an entry that serves only these values of the floats."""
+    return key, *(static(leaf) for leaf in leaves if is_number(leaf))
 
 
 @overload
-def jit(function: Callable[..., Any], /, **options: Any) -> Jitted: ...
+def jit(function: Callable[..., Any], /, *, pure: bool = False, **options: Any) -> Jitted: ...
 @overload
-def jit(**options: Any) -> Callable[[Callable[..., Any]], Jitted]: ...
-def jit(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
-    """Compiles `function` for the arrays that it is called with. It takes `pure`, and the options of `compile`."""
-    return functools.partial(Jitted, options=options) if function is None else Jitted(function, options)
+def jit(*, pure: bool = False, **options: Any) -> Callable[[Callable[..., Any]], Jitted]: ...
+def jit(function: Callable[..., Any] | None = None, /, *, pure: bool = False, **options: Any) -> Any:
+    """Compiles `function` for the arrays that it is called with. It takes the options of `compile`.
+
+    `pure=True` promises that nothing which it reads besides its arguments changes.
+    """
+    decorate = functools.partial(Jitted, options=options, pure=pure)
+    return decorate if function is None else decorate(function)

@@ -6,29 +6,24 @@ from typing import Any
 import numpy as np
 
 from egfuse.jit import nesting
-from egfuse.jit.leaves import is_number
+from egfuse.jit.arguments import Same, is_array
 from egfuse.runtime import destinations
 from egfuse.runtime.arguments import Operand
-from egfuse.runtime.arrays import library_of
 from egfuse.support.errors import Error
 
 
-def _is_array(leaf: object) -> bool:
-    kind: type = type(leaf)
-    return library_of(kind) is not None and not is_number(leaf)
-
-
-def has_repeats(leaves: Sequence[Any]) -> bool:
-    """Whether one array is given twice."""
-    arrays = [id(leaf) for leaf in leaves if _is_array(leaf)]
-    return len(set(arrays)) < len(arrays)
+def merge_repeats(leaves: Sequence[Any]) -> list[Any] | None:
+    """`leaves`, with `Same` for each array that has come before. None if there is no such array."""
+    first: dict[int, int] = {}
+    repeats = {n: m for n, leaf in enumerate(leaves) if is_array(leaf) and (m := first.setdefault(id(leaf), n)) != n}
+    return [Same(repeats[n]) if n in repeats else leaf for n, leaf in enumerate(leaves)] if repeats else None
 
 
 def overlap(leaves: Sequence[Any], written: Collection[int]) -> bool:
     """Whether an array at one of the positions `written` shares an element with another."""
     if not written or len(leaves) < 2:
         return False
-    operands = [Operand("an argument", leaf, scalar=not _is_array(leaf)) for leaf in leaves]
+    operands = [Operand("an argument", leaf, scalar=not is_array(leaf)) for leaf in leaves]
     finder = destinations.Overlaps(operands, written)
     return bool(finder.find(*(operands[position].address for position in finder.positions)))
 
@@ -40,7 +35,7 @@ def into(out: Any, results: Any) -> Any:
     leaves: list[Any] = []
     arrays: list[Any] = []
     nesting.flatten_like(out, structure := nesting.flatten(results, leaves), arrays)
-    positions = [n for n, leaf in enumerate(leaves) if _is_array(leaf) or isinstance(leaf, np.generic)]
+    positions = [n for n, leaf in enumerate(leaves) if is_array(leaf) or isinstance(leaf, np.generic)]
     outputs = destinations.given(arrays, len(positions))
     for position, output in zip(positions, outputs, strict=True):
         if (output.value.dtype, output.value.shape) != (leaves[position].dtype, leaves[position].shape):

@@ -27,8 +27,8 @@ class Programs:
 
     def find(self, program: TracedProgram) -> tuple[TracedProgram, tuple[Any, ...]]:
         """A program that means the same, and the numbers that it takes after the arguments."""
-        outline, constants = _outline(program.fusion)
-        key = (outline, program.aliases, *((alias.path, alias.strides) for alias in program.aliases))
+        skeleton, constants = _without_constants(program.fusion)
+        key = (skeleton, program.aliases, *((alias.path, alias.strides) for alias in program.aliases))
         family = self._families.get(key) or self._families.keep(key, _Family(constants, (), program))
         differing = {n for n, constant in enumerate(constants) if constant is not family.first[n]}
         if not differing.issubset(family.changed):
@@ -39,10 +39,10 @@ class Programs:
         return family.program, tuple(head.value for n in family.changed if isinstance(head := constants[n].head, Full))
 
 
-def _outline(fusion: Fusion) -> tuple[Hashable, tuple[Term, ...]]:
+def _without_constants(fusion: Fusion) -> tuple[Hashable, tuple[Term, ...]]:
     """All of a fusion but the values of its constants, and the constants.
 
-    Those that a check or a schedule depends on count as part of the outline.
+    Those that a check or a schedule depends on keep their values.
     """
     terms = walk(fusion.roots)
     fixed = set(walk([*fusion.checks, *fusion.schedules]))

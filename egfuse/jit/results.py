@@ -97,8 +97,8 @@ class TracedProgram(Program):
             request = replace(request, row_major=True)
         return request, sizes
 
-    def _makes_its_own_views(self, operands: Sequence[Operand]) -> bool:
-        """Any program returns simple views of arguments that it does not change, and is quicker at it."""
+    def _runtime_makes_views(self, operands: Sequence[Operand]) -> bool:
+        """Whether all aliases are simple views of unchanged arguments, which any program returns, and faster."""
         expected = [n not in self._computed for n in range(len(self.aliases))]
         simple = [a.is_argument and a.is_view and a.source not in self.fusion.updates for a in self.aliases]
         if simple != expected:
@@ -107,7 +107,7 @@ class TracedProgram(Program):
         return [result.buffer.role == "argument" for result in self._executable(request).results] == expected
 
     def _call_anew(self, arguments: Sequence[Any]) -> tuple[Call, Any]:
-        if self._computing is None or self._makes_its_own_views(operands := self._operands(arguments)):
+        if self._computing is None or self._runtime_makes_views(operands := self._operands(arguments)):
             return super()._call_anew(arguments)
         call, first = self._computing._call_anew(arguments)
         is_bare = len(self._computed) == 1

@@ -1,7 +1,10 @@
 """The values, functions and classes of Python and its libraries that are known to hold, read and change no state."""
 
+import enum
 import sys
-from types import BuiltinFunctionType, FunctionType, NoneType
+from collections.abc import Collection
+from types import BuiltinFunctionType, EllipsisType, FunctionType, NoneType
+from typing import Any
 
 import numpy as np
 
@@ -10,27 +13,13 @@ from egfuse.ir.dtypes import DType
 # Their attributes are taken to be constant. Each is still judged for itself.
 MODULES = {"math", "cmath", "operator", "itertools", "functools", "numbers", "numpy", "ml_dtypes", "torch", "egfuse"}
 
-_VALUES = (
-    NoneType,
-    type(...),
-    type(NotImplemented),
-    bool,
-    int,
-    float,
-    complex,
-    str,
-    bytes,
-    range,
-    slice,
-    object,
-    DType,
-)
+_VALUES = (NoneType, EllipsisType, bool, int, float, complex, str, bytes, range, slice, object, DType)
 _WHOLE_MODULES = {"math", "cmath", "_operator", "itertools", "numbers", "collections.abc", "ml_dtypes"}
 _OWN = ("egfuse.graph.", "egfuse.ir.", "egfuse.support.errors")
 _BY_NAME = {
     "builtins": """abs all any bool bytes callable chr complex dict divmod enumerate filter float format frozenset
         getattr hasattr int isinstance issubclass iter len list map max min next object ord pow range repr reversed
-        round set slice sorted str sum super tuple type zip""",
+        round set slice sorted str sum tuple type zip""",
     "collections": "OrderedDict defaultdict",
     "cupy": "ndarray",
     "functools": "partial reduce",
@@ -43,31 +32,47 @@ _BY_NAME = {
 }
 
 
-def is_stateless(value: object) -> bool:
+def is_stateless(value: Any) -> bool:
     kind = type(value)
     if kind in _VALUES or issubclass(kind, np.dtype | np.number | np.bool_ | np.character | np.finfo | np.iinfo):
         return True
-    if kind.__module__ in ("torch", "ml_dtypes") and kind.__name__ not in ("Tensor", "Generator"):
-        return kind.__module__ == "ml_dtypes" or kind.__name__ in ("dtype", "device", "Size", "finfo", "iinfo")
-    if kind.__name__ == "_ScalarMeta":  # of `jax.numpy.float32` and the like
+    if kind.__module__ == "torch" and kind.__name__ in ("dtype", "device", "Size", "finfo", "iinfo"):
         return True
-    if isinstance(value, np.ufunc):  # one from `frompyfunc`, which runs any code, has a loop for objects alone
+    if kind.__module__ == "ml_dtypes" or kind.__name__ == "_ScalarMeta":  # that of `jax.numpy.float32` and the like
+        return True
+    if kind is np.ufunc:  # one from `frompyfunc`, which runs any code, has a loop for objects alone
         return any("O" not in loop for loop in value.types)
     if kind is type(np.sum):  # NumPy's functions of arrays
-        return not value.__name__.startswith("save")  # type: ignore[attr-defined]
-    name = getattr(value, "__name__", "") if issubclass(kind, type | FunctionType | BuiltinFunctionType) else ""
-    if not name:
+        return not value.__name__.startswith("save")
+    if issubclass(kind, enum.Enum):
+        return is_stateless(kind)
+    if issubclass(kind, enum.EnumType):
+        attributes = [x for member in value for name, x in vars(member).items() if name != "__objclass__"]
+        return _adds_nothing(value, value.__members__) and all(map(is_stateless, attributes))
+    if not issubclass(kind, type | FunctionType | BuiltinFunctionType):
         return False
-    if (
-        isinstance(value, type)
-        and issubclass(value, np.generic | BaseException)
-        and value.__module__ in ("builtins", "numpy")
-    ):
+    module = str(value.__globals__.get("__name__") if kind is FunctionType else value.__module__)
+    if kind is type and module in ("builtins", "numpy") and issubclass(value, np.generic | BaseException):
         return True
-    module = str(value.__globals__.get("__name__") if isinstance(value, FunctionType) else value.__module__)
+    if kind is type and is_named_tuple(value):
+        return all(map(is_stateless, value._field_defaults.values()))
     if module in _WHOLE_MODULES or (module.startswith(_OWN) and not module.startswith("egfuse.graph.files")):
         return True
-    return any(
-        name in names.split() and getattr(sys.modules.get(home), name, None) is value
-        for home, names in _BY_NAME.items()
-    )
+    homes = [home for home, names in _BY_NAME.items() if value.__name__ in names.split()]
+    return any(getattr(sys.modules.get(home), value.__name__, None) is value for home in homes)
+
+
+def is_named_tuple(kind: Any) -> bool:
+    return issubclass(kind, tuple) and hasattr(kind, "_field_defaults") and _adds_nothing(kind, kind._fields)
+
+
+def _adds_nothing(kind: type, parts: Collection[str]) -> bool:
+    """Whether an enum or a named tuple has its `parts`, and no method or attribute that the user wrote."""
+
+    def is_standard(name: str, member: Any) -> bool:
+        if type(function := getattr(member, "__func__", member)) is FunctionType:
+            return str(function.__globals__.get("__name__")).partition("_")[0] in ("enum", "collections", "namedtuple")
+        return name in parts or name[0] == name[-1] == "_" or name in ("_fields", "_field_defaults")
+
+    written = [base for base in kind.__mro__ if base.__module__ not in ("builtins", "enum", "typing")]
+    return all(is_standard(name, member) for base in written for name, member in vars(base).items())

@@ -16,23 +16,14 @@ from egfuse.ir.dtypes import int64
 from egfuse.ir.index import Expr
 from egfuse.ir.terms import full
 from egfuse.jit import nesting
+from egfuse.jit.arguments import Array, Leaf, Same, Scalar, Static, is_number, is_static, leaf_of, static
 from egfuse.jit.arrays import Recorder, TracedArray
-from egfuse.jit.containers import Changed, Same, changes, containers, contents, store
+from egfuse.jit.containers import Changed, changes, containers, contents, store
 from egfuse.jit.dialects import NUMPY
 from egfuse.jit.eager import TRACING
-from egfuse.jit.instances import is_instance
-from egfuse.jit.leaves import (
-    Array,
-    Leaf,
-    Scalar,
-    Static,
-    is_number,
-    is_static,
-    leaf_of,
-    static,
-)
 from egfuse.jit.nesting import Structure
 from egfuse.jit.results import Alias, TracedProgram, aliases_of
+from egfuse.jit.specialization import specializes_to
 from egfuse.support.errors import Error
 from egfuse.support.lazy import cached_property
 
@@ -71,6 +62,7 @@ class Trace:
 class Tracer:
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
         self._function, self._signature, self._options = function, inspect.signature(function), options
+        self.name: str = getattr(function, "__name__", "the function")
 
     def plain(self, structure: Structure, leaves: Sequence[Any]) -> tuple[Trace, tuple[Leaf, ...]]:
         """The trace with every extent and int as it is, which defines what the call means."""
@@ -89,8 +81,19 @@ class Tracer:
             plain = self.trace(structure, fixed, like=opened)
         except Exception:  # it uses a number as a tensor, or Python refuses `1 / 0.0`
             return opened, given
-        is_alike = _shown(opened) == _shown(plain)
+        is_alike = _visible(opened) == _visible(plain)
         return (opened, given) if is_alike and agrees(opened, plain, fixed) else (plain, fixed)
+
+    def once(self, structure: Structure, leaves: Sequence[Any]) -> Trace:
+        """With every number as it is, so that the function runs once, and sees what it would see unjitted."""
+        names = self._names(structure)
+        given = [static(x) if is_number(x) else leaf_of(name, x) for name, x in zip(names, leaves, strict=True)]
+        try:
+            return self.trace(structure, given)
+        except (AttributeError, TypeError, ZeroDivisionError, Error):  # it may use a number as a tensor
+            if not any(map(is_number, leaves)):
+                raise
+        return self.plain(structure, leaves)[0]
 
     def trace(self, structure: Structure, leaves: Sequence[Leaf], like: Trace | None = None) -> Trace:
         """A number that is returned where `like` returns a scalar is an output too."""
@@ -102,6 +105,8 @@ class Tracer:
                     values.append(recorder.argument(fusion.input(shape, dtype, strides=strides, name=name), kind))
                 case Scalar(dtype, kind):
                     values.append(recorder.argument(fusion.scalar(dtype, name=name), kind))
+                case Static(_, Same(position)):
+                    values.append(values[position])
                 case Static():
                     values.append(leaf.value)
         args, kwargs = nesting.unflatten(structure, iter(values))
@@ -150,23 +155,20 @@ class Tracer:
         parts = zip((*positional, *by_keyword), (*heads, *keywords), strict=True)
         return [name for part, head in parts for name in nesting.names(part, head)]
 
-    @property
-    def name(self) -> str:
-        return getattr(self._function, "__name__", "the function")
 
-
-def _shown(trace: Trace) -> object:
+def _visible(trace: Trace) -> object:
     """All that a caller sees, but for the outputs."""
     values = [None if isinstance(leaf, Tensor) else static(leaf) for leaf in trace.returned]
     return trace.structure, trace.changed, values
 
 
 def _aliases(trace: Trace) -> list[Alias]:
-    """By leaves, since two traces may take different ones as arguments."""
+    """With sources counted among the leaves, since two traces may take different leaves as arguments."""
     return [replace(a, source=trace.inputs[a.source]) if a.is_argument else a for a in trace.program.aliases]
 
 
 def agrees(general: Trace, plain: Trace, given: Sequence[Leaf]) -> bool:
+    """Whether `general`, which leaves sizes or numbers open, means for the leaves `given` what `plain` does."""
     if _aliases(general) != _aliases(plain):
         return False
     arguments = zip(plain.inputs, plain.program.fusion.arguments, strict=True)
@@ -177,4 +179,5 @@ def agrees(general: Trace, plain: Trace, given: Sequence[Leaf]) -> bool:
             if dtype is int64 and not int64.lowest <= leaf.value <= int64.highest:
                 return False
             terms[position] = full((), leaf.value, dtype)
-    return is_instance(general.program.fusion, [terms[position] for position in general.inputs], plain.program.fusion)
+    inputs = [terms[position] for position in general.inputs]
+    return specializes_to(general.program.fusion, inputs, plain.program.fusion)

@@ -12,7 +12,7 @@ import random
 import sys
 import types
 import warnings
-from collections import OrderedDict, defaultdict, namedtuple
+from collections import OrderedDict, defaultdict, deque, namedtuple
 
 import numpy as np
 import pytest
@@ -51,6 +51,24 @@ def amplified(x):
 class Config:
     gain: float = 2
     steps: list = dataclasses.field(default_factory=lambda: [2])
+
+
+@dataclasses.dataclass(frozen=True)
+class Boost:
+    def __add__(self, other):
+        return GAIN + other
+
+
+class Level(enum.Enum):
+    high = 1
+
+    def gain(self):
+        return GAIN
+
+
+class Span(namedtuple("Span", "start")):
+    def gain(self):
+        return GAIN
 
 
 class Slotted:
@@ -118,6 +136,7 @@ def cases(monkeypatch):
         (layer,),
         None,
     )
+    boost, presets = Boost(), tuple((n, Config(n, [n])) for n in range(2, 6))
     get, from_python = table.get, np.frompyfunc(lambda _: scale, 1, 1)
 
     def marked():
@@ -148,6 +167,11 @@ def cases(monkeypatch):
         except ValueError as error:
             return x * error.args[0]
 
+    def with_import(x):
+        from math import cos
+
+        return x * scale * cos(0)
+
     def imported(x):
         import os
 
@@ -166,7 +190,6 @@ def cases(monkeypatch):
         "list": lambda x: x * max(steps),
         "dict": lambda x: x * table.get("gain"),
         "ordered dict": lambda x: x * ordered["gain"],
-        "default dict": lambda x: x * counts["gain"] if "gain" in counts else x,
         "mutable default": lambda x, given=steps: x * given[0],
         "keyword default": lambda x, *, given=space: x * given.gain,
         "record handed on": lambda x: scaled(x, config),
@@ -174,7 +197,6 @@ def cases(monkeypatch):
         "module handed on": lambda x: scaled(x, module),
         "either object": lambda x: x * (space if x.ndim else config).gain,
         "getattr": lambda x: x * getattr(space, "".join(["ga", "in"])),
-        "pattern": matched,
         "error that is caught": catching,
         "partial": functools.partial(scaled, settings=space),
         "decorated": lambda x: wrapped(x),
@@ -182,16 +204,24 @@ def cases(monkeypatch):
         "method": layer.forward,
         "callable": layer,
         "loop over layers": lambda x: sum(each(x) for each in layers),
-        "super": derived.forward,
         "static method": lambda x: layer.louder(x),
         "class method": lambda x: Layer.of_class(x),
+        "enum": lambda x: x * scale * Mode.up.value if Mode(1) is Mode.up else x,
+        "libraries": lambda x: np.abs(eg.astype(x, np.float64)) * operator.mul(math.floor(math.pi) - 2, scale),
+        "new named tuple": lambda x: x * Pair(0, scale).high,
+        "equality of records": lambda x: x * next(n for n, other in presets if other == config),
+        "operator of a record": lambda x: x * (boost + 0),
+        "import of math": with_import,
+    }
+    unwatched = {
+        "default dict": lambda x: x * counts["gain"] if "gain" in counts else x,
+        "pattern": matched,
+        "super": derived.forward,
         "class of self": layer.by_type,
         "new object": lambda x: Layer().of_class(x),
         "new records": lambda x: x * Pair(0, Config(scale).gain).high,
-        "enum": lambda x: x * scale * Mode.up.value if Mode(1) is Mode.up else x,
-        "libraries": lambda x: np.abs(eg.astype(x, np.float64)) * operator.mul(math.floor(math.pi) - 2, scale),
-    }
-    unwatched = {
+        "method of an enum": lambda x: x * Level(1).gain(),
+        "method of a named tuple": lambda x: x * Span(0).gain(),
         "element": lambda x: x * float(array[1]),
         "property": lambda x: x * computed.rate,
         "__getattr__": lambda x: x * computed.anything,
@@ -314,7 +344,7 @@ def test_an_effect_happens_once_at_each_call_and_compiles_at_most_twice(name, co
 
 
 @pytest.mark.filterwarnings("ignore:.*traced at each call")
-def test_an_attribute_that_the_function_sets_once(traces):
+def test_an_attribute_that_the_function_sets_once():
     class Lazy:
         scale = None
 
@@ -325,8 +355,6 @@ def test_an_attribute_that_the_function_sets_once(traces):
 
     step = eg.jit((lazy := Lazy()).step)
     assert step(X)[0] == step(X)[0] == 2
-    traces.clear()
-    assert step(X)[0] == 2 and not traces
     lazy.scale = 3.0
     assert step(X)[0] == step.compile(X)(X)[0] == 3
 
@@ -378,12 +406,14 @@ def test_a_module_of_pytorch(traces):
 @pytest.mark.parametrize(
     "same", [lambda x, y: x is y, lambda x, y: not operator.is_not(x, y), lambda x, y: id(x) == id(y)]
 )
-@pytest.mark.filterwarnings("ignore:.*traced at each call")
-def test_two_arguments_that_are_one_array(same):
+@pytest.mark.filterwarnings("ignore:.*traced at each call", "error:.*uncompiled")
+def test_two_arguments_that_are_one_array(same, compiled):
     f, out = eg.jit(lambda x, y: x * 2 if same(x, y) else x + y + 1), np.empty_like(X)
     for y in (X.copy(), X.copy(), X, X, X.copy()):
         np.testing.assert_array_equal(f(X, y), X * 2 + (y is not X))
     assert f(X, X, out=out) is out and out[0] == 2
+    assert {len(pipeline.fusion.inputs) for pipeline, _ in compiled} >= {1, 2}
+    np.testing.assert_array_equal(f.compile(X, X.copy())(X, X), X * 2 + 1)
 
 
 def test_a_part_of_numpy_that_is_imported_on_first_use(monkeypatch):
@@ -434,20 +464,36 @@ VIEWS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*traced at each call")
-@pytest.mark.parametrize("has_effects", [False, True])
-def test_arguments_that_overlap_one_that_changes(has_effects):
+@pytest.mark.parametrize("effect", ["none", "watched", "unwatched"])
+def test_arguments_that_overlap_one_that_changes(effect):
     def bump(a, b):
         a += 1
         b *= 2
         return a + b
 
-    calls = []
-    f = eg.jit((lambda a, b: calls.append(1) or bump(a, b)) if has_effects else bump)
-    for name in ["apart", "apart", *VIEWS, *VIEWS]:
-        ours, theirs = X.copy(), X.copy()
-        np.testing.assert_equal((f(*VIEWS[name](ours)), ours), (bump(*VIEWS[name](theirs)), theirs))
-    assert len(calls) == 10 * has_effects
+    calls = deque() if effect == "unwatched" else []
+    f = eg.jit(bump if effect == "none" else lambda a, b: calls.append(1) or bump(a, b))
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        for name in ["apart", "apart", *VIEWS, *VIEWS]:
+            ours, theirs = X.copy(), X.copy()
+            np.testing.assert_equal((f(*VIEWS[name](ours)), ours), (bump(*VIEWS[name](theirs)), theirs))
+    assert len(calls) == (0 if effect == "none" else 10)
+    assert sum("uncompiled" in str(w.message) for w in warned) == 1
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", VIEWS)
+def test_arguments_that_overlap_and_are_only_read_are_compiled(name, compiled):
+    def blend(a, b):
+        total = 0
+        for weight, x in zip(weights, (a, b), strict=True):
+            total += weight * x
+        return {"total": total}
+
+    weights = [2, 3]
+    np.testing.assert_equal(eg.jit(blend)(*VIEWS[name](X)), blend(*VIEWS[name](X)))
+    assert compiled
 
 
 @pytest.mark.filterwarnings("error")

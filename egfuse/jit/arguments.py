@@ -1,4 +1,4 @@
-"""What `jit` makes of each value in a call: an array or a scalar, which is an input, or a static value."""
+"""What `jit` makes of each leaf of the nested arguments: an array or a scalar, which is an input, or a static value."""
 
 import enum
 import types
@@ -16,8 +16,6 @@ from egfuse.runtime.arguments import Operand
 from egfuse.runtime.arrays import DLPACK, library_of
 from egfuse.support.errors import Error
 
-# A mutable object could change behind a compiled program's back.
-_STATIC = (int, str, bytes, type, enum.Enum, types.NoneType, types.EllipsisType, types.FunctionType, np.ufunc)
 _NUMPY_SCALARS = {dtype.numpy.type: dtype for dtype in DTYPES.values()}
 
 
@@ -41,7 +39,16 @@ class Static:
     value: Any = field(compare=False)
 
 
+@dataclass(frozen=True)
+class Same:
+    """Stands for the value at `position` among the leaves of the arguments, followed by those of the results."""
+
+    position: int
+
+
 Leaf = Array | Scalar | Static
+# A mutable object could change behind a compiled program's back.
+_STATIC = (int, str, bytes, type, enum.Enum, types.NoneType, types.EllipsisType, types.FunctionType, np.ufunc, Same)
 
 
 def key_of(value: Any) -> Hashable:
@@ -72,6 +79,11 @@ def _tensor_key(tensor: Any) -> Hashable:
 
 def is_number(value: Any) -> bool:
     return (isinstance(value, float) and not isinstance(value, enum.Enum)) or type(value) in _NUMPY_SCALARS
+
+
+def is_array(value: Any) -> bool:
+    kind: type = type(value)
+    return library_of(kind) is not None and not issubclass(kind, np.generic)
 
 
 def is_static(value: Any) -> bool:
@@ -105,8 +117,7 @@ def numbers_of(leaf: Leaf) -> tuple[int | str, ...]:
     return (leaf.value,) if isinstance(leaf, Static) and type(leaf.value) is int else ()
 
 
-def kind_of(leaf: Leaf) -> Hashable:
-    """A leaf, less its numbers."""
+def without_numbers(leaf: Leaf) -> Hashable:
     return (leaf.dtype, len(leaf.shape)) if isinstance(leaf, Array) else int if numbers_of(leaf) else leaf
 
 

@@ -24,7 +24,7 @@ _MIRRORED = {
 }  # fmt: skip
 
 
-def is_instance(general: Fusion, inputs: Sequence[Term], plain: Fusion) -> bool:
+def specializes_to(general: Fusion, inputs: Sequence[Term], plain: Fusion) -> bool:
     """Whether `general`, with `inputs` in place of its own, is plainly `plain`. Their shapes give the sizes."""
     if [argument.term.dtype for argument in general.arguments] != [term.dtype for term in inputs]:
         return False
