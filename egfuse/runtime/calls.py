@@ -18,8 +18,6 @@ For one tensor, one kernel and one result the function is:
 The user's names and the sizes are among the constants, not in the text, so calls of one structure share their code.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial

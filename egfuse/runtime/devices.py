@@ -3,7 +3,6 @@
 import ctypes
 import time
 import weakref
-from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -30,41 +29,9 @@ class Block:
         weakref.finalize(self, free).atexit = False
 
 
-class Device(ABC):
-    """Its work is done in order, and perhaps later."""
-
-    gpu: int | None = None  # its ordinal
-    cache_bytes: int  # of its last-level cache
-
-    @abstractmethod
-    def allocate(self, size: int) -> Block: ...
-
-    @abstractmethod
-    def upload(self, address: int, source: int, size: int) -> None: ...
-
-    @abstractmethod
-    def download(self, address: int, size: int) -> NDArray[np.uint8]: ...
-
-    @abstractmethod
-    def copy(self, address: int, source: int, size: int) -> None: ...
-
-    @abstractmethod
-    def fill(self, address: int, byte: int, size: int) -> None: ...
-
-    def trim(self) -> None:  # noqa: B027
-        """Frees the memory that is kept for reuse."""
-
-    @abstractmethod
-    def mark(self) -> Any:
-        """Notes the moment at which the work so far is done."""
-
-    @abstractmethod
-    def moments(self, marks: Sequence[Any]) -> list[float]:
-        """In microseconds. `marks` are all that were made since the last call."""
-
-
-class Host(Device):
-    cache_bytes = host_cpu().cache_bytes // 2
+class Host:
+    gpu: int | None = None
+    cache_bytes = host_cpu().cache_bytes // 2  # of the last-level cache
 
     def allocate(self, size: int) -> Block:
         memory = [np.empty(size + ALIGNMENT, np.uint8)]
@@ -83,15 +50,20 @@ class Host(Device):
     def fill(self, address: int, byte: int, size: int) -> None:
         ctypes.memset(address, byte, size)
 
+    def trim(self) -> None:
+        """It keeps no memory for reuse."""
+
     def mark(self) -> float:
+        """Notes the moment at which the work so far is done."""
         return time.perf_counter() * 1e6
 
     def moments(self, marks: Sequence[float]) -> list[float]:
+        """In microseconds. `marks` are all that were made since the last call."""
         return list(marks)
 
 
-class Gpu(Device):
-    """Its methods run in a context of the GPU.
+class Gpu:
+    """It has the methods of `Host`. They run in a context of the GPU, and queue their work in order.
 
     All work is on the default stream, so a block that is dropped can be handed out again at once, and a warm call asks
     the driver for no memory. Spare blocks are freed when the driver has no more.
@@ -117,6 +89,7 @@ class Gpu(Device):
         return int(driver.call("cuMemAlloc", size))
 
     def trim(self) -> None:
+        """Frees the spare blocks."""
         driver.call("cuStreamSynchronize", STREAM)  # kernels may still be using spare blocks
         for spare in list(self._spare.values()):
             with suppress(IndexError):
@@ -149,6 +122,9 @@ class Gpu(Device):
             moments.append(moments[-1] + 1e3 * float(driver.call("cuEventElapsedTime", before, after)))
         self._events += marks
         return moments
+
+
+Device = Host | Gpu
 
 
 @cache

@@ -1,7 +1,5 @@
 """One compiled specialization of a fusion, as plain data: all that a launcher needs, and all that the cache stores."""
 
-from __future__ import annotations
-
 import base64
 import json
 from dataclasses import dataclass, field

@@ -11,10 +11,11 @@ from egfuse.codegen.cuda import print_cuda
 from egfuse.codegen.math import compute
 from egfuse.codegen.shared import shared_bytes
 from egfuse.ir.dtypes import bfloat16, bool_, float16, float32, int32
-from egfuse.runtime.compilers.nvrtc import compile_cuda, resources
+from egfuse.runtime.compilers.nvrtc import compile_cuda
 from egfuse.support.errors import Error
 from tests.codegen.host import host_launcher
 from tests.codegen.kernels import Writer, exchanges, independent_threads, loops, mailboxes, moves
+from tests.codegen.resources import resources
 from tests.codegen.tables import COMPUTED, cast_table, op_table, variants
 
 needs_compiler = pytest.mark.skipif(shutil.which("g++") is None, reason="needs g++")

@@ -9,7 +9,7 @@ import torch
 
 import egfuse as eg
 import egfuse.torch
-from egfuse.runtime.compilers.nvrtc import resources
+from tests.codegen.resources import resources
 
 SUITE = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "workloads.py"))["SUITE"]
 

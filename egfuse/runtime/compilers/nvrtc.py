@@ -1,12 +1,10 @@
 """CUDA C++ to a cubin, by NVRTC. It needs no GPU."""
 
 import ctypes
-import re
 import signal
 import threading
 import time
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -29,21 +27,8 @@ _STARTING = threading.Lock()
 _ACTION_BYTES = 256  # more than a `struct sigaction` takes
 
 
-@dataclass(frozen=True)
-class Resources:
-    registers: int  # for each thread
-    spill_bytes: int
-
-
 def compile_cuda(source: str, capability: int) -> bytes:
-    return _compile(source, capability)[0]
-
-
-def resources(source: str, capability: int) -> Resources:
-    """What the assembler says that the kernel uses."""
-    log = _compile(source, capability, "--ptxas-options=--verbose")[1]
-    patterns = (r"Used (\d+) registers", r"(\d+) bytes spill stores")
-    return Resources(*(max(map(int, re.findall(pattern, log))) for pattern in patterns))
+    return compile_with_log(source, capability)[0]
 
 
 def _options() -> list[str]:
@@ -76,7 +61,7 @@ def _start() -> None:
 
 
 @interruptible
-def _compile(source: str, capability: int, *more: str) -> tuple[bytes, str]:
+def compile_with_log(source: str, capability: int, *more: str) -> tuple[bytes, str]:
     with _STARTING:
         _start()
     options = [f"--gpu-architecture=sm_{capability}", *_options(), *more]

@@ -1,7 +1,5 @@
 """Runs GPU kernels in the simulator, on CPU arrays."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

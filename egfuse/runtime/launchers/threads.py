@@ -1,7 +1,5 @@
 """The threads that share the blocks of a CPU kernel. What they run is in `threads.ll`."""
 
-from __future__ import annotations
-
 import os
 from ctypes import CFUNCTYPE, c_char_p, c_int32, c_int64, c_void_p
 from functools import cache
