@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import egfuse as eg
-from egfuse.graph.functions.calls import FUNCTIONS
+from egfuse.graph.registry import FUNCTIONS
 from egfuse.ir.dtypes import DTYPES
 from egfuse.ir.ops import OPS, PUBLIC_OPS
 from egfuse.ir.terms import Pointwise, walk

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 from egfuse.ir.axes import Axis, Inner, Merge, Outer, Root, Split, compose, decompose
 from egfuse.ir.bindings import BINDINGS, Binding, BoundLoop, arrangements, require_bindable
@@ -31,9 +30,6 @@ from egfuse.ir.terms import (
     whole_of,
 )
 from egfuse.support.errors import Error, located
-
-if TYPE_CHECKING:
-    from egfuse.graph.fusion import Fusion
 
 MAX_DESCRIPTION = 4000  # characters; merging the halves of a split doubles the text of an axis
 
@@ -69,11 +65,12 @@ class Stage:
 class Loops:
     """The loops of one stage of a hand schedule, outermost first. Negative positions count from the end."""
 
-    def __init__(self, fusion: Fusion, term: Term, stage: int = 0) -> None:
-        self._fusion, self._term, self._stage = fusion, term, stage
+    def __init__(self, schedules: dict[Term, tuple[Step, ...]], term: Term, stage: int = 0) -> None:
+        """Each step is recorded in `schedules`, which is the fusion's."""
+        self._schedules, self._term, self._stage = schedules, term, stage
 
     def _stages(self) -> tuple[Stage, ...]:
-        return replay(self._term, self._fusion.schedules[self._term])
+        return replay(self._term, self._schedules[self._term])
 
     @property
     def extents(self) -> list[Expr]:
@@ -83,9 +80,9 @@ class Loops:
         with located(f"{action} of the loops [{self}]"):
             listed = arguments if isinstance(arguments, Sequence) else [arguments]
             step = Step(self._stage, action, tuple(as_int(argument, "each argument") for argument in listed))
-            steps = (*self._fusion.schedules[self._term], step)
+            steps = (*self._schedules[self._term], step)
             replay(self._term, steps)
-        self._fusion.schedules[self._term] = steps
+        self._schedules[self._term] = steps
 
     def split(self, loop: int, factor: int, *, inner: bool = True) -> None:
         """Makes two loops of one. The inner gets the extent `factor`, or the outer does if `inner` is false."""
@@ -102,7 +99,7 @@ class Loops:
     def rfactor(self, loops: Sequence[int]) -> Loops:
         """Moves the reduction over `loops` to an earlier stage, which is returned. The other loops stay here too."""
         self._take("rfactor", loops)
-        return Loops(self._fusion, self._term, len(self._stages()) - 1)
+        return Loops(self._schedules, self._term, len(self._stages()) - 1)
 
     def bind(self, loop: int, kind: Binding) -> None:
         """Runs a loop across the "grid", a "cluster" or "thread"s, along a "vector", or "unroll"ed."""

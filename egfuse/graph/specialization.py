@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 
 from egfuse.graph.fusion import Fusion
-from egfuse.graph.scans import running
 from egfuse.graph.schedules import pin
 from egfuse.graph.sizes import measure
 from egfuse.ir.extents import as_int, names_in, require_reach, require_shape, value_of, values_of
 from egfuse.ir.graph import Argument, Check, Graph, Output, Update
 from egfuse.ir.index import Expr, Index, Symbol, Variable, row_major, substitute, variables
+from egfuse.ir.scans import expand_scan
 from egfuse.ir.terms import Reduce, Scan, Shape, Term, map_indices, walk
 from egfuse.support.errors import Error, within
 
@@ -179,7 +179,7 @@ def specialize(fusion: Fusion, specialization: Specialization) -> Graph:
     for term in walk([*(argument.term for argument in fusion.arguments), *fusion.roots]):
         new[term] = Term(map_indices(term.head, change), *(new[operand] for operand in term.operands))
         if isinstance(term.head, Scan):
-            new[term] = running(new[term].operands[0], term.head)
+            new[term] = expand_scan(new[term].operands[0], term.head)
     arguments = tuple(
         Argument(argument.name, new[argument.term], tuple(map(change, strides)), alignment)
         for argument, strides, alignment in zip(

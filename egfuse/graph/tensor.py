@@ -9,17 +9,14 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from egfuse.graph.spellings import NoAttributeError, advice, own_name
+from egfuse.graph.definition import Definition
+from egfuse.graph.registry import FUNCTIONS, NoAttributeError, advice, own_name
 from egfuse.ir.dtypes import DType, bool_
 from egfuse.ir.extents import Constraint
 from egfuse.ir.graph import Check
 from egfuse.ir.index import Expr, Index, product
 from egfuse.ir.terms import Shape, Term
 from egfuse.support.errors import Error, user_line
-
-if TYPE_CHECKING:
-    from egfuse.graph.fusion import Fusion
-
 
 # Python's operators, by the name of the function that does their job.
 OPERATORS: dict[str, Callable[..., Any]] = {
@@ -78,7 +75,7 @@ class Tensor:
     def __init__(
         self,
         term: Term,
-        fusion: Fusion | None = None,
+        fusion: Definition | None = None,
         weak: bool = False,
         conditions: tuple[Constraint | Check, ...] = (),
     ) -> None:
@@ -112,9 +109,7 @@ class Tensor:
 
     def _operator(self, name: str, function: Callable[..., Any] | None, operands: Sequence[Any]) -> Tensor:
         """egfuse's function `name`, which the user reached through `function`, an operator or a ufunc."""
-        from egfuse.graph import functions  # they are built on Tensor
-
-        result: Tensor = getattr(functions, name)(*operands)
+        result: Tensor = FUNCTIONS[name](*operands)
         return result
 
     def _in_place(self, name: str, function: Callable[..., Any], other: Any) -> Any:

@@ -9,19 +9,20 @@ A scatter into an argument instead gets picks that are all out of range, so it s
 """
 
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 
+from egfuse.ir.builders import cast, pointwise, view
 from egfuse.ir.dtypes import int64
 from egfuse.ir.graph import Argument, Graph, Pin, Update
 from egfuse.ir.index import row_major
-from egfuse.ir.terms import Cast, IndexMap, Input, Iota, Pointwise, Reduce, Scatter, Term, View, coordinates, walk
+from egfuse.ir.terms import IndexMap, Input, Iota, Reduce, Scatter, Term, coordinates, walk
 
 
 def with_guarded_updates(graph: Graph) -> Graph:
     if not (graph.checks and graph.updates):
         return graph
     checks = tuple(replace(check, failed=_any(check.failed)) for check in graph.checks)
-    failed = reduce(lambda a, b: Term(Pointwise("bitwise_or"), a, b), (check.failed for check in checks))
+    failed = reduce(partial(pointwise, "bitwise_or"), (check.failed for check in checks))
     targets = {update: graph.arguments[update.position].term for update in graph.updates}
     chains = {update: _scatters_into(target, update.term) for update, target in targets.items()}
     scatters = {scatter for chain in chains.values() for scatter in chain}
@@ -41,7 +42,7 @@ def with_guarded_updates(graph: Graph) -> Graph:
             return _where(failed, target, value)
         # A scatter of the whole tensor is a conditional store, which need not read the old values.
         whole = Scatter(IndexMap(target.shape, coordinates(len(target.shape))), 1, add=False)
-        return Term(whole, target, _broadcast(Term(Cast(int64), failed), target), value)
+        return Term(whole, target, view(cast(failed, int64), target.shape, ()), value)
 
     def moved(pin: Pin) -> Pin:
         stages = tuple((new[term], loops) for term, loops in pin.stages)
@@ -78,17 +79,13 @@ def _scatters_into(target: Term, term: Term) -> list[Term]:
 def _dropped_if(failed: Term, scatter: Term) -> Term:
     assert isinstance(scatter.head, Scatter)
     base, picks, values = scatter.operands
-    wide = picks if picks.dtype is int64 else Term(Cast(int64), picks)
-    return Term(scatter.head, base, _where(failed, Term(Iota(picks.shape, scatter.head.extent)), wide), values)
+    outside = Term(Iota(picks.shape, scatter.head.extent))
+    return Term(scatter.head, base, _where(failed, outside, cast(picks, int64)), values)
 
 
 def _any(term: Term) -> Term:
     return Term(Reduce("max", tuple(range(len(term.shape)))), term) if term.shape else term
 
 
-def _broadcast(scalar: Term, like: Term) -> Term:
-    return Term(View(IndexMap(like.shape, ())), scalar) if like.shape else scalar
-
-
 def _where(scalar: Term, then: Term, otherwise: Term) -> Term:
-    return Term(Pointwise("where"), _broadcast(scalar, then), then, otherwise)
+    return pointwise("where", view(scalar, then.shape, ()), then, otherwise)

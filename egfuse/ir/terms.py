@@ -180,14 +180,16 @@ class Type:
     shape: Shape
     dtypes: tuple[DType, ...]  # one, except for a reduction whose monoid has several values
 
+    def __str__(self) -> str:
+        return f"{'/'.join(map(str, self.dtypes))}{list(self.shape)}"
+
 
 def infer(head: Head, operands: Sequence[Type]) -> Type:
     """The type of `head` applied to operands of these types."""
 
     def require(holds: bool, what: str) -> None:
         if not holds:
-            found = ", ".join(f"{'/'.join(map(str, t.dtypes))}{list(t.shape)}" for t in operands)
-            raise Error(f"{head} needs {what}, and got ({found})")
+            raise Error(f"{head} needs {what}, and got ({', '.join(map(str, operands))})")
 
     dtypes = [operand.dtypes[0] for operand in operands]
     shapes = [operand.shape for operand in operands]

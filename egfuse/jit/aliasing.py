@@ -15,10 +15,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from egfuse.graph import functions
-from egfuse.graph.functions.calls import replaced, view
 from egfuse.graph.functions.promotion import stretches
 from egfuse.graph.functions.views import reshaped
 from egfuse.graph.tensor import Tensor
+from egfuse.ir.builders import replaced, view
 from egfuse.ir.dtypes import float64, int64
 from egfuse.ir.index import Coordinate, Index, maximum, product, terms_of, variables
 from egfuse.ir.terms import Gather, IndexMap, Input, Scatter, Select, Term, View, at, coordinates, full

@@ -15,9 +15,10 @@ from typing import Any
 import numpy as np
 
 from egfuse.graph.functions import calls
-from egfuse.graph.functions.calls import FUNCTIONS, flattened
+from egfuse.graph.functions.calls import flattened
 from egfuse.graph.fusion import Fusion
 from egfuse.graph.reference import reference
+from egfuse.graph.registry import FUNCTIONS
 from egfuse.graph.tensor import Tensor
 from egfuse.jit import layouts
 from egfuse.jit.arguments import is_array

@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from egfuse.graph import functions
-from egfuse.graph.functions.calls import as_operand, cast, fits
+from egfuse.graph.functions.calls import as_operand, fits
 from egfuse.graph.tensor import Tensor
+from egfuse.ir.builders import cast
 from egfuse.ir.dtypes import DType, bool_, int8, uint8
 from egfuse.ir.ops import FLOAT, OPS
 from egfuse.jit.dialects import Dialect, dtype_of

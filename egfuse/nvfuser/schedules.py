@@ -102,7 +102,7 @@ class Schedule:
             for position, kind in stage.bound():
                 try:
                     if binding := _binding(kind):
-                        Loops(fusion, term, number).bind(position, binding)
+                        Loops(fusion.schedules, term, number).bind(position, binding)
                 except Error as error:
                     left_open(f"{kind} on axis {position} of {stage.name}", error)
 

@@ -13,7 +13,7 @@ from egfuse.compiler.tuning.migration import plan_of_version_1
 from egfuse.compiler.tuning.plans import read_plan, write_plan
 from egfuse.extract.machines.cpu import host_cpu
 from egfuse.extract.machines.gpus import H100
-from egfuse.graph.files.records import Record, read_bytes
+from egfuse.graph.serialization.records import Record, read_bytes
 from egfuse.support.errors import Error, visible, within
 
 FORMAT = "egfuse tuning"

@@ -8,7 +8,7 @@ import reprlib
 from typing import Any
 
 from egfuse.extract.decisions import EVERYWHERE
-from egfuse.graph.files.records import Record
+from egfuse.graph.serialization.records import Record
 from egfuse.support.errors import Error
 
 _COUNT, _TEXT = "[0-9]{1,9}", "[^;]{1,4000}"

@@ -4,7 +4,7 @@ import reprlib
 from typing import Any
 
 from egfuse.extract.decisions import Decisions, FieldValue, KernelDecision, Reductions, Rewrite
-from egfuse.graph.files.records import Record, typed
+from egfuse.graph.serialization.records import Record, typed
 from egfuse.support.errors import Error
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from egfuse.extract.buffers import Buffer
-from egfuse.graph.files.writing import fields_of
+from egfuse.graph.serialization.writer import fields_of
 from egfuse.ir.terms import Copy, Full, Head, Term
 
 

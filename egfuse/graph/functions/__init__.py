@@ -14,7 +14,7 @@ from egfuse.graph.functions import (  # noqa: F401
     special,
     views,
 )
-from egfuse.graph.functions.calls import FUNCTIONS
+from egfuse.graph.registry import FUNCTIONS
 from egfuse.graph.tensor import Tensor
 
 # `getitem` is spelled `x[key]`.

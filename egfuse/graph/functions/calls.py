@@ -4,27 +4,25 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
+from typing import Any, Concatenate, ParamSpec
 
 import numpy as np
 
+from egfuse.graph.registry import FUNCTIONS
 from egfuse.graph.tensor import Tensor
+from egfuse.ir.builders import cast
 from egfuse.ir.dtypes import DTYPES, DType, Number, bool_, float32, int64
 from egfuse.ir.extents import Constraint, Requirements, as_indices, require_shape
 from egfuse.ir.graph import Check
-from egfuse.ir.index import Expr, Index, interval, polynomial
-from egfuse.ir.terms import Cast, IndexMap, Iota, Pointwise, Shape, Term, View, coordinates, full
+from egfuse.ir.index import Expr, interval, polynomial
+from egfuse.ir.terms import Iota, Shape, Term, full
 from egfuse.support.errors import Error, reworded, user_line
 from egfuse.support.frames import is_users
-
-if TYPE_CHECKING:
-    from egfuse.graph.fusion import Fusion
 
 Operand = Tensor | Number | Expr
 Parameters = ParamSpec("Parameters")
 
 DEFAULT_DTYPES = (bool_, int64, float32)  # by category
-FUNCTIONS: dict[str, Callable[..., Tensor]] = {}
 # Takes a user's call in which no tensor belongs to a fusion. It is set by `egfuse.jit.eager`, a later stage.
 on_plain_values: Callable[[str, Sequence[Any], dict[str, Any]], Any]
 
@@ -42,7 +40,7 @@ class Call(Requirements):
         return f"{self.name}({', '.join(shown)}) at {user_line()}"
 
     def finish(self, term: Term) -> Tensor:
-        fusions: dict[Fusion, None] = {tensor.fusion: None for tensor in self.tensors if tensor.fusion is not None}
+        fusions = {tensor.fusion: None for tensor in self.tensors if tensor.fusion is not None}
         if len(fusions) > 1:
             raise Error("the tensors belong to different fusions")
         require_shape(term.shape)
@@ -148,25 +146,3 @@ def term_of(x: Any) -> Term:
 def fits(value: Number | Expr, dtype: DType) -> bool:
     low, high = interval(value) if isinstance(value, Expr) else (value, value)
     return dtype.lowest <= low and high <= dtype.highest
-
-
-def cast(term: Term, dtype: DType) -> Term:
-    return term if term.dtype is dtype else Term(Cast(dtype), term)
-
-
-def pointwise(op: str, *operands: Term) -> Term:
-    return Term(Pointwise(op), *operands)
-
-
-def view(term: Term, shape: Sequence[Index], index: Sequence[Index]) -> Term:
-    """The tensor of `shape` that reads `term` at `index`."""
-    mapping = IndexMap(tuple(shape), tuple(index))
-    same = mapping.shape == term.shape and all(
-        i == coordinate or (i == 0 and extent == 1)
-        for i, coordinate, extent in zip(index, coordinates(len(shape)), shape, strict=True)
-    )
-    return term if same else Term(View(mapping), term)
-
-
-def replaced(values: Sequence[Index], axis: int, *new: Index) -> tuple[Index, ...]:
-    return (*values[:axis], *new, *values[axis + 1 :])

@@ -3,9 +3,10 @@
 import math
 from typing import Any
 
-from egfuse.graph.functions.calls import Call, Operand, as_operand, cast, pointwise, public, term_of
+from egfuse.graph.functions.calls import Call, Operand, as_operand, public, term_of
 from egfuse.graph.functions.promotion import conform, default_dtype
 from egfuse.graph.tensor import Tensor
+from egfuse.ir.builders import cast, pointwise
 from egfuse.ir.dtypes import DType, as_dtype, float32, float64, int64
 from egfuse.ir.extents import as_indices
 from egfuse.ir.index import Expr, Index, ceil_divide, maximum

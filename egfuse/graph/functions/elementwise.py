@@ -6,9 +6,10 @@ from typing import Any
 
 import ml_dtypes
 
-from egfuse.graph.functions.calls import Call, Operand, as_operand, cast, fits, pointwise, public, term_of
+from egfuse.graph.functions.calls import Call, Operand, as_operand, fits, public, term_of
 from egfuse.graph.functions.promotion import common_dtype, common_shape, conform, is_weak, own_dtype
 from egfuse.graph.tensor import Tensor
+from egfuse.ir.builders import cast, pointwise
 from egfuse.ir.dtypes import DType, as_dtype, bool_, category, float32, float64, int64
 from egfuse.ir.ops import FLOAT, OPS, PUBLIC_OPS, Op
 from egfuse.ir.terms import Shape, Term

@@ -3,10 +3,11 @@
 from functools import reduce
 from typing import Any
 
-from egfuse.graph.functions.calls import Call, cast, fits, pointwise, public, replaced, term_of, view
+from egfuse.graph.functions.calls import Call, fits, public, term_of
 from egfuse.graph.functions.promotion import common_shape, stretch, stretches
 from egfuse.graph.functions.views import reshaped
 from egfuse.graph.tensor import Tensor
+from egfuse.ir.builders import cast, pointwise, replaced, view
 from egfuse.ir.dtypes import int64
 from egfuse.ir.extents import as_axis, as_index, is_negative
 from egfuse.ir.index import Expr, Index, ceil_divide, maximum, minimum, product

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from egfuse.graph.functions.calls import Call, Operand, as_operand, cast, public, replaced, term_of, view
+from egfuse.graph.functions.calls import Call, Operand, as_operand, public, term_of
 from egfuse.graph.functions.promotion import common_dtype, common_extent, conform
 from egfuse.graph.functions.views import reshaped, with_unit_axes
 from egfuse.graph.tensor import Tensor
+from egfuse.ir.builders import cast, replaced, view
 from egfuse.ir.extents import as_axes, as_axis, as_index, as_indices, is_negative
 from egfuse.ir.index import Index, product, remainder
 from egfuse.ir.terms import IndexMap, Select, Shape, Term, coordinates

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from functools import reduce
 
-from egfuse.graph.functions.calls import DEFAULT_DTYPES, Call, Operand, cast, view
+from egfuse.graph.functions.calls import DEFAULT_DTYPES, Call, Operand
 from egfuse.graph.tensor import Tensor
+from egfuse.ir.builders import cast, view
 from egfuse.ir.dtypes import DType, bool_, category, float64, int64, promote
 from egfuse.ir.index import Index, interval, minimum
 from egfuse.ir.terms import Shape, Term, coordinates

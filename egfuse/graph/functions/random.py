@@ -5,9 +5,10 @@ from typing import Any
 
 import ml_dtypes
 
-from egfuse.graph.functions.calls import Call, Operand, as_operand, cast, pointwise, public
+from egfuse.graph.functions.calls import Call, Operand, as_operand, public
 from egfuse.graph.functions.promotion import common_shape, conform, own_dtype
 from egfuse.graph.tensor import Tensor
+from egfuse.ir.builders import cast, pointwise
 from egfuse.ir.dtypes import DType, as_dtype, float32, float64, int32, int64
 from egfuse.ir.terms import Term
 from egfuse.support.errors import Error

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from egfuse.graph.functions.calls import Call, as_operand, cast, pointwise, public, term_of, view
+from egfuse.graph.functions.calls import Call, as_operand, public, term_of
 from egfuse.graph.tensor import Tensor
 from egfuse.ir import index
+from egfuse.ir.builders import cast, pointwise, view
 from egfuse.ir.dtypes import DType, as_dtype, bool_, float32, int64
 from egfuse.ir.extents import as_axes, as_axis
 from egfuse.ir.index import Expr, Index, flatten, product, row_major

@@ -1,9 +1,10 @@
 """Functions that put values into a tensor: at indices, or into an input itself."""
 
-from egfuse.graph.functions.calls import Call, Operand, as_operand, cast, public, replaced, term_of
+from egfuse.graph.functions.calls import Call, Operand, as_operand, public, term_of
 from egfuse.graph.functions.indexing import check_picks
 from egfuse.graph.functions.promotion import conform, require_stretches, stretch
 from egfuse.graph.tensor import Tensor
+from egfuse.ir.builders import cast, replaced
 from egfuse.ir.dtypes import bool_, int32
 from egfuse.ir.extents import as_axis
 from egfuse.ir.index import Index
@@ -57,5 +58,5 @@ def assign(call: Call, x: Tensor, value: Operand, /) -> Term:
     if isinstance(given, Tensor):
         require_stretches(call, given.shape, target.shape)
     new = call.finish(conform(call, given, target.shape, target.dtype))
-    x.fusion.update(x, new)
+    x.fusion.add_update(x.term, new.term)
     return new.term

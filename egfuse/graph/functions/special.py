@@ -2,8 +2,9 @@
 
 import math
 
-from egfuse.graph.functions.calls import Call, cast, pointwise, public, term_of
+from egfuse.graph.functions.calls import Call, public, term_of
 from egfuse.graph.tensor import Tensor
+from egfuse.ir.builders import cast, pointwise
 from egfuse.ir.dtypes import DType, float32, float64
 from egfuse.ir.terms import Term
 

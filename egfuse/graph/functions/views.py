@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from egfuse.graph.functions.calls import Call, public, replaced, term_of, view
+from egfuse.graph.functions.calls import Call, public, term_of
 from egfuse.graph.functions.promotion import require_stretches, stretch
 from egfuse.graph.tensor import Tensor
+from egfuse.ir.builders import replaced, view
 from egfuse.ir.extents import as_axes, as_indices
 from egfuse.ir.index import Index, flatten, product, row_major, unflatten
 from egfuse.ir.terms import Shape, Term, coordinates

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import egfuse as eg
-from egfuse.graph.functions.calls import replaced
 from egfuse.graph.tensor import Tensor
+from egfuse.ir.builders import replaced
 from egfuse.ir.index import product
 from egfuse.ir.terms import coordinates
 from egfuse.support.errors import Error

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import egfuse as eg
-from egfuse.graph.functions.calls import replaced
 from egfuse.graph.tensor import Tensor
 from egfuse.ir import index
+from egfuse.ir.builders import replaced
 from egfuse.ir.index import Expr, Index
 from egfuse.ir.terms import coordinates
 from egfuse.support.errors import Error

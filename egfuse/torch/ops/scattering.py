@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 import egfuse as eg
-from egfuse.graph.functions.calls import Call, replaced, view
+from egfuse.graph.functions.calls import Call
 from egfuse.graph.functions.indexing import check_picks
 from egfuse.graph.functions.scattering import scattered
 from egfuse.graph.tensor import Tensor
+from egfuse.ir.builders import replaced, view
 from egfuse.ir.index import Index, product, unflatten
 from egfuse.ir.terms import IndexMap, Scatter, Term, View, coordinates, full
 from egfuse.support.errors import Error

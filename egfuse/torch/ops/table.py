@@ -15,8 +15,8 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import _disable_current_modes
 
 import egfuse as eg
-from egfuse.graph.functions.calls import view
 from egfuse.graph.tensor import Tensor
+from egfuse.ir.builders import view
 from egfuse.ir.dtypes import DTYPES, DType
 from egfuse.ir.index import Index, product
 from egfuse.ir.terms import Shape

@@ -1,9 +1,17 @@
-"""What to write in egfuse for a function or a method of NumPy or PyTorch."""
+"""egfuse's array functions by name, and which of them to write for a function or a method of NumPy or PyTorch.
+
+`functions/` registers each function here, and a tensor's operators dispatch through the table.
+"""
+
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from egfuse.ir.ops import PUBLIC_OPS
 from egfuse.support.errors import Error, user_line
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {}
 
 _SYNONYMS = {op.numpy.__name__: op.name for op in PUBLIC_OPS if isinstance(op.numpy, np.ufunc)} | {
     "amax": "max", "amin": "min", "cat": "concat", "clamp": "clip", "concatenate": "concat", "cumsum": "cumulative_sum",
@@ -18,9 +26,7 @@ class NoAttributeError(Error, AttributeError):
 
 
 def own_name(name: str) -> str | None:
-    """That of egfuse's function for the job, if it has one."""
-    from egfuse.graph.functions.calls import FUNCTIONS  # they are built on Tensor
-
+    """The name of egfuse's function that does the job of another library's `name`, if it has one."""
     return next((own for own in (name, _SYNONYMS.get(name)) if own in FUNCTIONS), None)
 
 

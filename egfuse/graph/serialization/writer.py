@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from egfuse.graph.fusion import Fusion
+from egfuse.graph.definition import Definition
 from egfuse.ir.terms import (
     Cast,
     Component,
@@ -30,7 +30,7 @@ VERSION = 1
 _encode = json.JSONEncoder(default=str, check_circular=False).encode  # dtypes and expressions become their text
 
 
-def to_json(fusion: Fusion) -> str:
+def to_json(fusion: Definition) -> str:
     terms = walk([*(argument.term for argument in fusion.arguments), *fusion.roots])
     ids = {term: position for position, term in enumerate(terms)}
     sections = {
@@ -59,7 +59,7 @@ def _lines(entries: Iterable[Any]) -> str:
     return f"[\n    {text}\n  ]" if text else "[]"
 
 
-def _named(head: Head, fusion: Fusion) -> dict[str, Any]:
+def _named(head: Head, fusion: Definition) -> dict[str, Any]:
     fields = fields_of(head)
     if not isinstance(head, Input):
         return fields

@@ -1,18 +1,16 @@
-"""A fusion from a file, which is data and may be damaged in any way."""
+"""Reads a fusion file. It is untrusted data, so every field is checked, and an error names the entry."""
 
 import math
-import os
 import reprlib
 import sys
 from collections.abc import Mapping
 from typing import Any
 
-from egfuse.graph.files.expressions import parse, require_fit
-from egfuse.graph.files.records import Record, read_bytes, typed
-from egfuse.graph.files.writing import FORMAT, VERSION
-from egfuse.graph.fusion import Fusion
+from egfuse.graph.definition import Definition
 from egfuse.graph.schedules import Step, replay
-from egfuse.graph.tensor import Tensor
+from egfuse.graph.serialization.expressions import parse, require_fit
+from egfuse.graph.serialization.records import Record, typed
+from egfuse.graph.serialization.writer import FORMAT, VERSION
 from egfuse.ir.bounds import require_in_range
 from egfuse.ir.dtypes import DType, as_dtype, bool_, int64
 from egfuse.ir.extents import Constraint, names_in
@@ -38,20 +36,10 @@ from egfuse.ir.terms import (
     View,
     indices_in,
 )
-from egfuse.support.errors import Error, within
+from egfuse.support.errors import Error
 
 # The others are for rules, whose operands meet conditions that no loader could check.
 _MONOIDS = ("sum", "prod", "max", "min", "argmax", "argmin")
-
-
-def load(path: str | os.PathLike[str]) -> Fusion:
-    """The fusion that `Fusion.save` wrote to `path`."""
-    with within(f"cannot load {path}"):
-        return _fusion(_Record.document(read_bytes(path), FORMAT, VERSION)[0])
-
-
-def from_json(text: str) -> Fusion:
-    return _fusion(_Record.document(text.encode(), FORMAT, VERSION)[0])
 
 
 class _Record(Record):
@@ -72,10 +60,10 @@ class _Record(Record):
     def dtype(self) -> DType:
         return as_dtype(self.get("dtype", str))
 
-    def tensor(self, key: str, terms: Mapping[int, Term]) -> Tensor:
+    def tensor(self, key: str, terms: Mapping[int, Term]) -> Term:
         if len((term := _node(terms, self.get(key, int))).type.dtypes) > 1:
             raise Error("a reduction of several values is not a tensor")
-        return Tensor(term)
+        return term
 
 
 def _index(value: Any, rank: int, key: str) -> Index:
@@ -85,32 +73,32 @@ def _index(value: Any, rank: int, key: str) -> Index:
     return number
 
 
-def _fusion(top: _Record) -> Fusion:
-    fusion = Fusion()
+def read_into(fusion: Definition, data: bytes) -> None:
+    """Fills the empty `fusion` from the contents of a file."""
+    top, _ = _Record.document(data, FORMAT, VERSION)
     terms = _nodes(top, fusion)
     top.fields.setdefault("updates", [])
     for item in top.entries("outputs"):
         with _Record.at(*item) as entry:
-            fusion.output(entry.tensor("node", terms), strides=entry.strides(), name=entry.get("name", str))
+            fusion.add_output(entry.tensor("node", terms), entry.strides(), entry.get("name", str))
     for item in top.entries("updates"):
         with _Record.at(*item) as entry:
-            fusion.update(entry.tensor("into", terms), entry.tensor("node", terms))
+            fusion.add_update(entry.tensor("into", terms), entry.tensor("node", terms))
     for item in top.entries("checks"):
         with _Record.at(*item) as entry:
             if (failed := entry.tensor("failed", terms)).dtype is not bool_:
                 raise Error(f"a check needs a bool tensor, not {failed.dtype}")
-            fusion.assume([Check(failed.term, entry.get("message", str))])
+            fusion.assume([Check(failed, entry.get("message", str))])
     for item in top.entries("constraints"):
         with _Record.at(*item) as entry:
             fusion.assume([Constraint(entry.index("nonnegative"), entry.get("message", str))])
     for item in top.entries("schedules"):
         with _Record.at(*item) as entry:
-            if (term := entry.tensor("node", terms).term) in fusion.schedules:
+            if (term := entry.tensor("node", terms)) in fusion.schedules:
                 raise Error("this node has a schedule already")
             fusion.schedules[term] = tuple(_step(*step) for step in entry.entries("steps"))
             replay(term, fusion.schedules[term])
     top.close()
-    return fusion
 
 
 def _step(place: str, fields: Any) -> Step:
@@ -124,7 +112,7 @@ def _node(terms: Mapping[int, Term], number: int) -> Term:
     return terms[number]
 
 
-def _nodes(top: _Record, fusion: Fusion) -> dict[int, Term]:
+def _nodes(top: _Record, fusion: Definition) -> dict[int, Term]:
     terms: dict[int, Term] = {}
     unproved: dict[tuple[object, ...], Term] = {}
     for item in top.entries("nodes"):
@@ -146,14 +134,12 @@ def _is_symbolic(term: Term) -> bool:
     return bool(names_in(*indices_in(term.head), *(extent for operand in term.operands for extent in operand.shape)))
 
 
-def _term(node: _Record, terms: dict[int, Term], fusion: Fusion) -> Term:
+def _term(node: _Record, terms: dict[int, Term], fusion: Definition) -> Term:
     match op := node.get("op", str):
         case "input":
-            return fusion.input(
-                node.indices("shape"), node.dtype(), strides=node.strides(), name=node.get("name", str)
-            ).term
+            return fusion.add_input(node.indices("shape"), node.dtype(), node.strides(), node.get("name", str))
         case "scalar":
-            return fusion.scalar(node.dtype(), name=node.get("name", str)).term
+            return fusion.add_input((), node.dtype(), None, node.get("name", str), scalar=True)
     head = _head(op, node)
     term = Term(head, *(_node(terms, number) for number in (node.each("args", int) if "args" in node.fields else ())))
     if isinstance(head, Reduce):

@@ -7,7 +7,7 @@ blocks are short where elements are many, and long at the levels above, to keep 
 
 from functools import partial, reduce
 
-from egfuse.graph.functions.calls import pointwise, replaced, view
+from egfuse.ir.builders import pointwise, replaced, view
 from egfuse.ir.index import Index, ceil_divide, exact_quotient, interval, minimum, product, typical
 from egfuse.ir.monoids import MONOIDS
 from egfuse.ir.terms import IndexMap, Iota, Reduce, Scan, Select, Term, coordinates, full
@@ -16,8 +16,8 @@ _SHORTEST, _LONGEST = 8, 512  # blocks; a GPU does the additions of the shortest
 _FREE_ADDITIONS = 1 << 20  # that take about as long as a launch
 
 
-def running(x: Term, scan: Scan) -> Term:
-    """The extent of its axis must be bounded."""
+def expand_scan(x: Term, scan: Scan) -> Term:
+    """A term that equals `scan` of `x`. The extent of its axis must be bounded."""
     return x if 0 in x.shape else _level(x, scan, max(_FREE_ADDITIONS, typical(product(x.shape))))
 
 

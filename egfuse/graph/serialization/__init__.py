@@ -1,0 +1,1 @@
+"""The JSON format of fusion files, which docs/files.md describes."""
