@@ -90,7 +90,8 @@ class Pipeline:
         others = [variant for variant in planner.explore() if variant.choice is not chosen.choice]
         sources = [kernel.source for kernel in executable.kernels]
         tuned = advice.entry.describe() if advice.entry and not advice.is_stale else ""
-        return Explanation(report(chosen, others, sources, self.options.rules, request.specialization, tuned))
+        rules = {rule: [e for e in rule.equations if e in planner.egraph.applied] for rule in self.options.rules}
+        return Explanation(report(chosen, others, sources, rules, request.specialization, tuned))
 
     def _advice(self, request: Request) -> Advice:
         if not (tuning := self.options.tuning).entries:

@@ -48,7 +48,7 @@ def report(
     chosen: GraphVariant,
     others: Sequence[GraphVariant],
     sources: Sequence[str],
-    rules: Sequence[Rule],
+    rules: Mapping[Rule, Sequence[Equation]],  # each with its equations that were applied
     specialization: Specialization,
     tuned: str,
 ) -> Report:
@@ -78,8 +78,8 @@ def report(
         for node, buffer in zip(nodes[: len(plan.graph.arguments)], plan.buffers, strict=False)
     ]
     used = [
-        (visible(f"{rule.name} ({rule.family})"), list(dict.fromkeys(map(_equation, rule.equations))))
-        for rule in rules
+        (visible(f"{rule.name} ({rule.family})"), list(dict.fromkeys(map(_equation, equations))))
+        for rule, equations in rules.items()
         if rule.name in plan.rules
     ]
     variants = sorted(_differences(chosen, others, ops), key=lambda other: other[0].estimate_us)

@@ -41,7 +41,7 @@ class Planner:
         choices: RandomChoices | None = None,
     ) -> None:
         self._variants_of = partial(Variants, known=Known(machine, families), numerics=numerics, choices=choices)
-        self.variants = self._variants_of(egraph)
+        self.egraph, self.variants = egraph, self._variants_of(egraph)
         self._neighbourhoods = Neighbourhoods(egraph, self.variants.chooser.choose().terms)
         self.variants.chooser.neighbourhoods = self._neighbourhoods.keys()
         self._rewrites: dict[str, tuple[Rewrite, ...]] = {}  # the best for each neighbourhood

@@ -71,7 +71,7 @@ def test_the_text_has_each_decision(backward):
     differences = re.findall(r"another variant of the graph: about .* us, .* MB of memory traffic\n  (.*)", text)
     assert len(set(differences)) == len(differences) > 1
     assert all(re.match(r"\d kernels?, with(out)? \w+ for \[", difference) for difference in differences)
-    assert "  reduce_in_parts (rfactor)\n    fold(a)\n      -> reduce(" in text
+    assert "  reduce_in_parts (rfactor)\n    fold(a)\n      -> reduce(" in text and "fold(a, b)" not in text
 
 
 def explained(function, shape=(6, 8), **options):

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from egfuse.ir.graph import Graph
 from egfuse.ir.terms import Head, Type
+from egfuse.rules.language.equation import Equation
 
 
 @dataclass(frozen=True)
@@ -29,3 +30,4 @@ class EGraph:
     roots: tuple[int, ...]  # the class of each of `graph.roots`
     stages: tuple[tuple[int, str], ...] = ()  # the class of each stage of `graph.pins`, whose nodes are preferred
     fired: tuple[tuple[str, int], ...] = ()  # the rules that matched, and how often
+    applied: frozenset[Equation] = frozenset()  # those of their equations that added to the e-graph

@@ -66,6 +66,7 @@ class Saturation:
         self.uses: Counter[int] = Counter()
         self.templates: dict[tuple[Equation, Match, tuple[bool, ...]], Template | None] = {}
         self.fired: Counter[str] = Counter()
+        self.applied: set[Equation] = set()
         self.derived: Counter[tuple[Rule, int]] = Counter()  # nodes, by origin
         self.rewrites: Counter[tuple[Rule, int]] = Counter()  # by class
         self.stopped: dict[Rule, None] = {}
@@ -116,6 +117,7 @@ class Saturation:
                 for rule, equation in by_position[position]:
                     if self._apply(rule, equation, columns[: len(equation.slots)], columns[len(equation.slots) :]):
                         growing[rule] = None
+                        self.applied.add(equation)
             if not log.pending:
                 break
         pool.release(egglog)
@@ -210,7 +212,7 @@ class Saturation:
         classes, positions = self.log.classes()
         roots = tuple(positions[self.class_of[root]] for root in self.graph.roots)
         stages = tuple((positions[self.class_of[term]], loops) for pin in self.graph.pins for term, loops in pin.stages)
-        return EGraph(self.graph, classes, roots, stages, tuple(sorted(self.fired.items())))
+        return EGraph(self.graph, classes, roots, stages, tuple(sorted(self.fired.items())), frozenset(self.applied))
 
 
 def saturate(graph: Graph, rules: Sequence[Rule], verdicts: first_use.Verdicts | None = None) -> EGraph:

@@ -7,7 +7,7 @@ when building it, from the variables found there, gives that term back.
 >>> from egfuse.rules.language.variables import AnyTensor
 >>> x = AnyTensor("x")
 >>> (pattern := functions.sum(x * 2, axis=1))
-sum(multiply(x, 2), axis=1)
+sum((x * 2), axis=1)
 >>> pattern.build({x: Term(terms.Input(0, (4, 6), float32))})
 <Reduce(monoid='sum', axes=(1,), parts=None) -> float32[4]>
 """
@@ -220,6 +220,9 @@ def _broadcast(term: Term, shape: Shape) -> Term:
     return Term(View(outer), term)
 
 
+_INFIX = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/"}
+
+
 class Call(TensorPattern):
     """Any graph function. It can be built, and so stand on the right of a rule, but not be matched."""
 
@@ -245,6 +248,8 @@ class Call(TensorPattern):
         return result.term
 
     def __repr__(self) -> str:
+        if self.name in _INFIX:
+            return f"({f' {_INFIX[self.name]} '.join(map(repr, self.parts[0]))})"
         named = [f"{keyword}={value!r}" for keyword, value in zip(self.keywords, self.parts[1], strict=True)]
         return f"{self.name}({', '.join([*map(repr, self.parts[0]), *named])})"
 
