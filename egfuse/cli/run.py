@@ -22,7 +22,7 @@ from egfuse.runtime.arguments import Operand
 from egfuse.runtime.transfer import to_gpu, to_numpy
 from egfuse.support.errors import Error
 from egfuse.validation import is_ordinary, results_of, validate
-from egfuse.validation.rounding import distance
+from egfuse.validation.intervals import distance
 
 
 def add_to(commands: Any) -> None:

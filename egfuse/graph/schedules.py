@@ -1,4 +1,10 @@
-"""Hand schedules: a user's own loops for one tensor, and the equal term that runs in those loops."""
+"""Hand schedules: a user's own loops for one tensor, and the equal term that runs in those loops.
+
+>>> from egfuse.ir.dtypes import float32
+>>> total = Term(Reduce("sum", (1,)), Term(Input(0, (4, 1024), float32)))
+>>> [loops for _, loops in pin(total, [Step(0, "split", (1, 256)), Step(0, "rfactor", (2,))]).stages]
+['i0: 4, i1.outer: 4, reduce i1.inner: 256', 'i0: 4, reduce i1.outer: 4']
+"""
 
 from __future__ import annotations
 
@@ -50,6 +56,10 @@ class Loop:
     axis: Axis
     reduced: bool
     binding: Binding | None = None
+
+    def __str__(self) -> str:
+        text = f"{'reduce ' if self.reduced else ''}{self.axis}: {self.axis.extent}"
+        return f"{text} ({self.binding})" if self.binding else text
 
 
 @dataclass(frozen=True)
@@ -217,10 +227,7 @@ def _rfactor(stage: Stage, positions: Sequence[int], number: int) -> tuple[Stage
 
 
 def _describe(stage: Stage) -> str:
-    return ", ".join(
-        f"{'reduce ' * loop.reduced}{loop.axis}: {loop.axis.extent}" + f" ({loop.binding})" * bool(loop.binding)
-        for loop in stage.loops
-    )
+    return ", ".join(map(str, stage.loops))
 
 
 def _bound(stage: Stage) -> Bound:

@@ -2,6 +2,10 @@
 
 A specialization depends on the layouts of that call alone, never on earlier calls, so the same input always gives the
 same bits. It holds each symbolic extent to a class of sizes, within which one plan is good.
+
+>>> (fusion := Fusion()).output(-fusion.input(("rows", 768), "float32"))
+>>> bind(fusion, declared_layouts(fusion, rows=1000))[0].classes
+(('rows', SizeClass(multiple=1, low=257, high=4096)),)
 """
 
 import math
@@ -89,16 +93,16 @@ def bind(fusion: Fusion, layouts: Sequence[Layout]) -> tuple[Specialization, dic
 
 def _size_class(size: int, ratio: int, multiple: int) -> SizeClass:
     """Classes end at the powers of `ratio`."""
+    if size <= 1:
+        return SizeClass(1, size, size)
     high = 1
     while high < size:
         high *= ratio
-    return (
-        SizeClass(multiple, high // ratio // multiple + 1, high // multiple) if size > 1 else SizeClass(1, size, size)
-    )
+    return SizeClass(multiple, high // ratio // multiple + 1, high // multiple)
 
 
 @lru_cache(maxsize=256)
-def _survey(roots: tuple[Term, ...]) -> tuple[tuple[Shape, ...], frozenset[str]]:
+def _symbolic_shapes(roots: tuple[Term, ...]) -> tuple[tuple[Shape, ...], frozenset[str]]:
     """Every symbolic shape under `roots`, and the names of the symbols in the extents that are reduced."""
     terms = walk(roots)
     shapes = {term.shape: None for term in terms if any(isinstance(extent, Expr) for extent in term.shape)}
@@ -110,7 +114,7 @@ def _survey(roots: tuple[Term, ...]) -> tuple[tuple[Shape, ...], frozenset[str]]
 def _classify(fusion: Fusion, layouts: Sequence[Layout], sizes: Mapping[str, int]) -> dict[str, SizeClass]:
     if not sizes:
         return {}
-    shapes, reduced = _survey((*(argument.term for argument in fusion.arguments), *fusion.roots))
+    shapes, reduced = _symbolic_shapes((*(argument.term for argument in fusion.arguments), *fusion.roots))
     extents = {extent: value_of(extent, sizes) for extent in {e: None for shape in shapes for e in shape}}
     for shape in shapes:
         require_shape([extents[extent] for extent in shape])

@@ -150,8 +150,8 @@ class Tensor:
         """`np.exp(x)` is `exp(x)`. An operator with a NumPy scalar on its left also comes here."""
         operands = [value[()] if isinstance(value, np.ndarray) and not value.ndim else value for value in inputs]
         if (name := own_name(ufunc.__name__)) is None or method != "__call__" or keywords:
-            called = ufunc.__name__ + f".{method}" * (method != "__call__") + " with keywords" * bool(keywords)
-            wanted = ufunc.__name__ if method == "__call__" else called
+            wanted = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+            called = f"{wanted} with keywords" if keywords else wanted
             raise Error(f"NumPy's {called} cannot take the tensor {self}, {advice(wanted)}")
         return self._operator(name, ufunc, operands)
 

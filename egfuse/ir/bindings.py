@@ -17,9 +17,9 @@ Binding = Literal["grid", "cluster", "thread", "vector", "unroll"]
 BINDINGS: tuple[Binding, ...] = get_args(Binding)
 
 _MOST = {"cluster": 16, "thread": 1024, "vector": 64, "unroll": 64}
-_MOST_ELEMENTS = 256  # that one thread takes in one turn of its loop
+_MOST_ELEMENTS = 256  # that one thread takes in one iteration of its loop
 
-# The orders that have a kernel, by the first letter of each loop's binding; "o" is an open loop.
+# The orders that have a kernel, by the first letter of each loop's binding; "o" is an open, or unbound, loop.
 _KEPT, _REDUCED = re.compile("[go]*t*v?"), re.compile("(c*o*|o*c*)u*t*v?")
 _PARALLEL, _SWEPT = re.compile("[go]*t*"), re.compile("[go]*u*t*v?")
 
@@ -62,7 +62,7 @@ def require_bindable(binding: Binding, extent: Index, reduced: bool, in_reductio
     is_power = binding in ("vector", "cluster")
     if not isinstance(extent, int) or not 1 <= extent <= _MOST[binding] or (is_power and extent & (extent - 1)):
         raise Error(
-            f"the extent of a {binding!r} loop must be a constant {'power of 2 ' * is_power}from 1 to "
+            f"the extent of a {binding!r} loop must be a constant {'power of 2 ' if is_power else ''}from 1 to "
             f"{_MOST[binding]}, and is {extent}: split the loop by such a factor, and bind that half"
         )
 
@@ -95,16 +95,17 @@ def _of_reduction(loops: Sequence[BoundLoop]) -> Arrangement:
             "vector. The cluster may also come first"
         )
     threads = [loop.reduced for loop in loops if loop.binding == "thread"]
-    sides = [loop.reduced for loop in loops if loop.binding == "vector"] or threads[-1:] * (len(set(threads)) > 1)
-    if not sides:
+    vectors = [loop.reduced for loop in loops if loop.binding == "vector"]
+    if not vectors and len(set(threads)) < 2:
         return Arrangement(kept, reduced, None)
-    if threads != sorted(threads, reverse=not sides[0]):
-        inner, outer = ("reduced", "kept") if sides[0] else ("kept", "reduced")
+    along_reduced = (vectors or threads)[-1]
+    if threads != sorted(threads, reverse=not along_reduced):
+        inner, outer = ("reduced", "kept") if along_reduced else ("kept", "reduced")
         raise Error(
             f"vectors and neighbouring threads run along the same loops: reorder the {inner} thread loops after "
             f"the {outer} ones"
         )
-    return Arrangement(kept, reduced, columns=not sides[0])
+    return Arrangement(kept, reduced, columns=not along_reduced)
 
 
 def _fits(order: re.Pattern[str], loops: Sequence[BoundLoop]) -> bool:

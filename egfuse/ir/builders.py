@@ -1,10 +1,10 @@
 """Shorthands that build terms. A cast or a view that would change nothing is left out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from egfuse.ir.dtypes import DType
 from egfuse.ir.index import Index
-from egfuse.ir.terms import Cast, IndexMap, Pointwise, Term, View, coordinates
+from egfuse.ir.terms import Cast, Head, IndexMap, Pointwise, Term, View, coordinates, interpret
 
 
 def cast(term: Term, dtype: DType) -> Term:
@@ -23,6 +23,11 @@ def view(term: Term, shape: Sequence[Index], index: Sequence[Index]) -> Term:
         for i, coordinate, extent in zip(index, coordinates(len(shape)), shape, strict=True)
     )
     return term if same else Term(View(mapping), term)
+
+
+def with_heads(roots: Sequence[Term], head_of: Callable[[Term], Head]) -> list[Term]:
+    """`roots`, rebuilt with a new head for every term under them."""
+    return interpret(roots, lambda term, operands: Term(head_of(term), *operands))
 
 
 def replaced(values: Sequence[Index], axis: int, *new: Index) -> tuple[Index, ...]:

@@ -37,21 +37,18 @@ def exact_quotients(terms: Sequence[Term], roots: Sequence[Term]) -> set[Term]:
     """
     inexact: set[Term] = set()
     for term in terms:
-        if _is_float(term) and (not _is_reproducible(term) or not inexact.isdisjoint(term.operands)):
+        if term.dtype.is_float and (not _is_reproducible(term) or not inexact.isdisjoint(term.operands)):
             inexact.add(term)
     wide = [root for root in roots if not root.dtype.is_narrow]
-    # An output that is one such op of whole tensors waits for memory in any case.
+    # An output that is one such op of an input is bound by memory, so the exact op costs nothing.
     free = {root for root in wide if root.operands and isinstance(root.operands[-1].head, Input)}
     found = before_discontinuities(terms) | (_paths_to(wide) - inexact) | free
     return {term for term in found if isinstance(term.head, Pointwise) and OPS[term.head.op].has_shortcut}
 
 
 def _paths_to(ends: Iterable[Term]) -> set[Term]:
-    return set(filter(_is_float, walk(ends, stop=lambda term: not (_is_float(term) and _is_reproducible(term)))))
-
-
-def _is_float(term: Term) -> bool:
-    return term.type.dtypes[0].is_float
+    found = walk(ends, stop=lambda term: not (term.dtype.is_float and _is_reproducible(term)))
+    return {term for term in found if term.dtype.is_float}
 
 
 def _is_reproducible(term: Term) -> bool:

@@ -31,7 +31,7 @@ class Requirements(ABC):
     def defer(self, constraint: Constraint) -> None: ...
 
     def require(self, slack: Index, otherwise: str) -> None:
-        """That `slack >= 0`."""
+        """Requires `slack >= 0`. `otherwise` is the error message."""
         if is_negative(slack):
             raise Error(otherwise)
         if not is_nonnegative(slack):
@@ -77,7 +77,7 @@ def as_indices(values: Any, what: str) -> tuple[Index, ...]:
 
 
 def require_plain(index: Index) -> None:
-    """Expressions are worked on by recursion, and one that holds another twice doubles at each step of a chain."""
+    """Raises if `index` is too long or too deep. Work on it recurses, and a chain of views can double its length."""
     if isinstance(index, Expr) and (index.length > MAX_LENGTH or index.depth > MAX_DEPTH):
         raise Error(
             f"an expression has grown too intricate: it has at most {MAX_LENGTH:,} names, numbers and operators, "
@@ -86,7 +86,7 @@ def require_plain(index: Index) -> None:
 
 
 def require_shape(shape: Sequence[Index]) -> None:
-    """That it is within the limits. Only constant extents count towards its elements."""
+    """Raises if `shape` is beyond the limits. Only constant extents count towards its elements."""
     if len(shape) > MAX_RANK:
         raise Error(f"a tensor has at most {MAX_RANK} axes, not {len(shape)}")
     for extent in shape:
@@ -99,10 +99,9 @@ def require_shape(shape: Sequence[Index]) -> None:
 
 
 def require_reach(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> None:
-    if (
-        sum(abs(stride) * max(1, extent - 1) for extent, stride in zip(shape, strides, strict=True)) * itemsize
-        > MAX_INTEGER
-    ):
+    """Raises if an array of this layout spans more bytes than an index can hold."""
+    span = sum(abs(stride) * max(1, extent - 1) for extent, stride in zip(shape, strides, strict=True))
+    if span * itemsize > MAX_INTEGER:
         raise Error(f"the shape {tuple(shape)} with the strides {tuple(strides)} cannot fit in memory")
 
 
@@ -151,7 +150,7 @@ def overlaps(shape: Sequence[int], strides: Sequence[int]) -> bool:
 
 
 def no_overlap(axes: Iterable[tuple[Index, Index]]) -> Iterator[Condition]:
-    """That each axis, given as a stride and an extent, steps over those before it."""
+    """The conditions that each axis, given as a stride and an extent, steps over those before it."""
     reach: Index = 0
     for stride, extent in axes:
         yield (stride - reach - 1, 1 - extent)

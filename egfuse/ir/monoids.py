@@ -92,24 +92,15 @@ def _rescaled_sum(apply: Apply, state: Values, totals: Values) -> Any:
     return apply("multiply", state[1], apply("exp", apply("subtract", state[0], shift)))
 
 
+_POSITION = Stage("minimum", _position_if_extreme, round=1)
 _ROWS = [
     Monoid("sum", lambda _: (0,), (_first("add"),)),
     Monoid("prod", lambda _: (1,), (_first("multiply"),)),
     Monoid("max", lambda dtypes: (dtypes[0].lowest,), (_first("maximum"),), cpu_cost=2),
     Monoid("min", lambda dtypes: (dtypes[0].highest,), (_first("minimum"),), cpu_cost=2),
     # (value, int64 position): the first extreme value, or the first NaN
-    Monoid(
-        "argmax",
-        lambda dtypes: (dtypes[0].lowest, _NO_POSITION),
-        (_first("maximum"), Stage("minimum", _position_if_extreme, round=1)),
-        cost=9,
-    ),
-    Monoid(
-        "argmin",
-        lambda dtypes: (dtypes[0].highest, _NO_POSITION),
-        (_first("minimum"), Stage("minimum", _position_if_extreme, round=1)),
-        cost=9,
-    ),
+    Monoid("argmax", lambda dtypes: (dtypes[0].lowest, _NO_POSITION), (_first("maximum"), _POSITION), cost=9),
+    Monoid("argmin", lambda dtypes: (dtypes[0].highest, _NO_POSITION), (_first("minimum"), _POSITION), cost=9),
     # (count, mean, sum of (x - mean)**2, sum of x - mean); an element x is (1, x, 0, 0). The last value, the residual,
     # holds what the rounding of the mean lost. Without it the error of a variance would grow with the mean.
     Monoid(

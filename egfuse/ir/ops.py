@@ -52,7 +52,7 @@ class Op:
     sees_sign: bool = False  # the sign of a zero or a NaN changes a finite result
 
     # How it reaches a target.
-    define: Column[Callable[..., Any]] = None  # on expressions, as `definitions` describes them
+    define: Column[Callable[..., Any]] = None  # on expressions, as `op_definitions` describes them
     ptx: str | None = None  # an instruction on float32
     cuda: Column[str] = None  # a C++ expression; {u} is the operands' unsigned type, and {f} is "f" for float32
     llvm: Column[str] = None  # an instruction, or an intrinsic

@@ -1,7 +1,6 @@
 """The reference evaluator: it computes a graph term by term in NumPy, and so defines what every term means."""
 
 import math
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -30,7 +29,7 @@ from egfuse.ir.terms import (
     Select,
     Term,
     View,
-    walk,
+    interpret,
 )
 from egfuse.support.errors import Error
 
@@ -40,20 +39,13 @@ Value = Any  # an array, or a tuple of them for a reduction whose monoid has sev
 
 def evaluate(terms: Iterable[Term], inputs: Sequence[Array], sizes: Mapping[str, int]) -> list[Array]:
     """A new row-major array for each of `terms`, with `sizes` giving each symbol by name."""
-    roots = list(terms)
-    order = walk(roots)
-    uses = Counter([*roots, *(operand for term in order for operand in term.operands)])
-    values: dict[Term, Value] = {}
-    for term in order:
+
+    def step(term: Term, operands: Sequence[Value]) -> Value:
         if isinstance(term.head, Input):
-            values[term] = np.asarray(inputs[term.head.position], term.dtype.numpy)
-        else:
-            values[term] = evaluate_term(term, [values[operand] for operand in term.operands], sizes)
-        for operand in term.operands:
-            uses[operand] -= 1
-            if not uses[operand]:
-                del values[operand]
-    return [_copied(values[root]) for root in roots]
+            return np.asarray(inputs[term.head.position], term.dtype.numpy)
+        return evaluate_term(term, operands, sizes)
+
+    return [_copied(value) for value in interpret(list(terms), step)]
 
 
 def _copied(value: Value) -> Value:
@@ -86,9 +78,8 @@ def evaluate_term(term: Term, operands: Sequence[Value], sizes: Mapping[str, int
                 result = scatter_arrays(head, operands, sizes)
             case Scan(axis, monoid):
                 wide = np.float64 if term.dtype.is_float else term.dtype.numpy
-                result = convert(
-                    getattr(np, MONOIDS[monoid].stages[0].op).accumulate(operands[0], axis, wide), term.dtype
-                )
+                ufunc = getattr(np, MONOIDS[monoid].stages[0].op)
+                result = convert(ufunc.accumulate(operands[0], axis, wide), term.dtype)
             case Copy():
                 result = operands[0]
             case Select(condition=condition, then=then, otherwise=otherwise):
@@ -147,9 +138,6 @@ def _apply(op: str, /, *operands: Any) -> Any:
     return np.asarray(OPS[op].numpy(*(x if isinstance(x, np.ndarray) else np.asarray(x, like.dtype) for x in operands)))
 
 
-_FOLDS = {"add": np.add, "multiply": np.multiply, "maximum": np.maximum, "minimum": np.minimum}
-
-
 def _reduce(
     head: Reduce, operands: Sequence[Array], dtypes: Sequence[DType], sizes: Mapping[str, int]
 ) -> tuple[Array, ...]:
@@ -164,7 +152,7 @@ def _reduce(
         padded = np.full((rounds * parts, *shape), identity, np.float64 if dtype.is_float else dtype.numpy)
         padded[:count] = operand.transpose(*head.axes, *kept).reshape((count, *shape))
         state.append(padded.reshape((rounds, parts, *shape)))
-    merged = monoid.merge(_apply, [state], lambda op, values: _FOLDS[op].reduce(values[0], 0, values[0].dtype))
+    merged = monoid.merge(_apply, [state], lambda op, values: getattr(np, op).reduce(values[0], 0, values[0].dtype))
     return tuple(
         convert(value[0] if head.parts is None else value, dtype) for value, dtype in zip(merged, dtypes, strict=True)
     )

@@ -1,8 +1,11 @@
-"""A running sum, or another fold, in terms of reductions, so that it needs no kind of kernel of its own.
+"""A prefix scan, such as a running sum, in terms of reductions, so that it needs no kind of kernel of its own.
 
 The axis is cut into blocks. An element is the sum of its block up to itself, plus the running sum of the totals of
 the blocks before, which is found in the same way. That repeats a block's length of additions for each element, so
 blocks are short where elements are many, and long at the levels above, to keep those few.
+
+For 2**20 floats the blocks have 8 elements. Their 2**17 totals are scanned in the same way, and so on, until what is
+left fits one masked reduction.
 """
 
 from functools import partial, reduce

@@ -7,6 +7,7 @@ them, in constant time at any depth. Nothing is implicit: the operands of a poin
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -23,6 +24,7 @@ from egfuse.support.errors import Error
 
 Shape: TypeAlias = tuple[Index, ...]
 Node = TypeVar("Node")
+Value = TypeVar("Value")
 
 
 @cache
@@ -301,6 +303,20 @@ def postorder(roots: Iterable[Node], operands: Callable[[Node], Sequence[Node]])
 def walk(roots: Iterable[Term], stop: Callable[[Term], bool] = lambda _: False) -> list[Term]:
     """Every term under `roots`, once, operands first. A term at which to `stop` is listed, but not entered."""
     return postorder(roots, lambda term: () if stop(term) else term.operands)
+
+
+def interpret(roots: Sequence[Term], step: Callable[[Term, list[Value]], Value]) -> list[Value]:
+    """The value of each root, where `step` gives a term's from its operands'. Values are freed after their last use."""
+    order = walk(roots)
+    uses = Counter([*roots, *(operand for term in order for operand in term.operands)])
+    values: dict[Term, Value] = {}
+    for term in order:
+        values[term] = step(term, [values[operand] for operand in term.operands])
+        for operand in term.operands:
+            uses[operand] -= 1
+            if not uses[operand]:
+                del values[operand]
+    return [values[root] for root in roots]
 
 
 def map_indices(head: Head, change: Callable[[Index], Index]) -> Head:

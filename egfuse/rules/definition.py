@@ -1,4 +1,4 @@
-"""`@rule`, which makes a `Rule` of a function, and reports a slip at the line where it is written."""
+"""`@rule`, which makes a `Rule` of a function, and reports a mistake at the line where it is written."""
 
 from collections.abc import Callable, Iterator
 from itertools import islice

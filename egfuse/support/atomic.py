@@ -60,7 +60,7 @@ def append_lines(path: Path, lines: list[str]) -> None:
             fcntl.flock(file, fcntl.LOCK_EX)
         size = file.seek(0, os.SEEK_END)
         is_torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"  # its last writer was killed
-        data = b"\n" * is_torn + "".join(f"{line}\n" for line in lines).encode()
+        data = (b"\n" if is_torn else b"") + "".join(f"{line}\n" for line in lines).encode()
         try:
             while data:
                 data = data[file.write(data) :]

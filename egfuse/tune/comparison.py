@@ -7,7 +7,7 @@ import numpy as np
 import egfuse as eg
 from egfuse.graph.fusion import Fusion
 from egfuse.ir.dtypes import DType, convert, float64, uint8
-from egfuse.ir.rounding import limits
+from egfuse.ir.rounding import finfo
 from egfuse.ir.terms import Cast, Term, walk
 from egfuse.runtime.devices import Block, Device
 from egfuse.runtime.scalars import packer
@@ -53,7 +53,7 @@ class Baseline:
             self.is_blank = self.elements > 0 and bool(np.isnan(sizes).all())
             sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
             self.has_numbers = bool(sizes.size)
-            self._typical = max(float(np.median(sizes)) if sizes.size else 0, float(limits(self._dtype).tiny))
+            self._typical = max(float(np.median(sizes)) if sizes.size else 0, float(finfo(self._dtype).tiny))
 
     def prepare(self) -> None:
         _comparison(self._device, self._dtype, self._rows)

@@ -11,13 +11,14 @@ from egfuse.graph.fusion import is_scalar
 from egfuse.graph.sizes import measure, require_count
 from egfuse.ir.dtypes import DType, convert
 from egfuse.ir.graph import Output
-from egfuse.ir.rounding import limits
+from egfuse.ir.reference import Array
+from egfuse.ir.rounding import epsilon, finfo
 from egfuse.ir.terms import Scatter, walk
 from egfuse.runtime import destinations
 from egfuse.runtime.transfer import to_numpy
 from egfuse.support.errors import Error
-from egfuse.validation.bounds import bounded
-from egfuse.validation.rounding import Array, Bounded, distance
+from egfuse.validation.intervals import Bounded, distance
+from egfuse.validation.propagation import bounded
 
 __all__ = ["Mismatch", "Validation", "validate"]
 
@@ -95,7 +96,7 @@ def is_ordinary(gap: Array, ideal: Array, dtype: DType) -> Array:
 
 def ordinary_error(dtype: DType) -> float:
     """As a share of the value."""
-    return _ORDINARY_ULPS * float(np.finfo(dtype.computed.numpy).eps) + 2 * float(limits(dtype).eps)
+    return _ORDINARY_ULPS * epsilon(dtype) + 2 * float(finfo(dtype).eps)
 
 
 def _require_same_bits(output: Output, first: Array, again: Array) -> None:

@@ -8,8 +8,8 @@ from egfuse.ir.dtypes import convert, float64
 from egfuse.ir.ops import OPS
 from egfuse.ir.reference import evaluate, evaluate_term
 from egfuse.ir.terms import Input, Pointwise, Reduce, Scan, Scatter, walk
-from egfuse.validation.bounds import bounded
-from egfuse.validation.rounding import distance
+from egfuse.validation.intervals import distance
+from egfuse.validation.propagation import bounded
 
 
 class Failure(AssertionError):

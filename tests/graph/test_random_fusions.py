@@ -11,7 +11,7 @@ from egfuse.ir.index import variables
 from egfuse.ir.ops import OPS
 from egfuse.ir.reference import evaluate, evaluate_term
 from egfuse.ir.terms import Cast, Input, Pointwise, Scan, View, walk
-from egfuse.validation.rounding import Bounded
+from egfuse.validation.intervals import Bounded
 from tests.fuzz.case import Call, Case
 from tests.fuzz.generate import generate
 from tests.fuzz.oracle import assert_close, expectations

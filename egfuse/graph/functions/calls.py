@@ -36,8 +36,8 @@ class Call(Requirements):
         self.weak = False  # of the result
 
     def __str__(self) -> str:
-        shown = [*(f"{tensor!r:.400}" for tensor in self.tensors[:8]), *["..."] * (len(self.tensors) > 8)]
-        return f"{self.name}({', '.join(shown)}) at {user_line()}"
+        shown = ", ".join(f"{tensor!r:.400}" for tensor in self.tensors[:8])
+        return f"{self.name}({shown}{', ...' if len(self.tensors) > 8 else ''}) at {user_line()}"
 
     def finish(self, term: Term) -> Tensor:
         fusions = {tensor.fusion: None for tensor in self.tensors if tensor.fusion is not None}

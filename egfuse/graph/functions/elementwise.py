@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from inspect import Parameter, Signature
 from typing import Any
 
-import ml_dtypes
-
 from egfuse.graph.functions.calls import Call, Operand, as_operand, fits, public, term_of
 from egfuse.graph.functions.promotion import common_dtype, common_shape, conform, is_weak, own_dtype
 from egfuse.graph.tensor import Tensor
 from egfuse.ir.builders import cast, pointwise
 from egfuse.ir.dtypes import DType, as_dtype, bool_, category, float32, float64, int64
 from egfuse.ir.ops import FLOAT, OPS, PUBLIC_OPS, Op
+from egfuse.ir.rounding import finfo
 from egfuse.ir.terms import Shape, Term
 from egfuse.support.errors import Error
 
@@ -51,7 +50,7 @@ def _holds(dtype: DType, operand: Operand) -> bool:
 
 def _narrow_nextafter(call: Call, x: Term, towards: Term) -> Term:
     """A step of float32 would be rounded away. One of 5/8 to 5/4 of the narrow spacing rounds to the neighbour."""
-    info = ml_dtypes.finfo(x.dtype.numpy)  # type: ignore[no-untyped-call]
+    info = finfo(x.dtype)
 
     def number(value: float) -> Term:
         return call.constant(value, x.shape, float32)

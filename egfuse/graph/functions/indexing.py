@@ -53,10 +53,10 @@ def getitem(call: Call, x: Tensor, key: Any, /) -> Term:
     term, keys = term_of(x), list(key) if isinstance(key, tuple) else [key]
     ellipses = [position for position, entry in enumerate(keys) if entry is ...] or [len(keys)]
     spare = len(term.shape) - sum(entry is not None and entry is not ... for entry in keys)
-    if len(ellipses) > 1 or spare < 0:
-        raise Error(
-            "an index can have only one ellipsis" if spare >= 0 else f"too many indices for {len(term.shape)} axes"
-        )
+    if spare < 0:
+        raise Error(f"too many indices for {len(term.shape)} axes")
+    if len(ellipses) > 1:
+        raise Error("an index can have only one ellipsis")
     keys[ellipses[0] : ellipses[0] + 1] = [slice(None)] * spare
     shape: list[Index] = []
     index: list[Index] = []

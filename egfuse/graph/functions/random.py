@@ -3,13 +3,12 @@
 import math
 from typing import Any
 
-import ml_dtypes
-
 from egfuse.graph.functions.calls import Call, Operand, as_operand, public
 from egfuse.graph.functions.promotion import common_shape, conform, own_dtype
 from egfuse.graph.tensor import Tensor
 from egfuse.ir.builders import cast, pointwise
 from egfuse.ir.dtypes import DType, as_dtype, float32, float64, int32, int64
+from egfuse.ir.rounding import finfo
 from egfuse.ir.terms import Term
 from egfuse.support.errors import Error
 
@@ -40,7 +39,7 @@ def _fraction(call: Call, seed: Term, counter: Term, dtype: DType, draw: int = 0
 
     if dtype is float64:
         return pointwise("add", bits(draw, 27), _with(call, "multiply", bits(draw + 2, 26), 2.0**-27))
-    return bits(draw, 1 + ml_dtypes.finfo(dtype.numpy).nmant)  # type: ignore[no-untyped-call]
+    return bits(draw, 1 + finfo(dtype).nmant)
 
 
 @public

@@ -32,9 +32,8 @@ def _along_axis(call: Call, x: Tensor, indices: Tensor, values: Operand, axis: i
         require_stretches(call, operand.shape, shape)
     *index, pick = coordinates(len(shape) + 1)
     mapping = IndexMap(shape, replaced(index, axis, pick))
-    return scattered(
-        base, stretch(picks, shape), conform(call, given, shape, base.dtype), mapping, base.shape[axis], add
-    )
+    values_term = conform(call, given, shape, base.dtype)
+    return scattered(base, stretch(picks, shape), values_term, mapping, base.shape[axis], add)
 
 
 @public

@@ -122,16 +122,12 @@ def _nodes(top: _Record, fusion: Definition) -> dict[int, Term]:
                 raise Error(f"the id {number} is taken")
             terms[number] = term = _term(node, terms, fusion)
             if not isinstance(term.head, Pointwise | Cast | Reduce | Component | Scan):
-                if _is_symbolic(term):
+                if names_in(*indices_in(term.head), *(extent for x in term.operands for extent in x.shape)):
                     unproved.setdefault((term.head, *(operand.shape for operand in term.operands)), term)
                 else:
                     require_in_range(term, {})
     fusion.unproved = tuple(unproved.values())
     return terms
-
-
-def _is_symbolic(term: Term) -> bool:
-    return bool(names_in(*indices_in(term.head), *(extent for operand in term.operands for extent in operand.shape)))
 
 
 def _term(node: _Record, terms: dict[int, Term], fusion: Definition) -> Term:

@@ -1,4 +1,4 @@
-"""A fusion as text: one node a line, and the same text for fusions that were built alike."""
+"""Writes a fusion file: one node a line, and the same text for fusions that were built alike."""
 
 import json
 import math
@@ -64,9 +64,8 @@ def _named(head: Head, fusion: Definition) -> dict[str, Any]:
     if not isinstance(head, Input):
         return fields
     argument = fusion.arguments[fields.pop("position")]
-    return {"op": fields["op"], "name": argument.name, **fields} | (
-        {} if head.scalar else {"strides": argument.strides}
-    )
+    strides = {} if head.scalar else {"strides": argument.strides}
+    return {"op": fields["op"], "name": argument.name, **fields, **strides}
 
 
 def fields_of(head: Head) -> dict[str, Any]:
@@ -89,12 +88,8 @@ def fields_of(head: Head) -> dict[str, Any]:
         case Gather(mapping, extent):
             return {"op": "gather", "shape": mapping.shape, "index": mapping.index, "extent": extent}
         case Scatter(mapping, extent, add):
-            return {
-                "op": "scatter_add" if add else "scatter",
-                "shape": mapping.shape,
-                "index": mapping.index,
-                "extent": extent,
-            }
+            op = "scatter_add" if add else "scatter"
+            return {"op": op, "shape": mapping.shape, "index": mapping.index, "extent": extent}
         case Scan(axis, monoid):
             return {"op": "scan" if monoid == "sum" else f"scan_{monoid}", "axis": axis}
         case Copy(number):
@@ -112,4 +107,5 @@ def _number(head: Full) -> Any:
     value = head.value
     if math.isfinite(value):
         return value
-    return "-" * (head.bits >> (8 * head.dtype.itemsize - 1)) + ("nan" if math.isnan(value) else "inf")
+    sign = "-" if head.bits >> (8 * head.dtype.itemsize - 1) else ""
+    return sign + ("nan" if math.isnan(value) else "inf")

@@ -5,6 +5,10 @@ them. Arithmetic that comes out constant gives an `int`. `//` and `%` round down
 simplify as far as the bounds of their variables allow.
 """
 
+# All that is imported here is for export.
+# mypy: implicit-reexport
+# ruff: noqa: F401
+
 from egfuse.ir.index.expressions import (
     Atom,
     Coordinate,
@@ -38,39 +42,3 @@ from egfuse.ir.index.expressions import (
 )
 from egfuse.ir.index.strides import flatten, row_major, unflatten
 from egfuse.ir.index.substitution import substitute
-
-__all__ = [
-    "Atom",
-    "Coordinate",
-    "Expr",
-    "Index",
-    "Loop",
-    "Minimum",
-    "Monomial",
-    "Quotient",
-    "Remainder",
-    "Symbol",
-    "Variable",
-    "atom_of",
-    "ceil_divide",
-    "divide",
-    "evaluate",
-    "exact_quotient",
-    "flatten",
-    "interval",
-    "is_nonnegative",
-    "is_within",
-    "maximum",
-    "minimum",
-    "polynomial",
-    "product",
-    "quotient",
-    "remainder",
-    "row_major",
-    "substitute",
-    "terms_of",
-    "total",
-    "typical",
-    "unflatten",
-    "variables",
-]

@@ -13,7 +13,7 @@ from egfuse.ir import index
 from egfuse.ir.dtypes import DType, bool_, category, float32, float64, int64, promote
 from egfuse.ir.index import Expr
 from egfuse.ir.reference import evaluate
-from egfuse.ir.rounding import limits
+from egfuse.ir.rounding import finfo
 from egfuse.nvfuser.builder import Builder, Operand, Quantity, as_tensor
 from egfuse.nvfuser.ops.table import op
 from egfuse.support.errors import Error
@@ -190,7 +190,7 @@ for _define, _table in ((_unary, _UNARY), (_binary, _BINARY)):
 @op("cast")
 def _cast(b: Builder, arg: Operand, dtype: DType) -> Operand:
     if dtype.is_float and dtype.itemsize == 1:  # it saturates
-        largest = float(limits(dtype).max)
+        largest = float(finfo(dtype).max)
         arg = apply(b, "clip", lambda x: eg.clip(x, -largest, largest), float32, arg)
     return apply(b, "cast", lambda x: x, dtype, arg)
 

@@ -23,7 +23,7 @@ from egfuse.ir.index import Expr
 from egfuse.ir.terms import Full, Term, walk
 from egfuse.rules.check.comparison import Comparison
 from egfuse.rules.check.samples import SMALL_SHAPES, SYMBOLS, Sample, Sampler
-from egfuse.rules.check.shrinking import is_pointwise
+from egfuse.rules.check.shrinking import POINTWISE_ELEMENTS, is_pointwise
 from egfuse.rules.check.values import REAL_STYLES, STYLES, draw
 from egfuse.rules.language.equation import Equation
 from egfuse.rules.language.rule import Rule
@@ -33,7 +33,6 @@ _ORDERED_ATTEMPTS = 1100  # enough for every set of axes of every small shape, o
 _SAMPLES = 48
 _RANDOM_ATTEMPTS = 600
 _ATTEMPTS_FOR_A_RARE_MATCH = 6000
-_ELEMENTS = 2048  # of a pointwise sample: about one of each pair of special values
 _ORDINARY = 256.0
 _LARGE = 1e6  # under `fast`, no value is drawn near a larger constant
 
@@ -97,13 +96,13 @@ def _trials(rule: Rule, equation: Equation, is_thorough: bool) -> Iterator[tuple
     if len(some) < 3 and is_thorough:
         some += itertools.islice(fitting(iter(sampler.at_random, ...), _ATTEMPTS_FOR_A_RARE_MATCH), 3)
     if all(map(_is_pointwise, some)):
-        long = fitting(iter(lambda: sampler.at_random((_ELEMENTS,)), ...), _RANDOM_ATTEMPTS)
+        long = fitting(iter(lambda: sampler.at_random((POINTWISE_ELEMENTS,)), ...), _RANDOM_ATTEMPTS)
         for sample in sorted(itertools.islice(long, _SAMPLES), key=lambda sample: sample.left.dtype is not float32):
             yield sample, styles
     else:
         ordered = itertools.chain.from_iterable(map(sampler.in_order, SMALL_SHAPES))
         for number, sample in enumerate(fitting(ordered, _ORDERED_ATTEMPTS)):
-            yield sample, ["ordinary", *[styles[number // 4 % len(styles)]] * (number % 4 == 0)]
+            yield sample, ["ordinary"] if number % 4 else ["ordinary", styles[number // 4 % len(styles)]]
     for sample in some:
         yield sample, styles
 

@@ -6,20 +6,19 @@ may also differ by as much as the left side moves when each of its sums is off b
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from egfuse.ir.builders import with_heads
 from egfuse.ir.dtypes import float64
 from egfuse.ir.graph import Numerics
 from egfuse.ir.monoids import MONOIDS
 from egfuse.ir.ops import OPS
-from egfuse.ir.reference import evaluate_term
-from egfuse.ir.rounding import limits, sum_ulps, ulp
-from egfuse.ir.terms import Cast, Full, Input, Pointwise, Reduce, Term, full, walk
-
-Array = NDArray[Any]
+from egfuse.ir.reference import Array, evaluate_term
+from egfuse.ir.rounding import finfo, sum_ulps, ulp
+from egfuse.ir.terms import Cast, Full, Head, Input, Pointwise, Reduce, Term, full, walk
 
 _LAST_BITS = 4  # units in the last place, for a transcendental under `strict`
 _FEW = 8  # the same, for anything under `default`
@@ -42,16 +41,13 @@ def _evaluate(
     return values
 
 
-def _in_float64(roots: Sequence[Term]) -> list[Term]:
-    wide: dict[Term, Term] = {}
-    for term in walk(roots):
-        head, operands = term.head, [wide[operand] for operand in term.operands]
-        if isinstance(head, Full) and term.dtype.is_float:
-            head = full(head.shape, head.value, float64).head
-        elif isinstance(head, Input | Cast) and term.dtype.is_float:
-            head = Cast(float64) if isinstance(head, Cast) else Input(head.position, head.shape, float64)
-        wide[term] = Term(head, *operands)
-    return [wide[root] for root in roots]
+def _in_float64(term: Term) -> Head:
+    match term.head:
+        case Full() as head if term.dtype.is_float:
+            return full(head.shape, head.value, float64).head
+        case Input() | Cast() as head if term.dtype.is_float:
+            return replace(head, dtype=float64)
+    return term.head
 
 
 def _each(value: Any) -> tuple[Array, ...]:
@@ -82,8 +78,8 @@ class Comparison:
     def __init__(self, left: Term, right: Term, numerics: Numerics) -> None:
         self.numerics, self.dtypes = numerics, left.type.dtypes
         terms = walk([left, right])
-        self.coarsest = max((float(limits(term.dtype).eps) for term in terms if term.dtype.is_float), default=0.0)
-        self.left, self.right = _in_float64([left, right]) if numerics == "fast" else (left, right)
+        self.coarsest = max((float(finfo(term.dtype).eps) for term in terms if term.dtype.is_float), default=0.0)
+        self.left, self.right = with_heads([left, right], _in_float64) if numerics == "fast" else (left, right)
         self.reduces = any(isinstance(term.head, Reduce) for term in terms)
         self.reorders = any(map(_accumulates, terms)) and (
             numerics != "strict" or _after_accumulation(left) == _after_accumulation(right)
@@ -144,7 +140,7 @@ class Comparison:
         same = (a == b) & (self.reduces | (np.signbit(a) == np.signbit(b))) | (np.isnan(a) & np.isnan(b))
         if same.all():
             return ~same
-        info = limits(dtype)
+        info = finfo(dtype)
         ulps = min(self.ulps, 1) if dtype.is_narrow else self.ulps
         allowed = ulps * ulp(abs(a), dtype)
         # A rounding may tip the largest number into infinity.
@@ -174,7 +170,7 @@ class Comparison:
             for term in (accumulation, *(operand for operand in accumulation.operands if operand.operands)):
                 given = [abs(v.astype(np.float64)) for operand in term.operands for v in _each(values[operand])]
                 made = [abs(v.astype(np.float64)) for v in _each(values[term])]
-                info = limits(accumulation.dtype)
+                info = finfo(accumulation.dtype)
                 large = any((np.isfinite(v) & (v > float(info.max) ** 0.125)).any() for v in given)
                 small = any(((v > 0) & (v < float(info.smallest_normal) ** 0.125)).any() for v in given)
                 if (large or small) and (is_product or not all(np.isfinite(v).all() for v in made)):
@@ -188,7 +184,7 @@ class Comparison:
             top = term.operands[0].head if term.head == Pointwise("divide") else None
             if term.head == Pointwise("reciprocal") or (isinstance(top, Full) and top.value == 1):
                 size = abs(values[term.operands[-1]].astype(np.float64))
-                tiny = float(limits(term.dtype).smallest_normal)
+                tiny = float(finfo(term.dtype).smallest_normal)
                 outside = ((size > 0) & (size < tiny)) | (np.isfinite(size) & (size > 1 / tiny))
                 if term not in (self.left, self.right):
                     excused |= outside if outside.shape == shape else outside.any()

@@ -26,8 +26,12 @@ from egfuse.support.errors import Error
 _SMALL = 1 << 16  # elements; a larger case is tried on fewer styles of value
 _LARGEST = 1 << 25
 _RANGE_ATTEMPTS = 2000
-_NEGATIVE: Range = frozenset(["negative"])
-_INPUT_RANGES: tuple[Range, ...] = (*RANGES, ANYTHING - NONNEGATIVE, _NEGATIVE, FINITE - {"0", "-0"})
+_INPUT_RANGES: tuple[Range, ...] = (
+    *RANGES,
+    ANYTHING - NONNEGATIVE,
+    FINITE - NONNEGATIVE - {"-0"},
+    FINITE - {"0", "-0"},
+)
 
 
 class Verdicts(Protocol):
@@ -83,7 +87,7 @@ def _try_match(rule: Rule, equation: Equation, matched: Sequence[Term], right: T
             raise Unproved(f"{size:,} elements are too many to check it on. `eg.rule(check=False)` uses it unchecked")
         leaves = [(t, *inputs[t.head.position]) for t in walk([left, right]) if isinstance(t.head, Input)]
         sample = Sample(left, right, tuple((name, term, kinds) for term, name, kinds in leaves), ())
-        styles = styles_of(rule) if size <= _SMALL else ["whole", "ordinary"][: 1 + (size <= 16 * _SMALL)]
+        styles = styles_of(rule) if size <= _SMALL else ["whole", "ordinary"] if size <= 16 * _SMALL else ["whole"]
         if not check_sample(rule, equation, sample, styles, np.random.default_rng(0)) and 0 not in left.shape:
             raise Unproved(
                 "its left side was never finite on the values tried. `eg.rule(check=False)` uses it unchecked"

@@ -10,10 +10,11 @@ import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any
 
 from egfuse.graph import functions
 from egfuse.graph.tensor import Tensor
+from egfuse.ir.builders import replaced
 from egfuse.ir.dtypes import DTYPES, DType, bool_, float32, int32, int64
 from egfuse.ir.index import Coordinate, Index, Symbol, typical
 from egfuse.ir.monoids import MONOIDS
@@ -42,8 +43,6 @@ from egfuse.rules.language.patterns import HeadPattern, KeptAxes, Node, Operatio
 from egfuse.rules.language.ranges import ANYTHING, FINITE, NONNEGATIVE, POSITIVE, Range, range_of, widest
 from egfuse.rules.language.variables import Constant
 from egfuse.support.errors import Error
-
-T = TypeVar("T")
 
 # A rule with several maps has so many cases that only the first shapes are reached, so the most useful come first.
 _FIRST_SHAPES = [(2, 3), (4,), (1, 2)]
@@ -103,10 +102,6 @@ def views_of(shape: Shape) -> tuple[IndexMap, ...]:
     return tuple(dict.fromkeys(found))
 
 
-def _replaced(values: Sequence[Index], axis: int, new: Index) -> tuple[Index, ...]:
-    return (*values[:axis], new, *values[axis + 1 :])
-
-
 def _decides_shape(pattern: TensorPattern) -> bool:
     """Whether it decides its own shape, as a view does. It is then generated before the operands beside it."""
     return any(isinstance(p, Node) and p.head.kind not in (Pointwise, Cast, Iota) for p in patterns_in(pattern))
@@ -118,10 +113,15 @@ class _Generator:
     def __init__(
         self, sampler: Sampler, pick: Callable[[Sequence[Any]], Any], shape: Callable[[], Shape], dtype: DType
     ) -> None:
-        self.sampler, self.rng, self.pick, self.shape, self.dtype = sampler, sampler.rng, pick, shape, dtype
+        self.sampler, self.rng, self._choose, self.shape, self.dtype = sampler, sampler.rng, pick, shape, dtype
         self.bindings: Bindings = {}
         self.inputs: list[tuple[str, Term, Range]] = []
         self.sources: dict[Any, Shape] = {}
+
+    def pick(self, options: Sequence[Any]) -> Any:
+        if not options:
+            raise NoMatch
+        return self._choose(options)
 
     def term(self, pattern: TensorPattern, shape: Shape | None, dtype: DType | None, values: Range = ANYTHING) -> Term:
         dtype = dtype or self.dtype
@@ -174,9 +174,8 @@ class _Generator:
         head = node.head.evaluate(self.bindings) if node.head.kind is Pointwise else None
         if not isinstance(head, Pointwise) or OPS[head.op].predicate:
             dtype = self.rng.choice([self.dtype, self.sampler.dtype()])
-        for position, operand in sorted(
-            enumerate(node.operands), key=lambda o: (o[1].scalar, not _decides_shape(o[1]))
-        ):
+        order = sorted(enumerate(node.operands), key=lambda o: (o[1].scalar, not _decides_shape(o[1])))
+        for position, operand in order:
             is_condition = position == 0 and head == Pointwise("where")
             term = self.term(operand, shape, bool_ if is_condition else dtype)
             if (not operand.scalar or shape is None) and not isinstance(operand, KeptAxes):
@@ -200,19 +199,19 @@ class _Generator:
 
     def _gather(self, node: Node, source: Shape) -> None:
         axis = self.pick(range(len(source)))
-        shape = _replaced(source, axis, self.pick([1, 3]))
+        shape = replaced(source, axis, self.pick([1, 3]))
         self.term(node.operands[1], shape, self.rng.choice([int32, int64]))
         pick = Coordinate(len(shape)).expr
-        index = _replaced(coordinates(len(shape)), axis, self.pick([pick, 0, (pick + 1) % source[axis]]))
+        index = replaced(coordinates(len(shape)), axis, self.pick([pick, 0, (pick + 1) % source[axis]]))
         bind(node.head, Gather(IndexMap(shape, index), source[axis]), self.bindings)
 
     def _select(self, node: Node, first: Term) -> None:
         axis = self.pick(range(len(first.shape)))
-        second = self.term(node.operands[1], self.pick([_replaced(first.shape, axis, 2), ()]), first.dtype).shape
-        joins = len(second) == len(first.shape) and _replaced(second, axis, first.shape[axis]) == first.shape
+        second = self.term(node.operands[1], self.pick([replaced(first.shape, axis, 2), ()]), first.dtype).shape
+        joins = len(second) == len(first.shape) and replaced(second, axis, first.shape[axis]) == first.shape
         border, index = first.shape[axis], coordinates(len(first.shape))
-        shape = _replaced(first.shape, axis, border + (second[axis] if joins else 1))
-        later = _replaced(index, axis, index[axis] - border) if joins else (0,) * len(second)
+        shape = replaced(first.shape, axis, border + (second[axis] if joins else 1))
+        later = replaced(index, axis, index[axis] - border) if joins else (0,) * len(second)
         outer = self.pick(views_of(shape))
         then, otherwise = (IndexMap(outer.shape, IndexMap(shape, i)(outer.index)) for i in (index, later))
         bind(node.head, Select(border - 1 - outer.index[axis], then, otherwise), self.bindings)
@@ -231,8 +230,8 @@ class Sampler:
         return self.rng.choice([*DTYPES.values(), *[float32] * 4])
 
     def constant(self, dtype: DType) -> Any:
-        pools = [special_values(dtype).tolist(), [2, 3, 4, 0.5, 0.1, -7, 1.1], *[self.numbers] * bool(self.numbers)]
-        return self.rng.choice(self.rng.choice(pools))
+        pools = [special_values(dtype).tolist(), [2, 3, 4, 0.5, 0.1, -7, 1.1], self.numbers]
+        return self.rng.choice(self.rng.choice([pool for pool in pools if pool]))
 
     def _random_shape(self) -> Shape:
         extents: list[Index] = [0, 1, 1, 1, *[2, 3, 4, 5, 6, 7] * 2, *(symbol.expr for symbol in SYMBOLS)]
@@ -243,26 +242,19 @@ class Sampler:
             if typical(maps.size(shape)) <= _MOST_ELEMENTS:
                 return shape
 
-    def _pick(self, options: Sequence[T]) -> T:
-        if not options:
-            raise NoMatch
-        return self.rng.choice(options)
-
     def at_random(self, shape: Shape | None = None) -> Sample | None:
         usual = self._random_shape() if shape is None else shape
 
         def some_shape() -> Shape:
             return usual if shape is not None or self.rng.random() < 0.9 else self._random_shape()
 
-        return self._attempt(_Generator(self, self._pick, some_shape, self.dtype()))
+        return self._attempt(_Generator(self, self.rng.choice, some_shape, self.dtype()))
 
     def in_order(self, shape: Shape) -> Iterator[Sample | None]:
         """One attempt for each choice of axes and maps over tensors of `shape`."""
         path: list[list[int]] = []  # at each choice, the option taken and how many there were
 
-        def pick(options: Sequence[T]) -> T:
-            if not options:
-                raise NoMatch
+        def pick(options: Sequence[Any]) -> Any:
             if (position := next(depth)) == len(path):
                 path.append([0, len(options)])
             return options[path[position][0] % len(options)]

@@ -17,6 +17,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from egfuse.ir.builders import with_heads
 from egfuse.ir.index import Coordinate, Index, Symbol, atom_of, substitute, typical, variables
 from egfuse.ir.terms import (
     Cast,
@@ -38,7 +39,7 @@ from egfuse.ir.terms import (
 )
 
 _Axis = tuple[Term, int]
-_ELEMENTS = 2048  # enough for about one of each pair of special values
+POINTWISE_ELEMENTS = 2048  # enough for about one of each pair of special values
 _SHORT = 37  # the extent of a reduced axis, once it is shortened
 
 
@@ -49,13 +50,11 @@ def at_sizes(sides: Sequence[Term], sizes: Mapping[str, int]) -> list[Term]:
     def fixed(i: Index) -> Index:
         return substitute(i, {v: sizes[v.name] for v in variables(i) if isinstance(v, Symbol)})
 
-    new: dict[Term, Term] = {}
-    for term in walk(sides):
+    def head_of(term: Term) -> Head:
         head = map_indices(term.head, fixed)
-        if is_row and isinstance(head, Input | Full):
-            head = replace(head, shape=(_ELEMENTS,))
-        new[term] = Term(head, *(new[operand] for operand in term.operands))
-    return [new[side] for side in sides]
+        return replace(head, shape=(POINTWISE_ELEMENTS,)) if is_row and isinstance(head, Input | Full) else head
+
+    return with_heads(sides, head_of)
 
 
 def is_pointwise(sides: Sequence[Term]) -> bool:
@@ -140,17 +139,14 @@ def shrunk(sides: Sequence[Term], reduced_too: bool) -> list[Term]:
         return tuple(extents[axes.find((term, axis))] for axis in range(len(term.shape)))
 
     if carried:
-        extents[carried[0]] = max(2, 2 * _ELEMENTS // max(1, *(math.prod(shape_of(term)) for term in terms)))
+        extents[carried[0]] = max(2, 2 * POINTWISE_ELEMENTS // max(1, *(math.prod(shape_of(term)) for term in terms)))
     counts: dict[float, int] = {}
     for term in terms if reduced_too else ():
         if isinstance(term.head, Reduce):
             shapes = tuple(map(typical, term.operands[0].shape)), shape_of(term.operands[0])
             before, after = (math.prod(shape[axis] for axis in term.head.axes) for shape in shapes)
             counts |= {before: after, float(np.float32(before)): after}
-    new: dict[Term, Term] = {}
-    for term in terms:
-        new[term] = Term(_resized(term.head, shape_of(term), counts), *(new[operand] for operand in term.operands))
-    return [new[side] for side in sides]
+    return with_heads(sides, lambda term: _resized(term.head, shape_of(term), counts))
 
 
 def _resized(head: Head, shape: tuple[int, ...], counts: Mapping[float, int]) -> Head:

@@ -3,13 +3,12 @@
 import math
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from egfuse.ir.dtypes import DType, convert
-from egfuse.ir.rounding import limits
+from egfuse.ir.reference import Array
+from egfuse.ir.rounding import finfo
 from egfuse.rules.language.ranges import Range, kind_of, widest
 
 STYLES = ("special", "whole", "sparse", "ordinary", "offset", "huge", "tiny", "spread", "constants")
@@ -19,9 +18,9 @@ _PERIOD = 65521  # a larger array repeats itself, since drawing is slow. It is p
 
 
 @cache
-def special_values(dtype: DType) -> NDArray[Any]:
+def special_values(dtype: DType) -> Array:
     if dtype.is_float:
-        info = limits(dtype)
+        info = finfo(dtype)
         tiny, most, step = float(info.smallest_normal), float(info.max), float(info.eps)
         sizes = [float(info.smallest_subnormal), tiny / 2, tiny, tiny**0.5 / 4, most**0.5 * 4, most / 2, most]
         sizes += [0.1, 0.5, 1 - step / 2, 1, 1 + step, 2, 2.5, 3, 49, 100, 1 / step, 4 / step]
@@ -33,20 +32,15 @@ def special_values(dtype: DType) -> NDArray[Any]:
 
 
 def draw(
-    rng: np.random.Generator,
-    shape: tuple[int, ...],
-    dtype: DType,
-    kinds: Range,
-    style: str,
-    constants: Sequence[float],
-) -> NDArray[Any]:
+    rng: np.random.Generator, shape: tuple[int, ...], dtype: DType, kinds: Range, style: str, constants: Sequence[float]
+) -> Array:
     """An array of values of `kinds`, or of small counts if there are none. `constants` are those in the rule."""
     if math.prod(shape) > _PERIOD:
         return np.resize(draw(rng, (_PERIOD,), dtype, kinds, style, constants), shape)
     whole = rng.integers(-4, 5, shape).astype(np.float64)
     if not kinds:
         return convert(abs(whole) + 1, dtype)
-    info = limits(dtype) if dtype.is_float else None
+    info = finfo(dtype) if dtype.is_float else None
     with np.errstate(all="ignore"):
         if style == "special" or (info is None and style in ("huge", "sparse")):
             values = rng.choice(special_values(dtype), shape)

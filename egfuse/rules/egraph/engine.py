@@ -122,9 +122,8 @@ class Engine:
             with tempfile.NamedTemporaryFile("w", prefix="egfuse-", suffix=".tsv") as file:
                 file.writelines("\t".join(map(str, row)) + "\n" for row in rows)
                 file.flush()
-                self._egraph.run_program(
-                    self._bindings.Input(self._bindings.RustSpan("egfuse", 0, 0), "Row", file.name)
-                )
+                span = self._bindings.RustSpan("egfuse", 0, 0)
+                self._egraph.run_program(self._bindings.Input(span, "Row", file.name))
         except OSError:  # the disk is full or read-only
             self._run(*(f"(Row {' '.join(map(json.dumps, row))})" for row in rows))
 

@@ -86,9 +86,8 @@ class InsertionLog:
             if into is not None:
                 self.merge(entry.eclass, into)
             return entry
-        entry = self.entries[head, operands] = Entry(
-            head, operands, len(self._creators) if into is None else into, rule
-        )
+        eclass = len(self._creators) if into is None else into
+        entry = self.entries[head, operands] = Entry(head, operands, eclass, rule)
         if into is None:
             self._creators.append(entry)
             self.canonical.append(entry.eclass)
@@ -99,9 +98,7 @@ class InsertionLog:
         if (head, len(operands)) not in self._constructors:
             self._constructors[head, len(operands)] = constructor_and_tag(self.heads.values[head], len(operands))
         constructor, tag = self._constructors[head, len(operands)]
-        self.pending.append(
-            Row("Hidden" if self._hide(entry) else constructor, tag, head, entry.eclass, type, *operands)
-        )
+        self.pending.append(Row("Hidden" if self._hide(entry) else constructor, tag, head, eclass, type, *operands))
         return entry
 
     def _hide(self, entry: Entry) -> bool:

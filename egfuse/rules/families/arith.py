@@ -5,10 +5,11 @@ from typing import Any
 
 from egfuse.graph import functions as eg
 from egfuse.graph.tensor import Tensor
+from egfuse.ir.builders import with_heads
 from egfuse.ir.dtypes import DType, Number, bool_, float32
 from egfuse.ir.reference import evaluate
-from egfuse.ir.rounding import limits
-from egfuse.ir.terms import Term, map_indices, walk
+from egfuse.ir.rounding import finfo
+from egfuse.ir.terms import Term, map_indices
 from egfuse.rules.definition import Rewrite, Rewrites, rule
 from egfuse.rules.language.attributes import ElementType, computed
 from egfuse.rules.language.conditions import must_be_exact
@@ -18,10 +19,7 @@ from egfuse.rules.language.variables import Argument, Binary, Constant, Unary
 @computed
 def _value(constant: Term) -> Any:
     """The one value of pointwise work on constants, by the op table's meaning."""
-    single: dict[Term, Term] = {}
-    for term in walk([constant]):
-        single[term] = Term(map_indices(term.head, lambda _: 1), *(single[operand] for operand in term.operands))
-    return evaluate([single[constant]], [], {})[0].item()
+    return evaluate(with_heads([constant], lambda term: map_indices(term.head, lambda _: 1)), [], {})[0].item()
 
 
 @computed
@@ -35,7 +33,7 @@ def _widens(source: DType, target: DType) -> bool:
 @computed
 def _is_in_range(value: Number, dtype: DType) -> bool:
     """Whether it and its reciprocal keep all their digits. Integers wrap, and lose none that count."""
-    return not dtype.is_float or (tiny := float(limits(dtype).smallest_normal)) <= abs(value) <= 1 / tiny
+    return not dtype.is_float or (tiny := float(finfo(dtype).smallest_normal)) <= abs(value) <= 1 / tiny
 
 
 @computed

@@ -149,9 +149,8 @@ def is_reshape(mapping: IndexMap, source: Shape) -> bool:
     if index.product(source) != index.product(mapping.shape) or 0 in source:
         return False
     loops, _ = _loops(mapping.shape)
-    return index.flatten(mapping(loops), index.row_major(source)) == index.flatten(
-        loops, index.row_major(mapping.shape)
-    )
+    read = index.flatten(mapping(loops), index.row_major(source))
+    return read == index.flatten(loops, index.row_major(mapping.shape))
 
 
 def _keeps_axes(mapping: IndexMap, source: Shape) -> bool:

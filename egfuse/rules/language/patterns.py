@@ -24,7 +24,8 @@ import numpy as np
 from egfuse.graph import functions
 from egfuse.graph.tensor import Tensor
 from egfuse.ir import terms
-from egfuse.ir.dtypes import DType, bool_, int64
+from egfuse.ir.builders import cast
+from egfuse.ir.dtypes import DType, bool_
 from egfuse.ir.index import Expr
 from egfuse.ir.ops import OPS
 from egfuse.ir.terms import Cast, Iota, Pointwise, Reduce, Shape, Term, View
@@ -116,8 +117,7 @@ class Number(TensorPattern):
             raise NoMatch
         value = evaluate(self.parts[0], bindings)
         if isinstance(value, Expr):
-            extent = Term(Iota(shape or (), value))
-            return extent if dtype is int64 else Term(Cast(dtype), extent)
+            return cast(Term(Iota(shape or (), value)), dtype)
         if not dtype.is_float and not (dtype.lowest <= value <= dtype.highest and value == int(value)):
             raise NoMatch
         return terms.full(shape or (), value, dtype)

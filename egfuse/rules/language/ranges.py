@@ -16,7 +16,7 @@ import numpy as np
 
 from egfuse.ir.dtypes import DType, convert
 from egfuse.ir.ops import OPS
-from egfuse.ir.rounding import limits
+from egfuse.ir.rounding import finfo
 from egfuse.ir.terms import Cast, Full, Gather, Head, Pointwise, Reduce, Select, Type, View
 
 Kind: TypeAlias = Literal["nan", "-inf", "negative", "-0", "0", "positive", "inf"]
@@ -47,7 +47,7 @@ def widest(dtype: DType) -> Range:
 
 
 def _ends(kind: Kind, dtype: DType) -> list[float]:
-    info = limits(dtype) if dtype.is_float else None
+    info = finfo(dtype) if dtype.is_float else None
     least, most = (float(info.smallest_subnormal), float(info.max)) if info else (1, 2.0 ** (8 * dtype.itemsize))
     return {"positive": [least, most], "negative": [-least, -most]}.get(kind) or [float(kind)]
 

@@ -3,12 +3,11 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from egfuse.ir.dtypes import DType, bool_, convert, float64
-from egfuse.ir.rounding import limits
+from egfuse.ir.reference import Array
+from egfuse.ir.rounding import finfo
 
-Array = NDArray[Any]
 EITHER_ZERO = 1e-320  # less than any error: the bound of a zero whose sign is open
 
 
@@ -39,7 +38,7 @@ def anything(where: Array, dtype: DType) -> Array:
 
 def rounded(ideal: Array, error: Array, dtype: DType, ulps: float) -> Array:
     """`error`, and that of rounding `ideal` to `dtype`. An infinity or a NaN that is certain must come out as it is."""
-    stored, computed = limits(dtype), np.finfo(dtype.computed.numpy)
+    stored, computed = finfo(dtype), finfo(dtype.computed)
     size = abs(ideal) + error
     relative = ulps * float(computed.eps) + float(stored.eps) / 2 * dtype.is_narrow
     total: Array = error + relative * size + max(float(stored.smallest_subnormal), 4 * float(computed.tiny))

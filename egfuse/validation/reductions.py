@@ -1,4 +1,4 @@
-"""The bounds of reductions, running folds and scatters, whose order is left open."""
+"""The bounds of reductions, scans and scatters, whose order is left open."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from egfuse.ir.dtypes import DType, convert, float64
-from egfuse.ir.reference import evaluate_term, scatter_arrays
-from egfuse.ir.rounding import sum_ulps, ulp
+from egfuse.ir.reference import Array, evaluate_term, scatter_arrays
+from egfuse.ir.rounding import finfo, sum_ulps, ulp
 from egfuse.ir.terms import Reduce, Scan, Scatter, Term
 from egfuse.support.errors import Error
-from egfuse.validation.rounding import EITHER_ZERO, Array, Bounded, anything, distance, either_zero, exact, rounded
+from egfuse.validation.intervals import EITHER_ZERO, Bounded, anything, distance, either_zero, exact, rounded
 
 _SCAN_CHAIN = 2048  # additions that lead to one element of a running sum, over all its levels
 
@@ -92,21 +92,19 @@ def _sum(values: Array, errors: Array, repeating: Array, dtype: DType) -> Bounde
     A chain's own worst case is so large that, for a long row, it would excuse any result. Only a row that is
     `repeating` comes near it.
     """
-    count, info = values.shape[-1], np.finfo(dtype.numpy)
+    count = values.shape[-1]
     finite = np.where(np.isfinite(values), values, 0)
     size = abs(finite).sum(-1)
     partial = np.minimum(size, abs(finite.cumsum(-1)).max(-1, initial=0) + 4 * np.sqrt((finite * finite).sum(-1)))
     drift = min(count / 4, 4 * math.sqrt(count)) + repeating * count / 2
-    rounding = sum_ulps(count) * ulp(size, dtype) + drift * ulp(partial, dtype)
-    error = errors.sum(-1) + rounding + count * float(info.tiny)
     # Down a column NumPy's sum is one long chain, which in float64 strays further than a kernel's.
     total = np.asarray(values.sum(-1, np.longdouble if dtype is float64 else None), values.dtype)
-    return Bounded(total, rounded(total, np.where(size < float(info.max) / 2, error, np.inf), dtype, 1))
+    return _added(total, errors.sum(-1) + drift * ulp(partial, dtype), size, count, sum_ulps(count), dtype)
 
 
 def _product(values: Array, errors: Array, dtype: DType, over: Callable[[np.ufunc, Array], Any]) -> Bounded:
     """`over` folds an array as the product does: in rows, or running."""
-    count, info = over(np.add, np.ones(values.shape)), np.finfo(dtype.numpy)
+    count, info = over(np.add, np.ones(values.shape)), finfo(dtype)
     size = np.where(np.isfinite(values), abs(values), 0)
     largest = over(np.multiply, size + errors)
     error = largest - over(np.multiply, size) + count * float(info.eps) * largest
@@ -118,11 +116,11 @@ def _product(values: Array, errors: Array, dtype: DType, over: Callable[[np.ufun
     return Bounded(total, rounded(total, np.where(sure, error, np.inf), dtype, 1))
 
 
-def _added(total: Array, error: Array, size: Array, count: Array | int, drift: Array, dtype: DType) -> Bounded:
+def _added(total: Array, error: Array, size: Array, count: Array | int, drift: Array | float, dtype: DType) -> Bounded:
     """A sum of `count` additions, which strays by `drift` ulp of `size`, the sum of the magnitudes."""
     if not dtype.is_float:
         return Bounded(total, error)
-    info = np.finfo(dtype.numpy)
+    info = finfo(dtype)
     error = error + drift * ulp(size, dtype) + count * float(info.tiny)
     return Bounded(total, rounded(total, np.where(size < float(info.max) / 2, error, np.inf), dtype, 1))
 

@@ -5,45 +5,38 @@ rounding. It is 0 where the result is exact, and infinite where anything could c
 overflow. An integer or a bool has a bound too, where it comes from a float that could cross a discontinuity.
 """
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from egfuse.extract.terms.precision import Precision
+from egfuse.ir import terms
 from egfuse.ir.dtypes import convert
 from egfuse.ir.graph import Numerics
 from egfuse.ir.ops import OPS
 from egfuse.ir.reference import evaluate_term
 from egfuse.ir.terms import Cast, Component, Gather, Input, Pointwise, Reduce, Scan, Scatter, Select, Term, View, walk
-from egfuse.validation.elements import cast_bound, pointwise_bound
-from egfuse.validation.folds import reduce_bound, scan_bound, scatter_bound
-from egfuse.validation.rounding import Bounded, exact
+from egfuse.validation.elementwise import cast_bound, pointwise_bound
+from egfuse.validation.intervals import Bounded, exact
+from egfuse.validation.reductions import reduce_bound, scan_bound, scatter_bound
 
 
 def bounded(
     roots: Sequence[Term], inputs: Sequence[Any], sizes: Mapping[str, int], numerics: Numerics
 ) -> list[Bounded]:
-    order = walk(roots)
-    precision = Precision(order, roots, numerics)
-    uses = Counter([*roots, *(operand for term in order for operand in term.operands)])
-    known: dict[Term, Bounded] = {}
+    precision = Precision(walk(roots), roots, numerics)
+
+    def step(term: Term, operands: Sequence[Bounded]) -> Bounded:
+        if isinstance(term.head, Input):
+            return exact(convert(inputs[term.head.position], term.dtype), term.dtype)
+        return _bound(term, operands, sizes, is_narrow=precision.accuracy(term) == "narrow")
+
     with np.errstate(all="ignore"):
-        for term in order:
-            if isinstance(term.head, Input):
-                known[term] = exact(convert(inputs[term.head.position], term.dtype), term.dtype)
-            else:
-                is_narrow = precision.accuracy(term) == "narrow"
-                known[term] = _step(term, [known[operand] for operand in term.operands], sizes, is_narrow)
-            for operand in term.operands:
-                uses[operand] -= 1
-                if not uses[operand]:
-                    del known[operand]
-    return [known[root] for root in roots]
+        return terms.interpret(roots, step)
 
 
-def _step(term: Term, operands: Sequence[Bounded], sizes: Mapping[str, int], is_narrow: bool) -> Bounded:
+def _bound(term: Term, operands: Sequence[Bounded], sizes: Mapping[str, int], is_narrow: bool) -> Bounded:
     values, errors = [x.value for x in operands], [x.error for x in operands]
     match term.head:
         case View() | Select():

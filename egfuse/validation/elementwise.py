@@ -7,8 +7,10 @@ import numpy as np
 
 from egfuse.ir.dtypes import DType, bool_, convert, float64
 from egfuse.ir.ops import Op
+from egfuse.ir.reference import Array
+from egfuse.ir.rounding import epsilon
 from egfuse.ir.terms import Term
-from egfuse.validation.rounding import EITHER_ZERO, Array, Bounded, anything, distance, either_zero, exact, rounded
+from egfuse.validation.intervals import EITHER_ZERO, Bounded, anything, distance, either_zero, exact, rounded
 
 _ULPS = 6  # of the computed type, for one op
 _NARROW_ULPS = 1 << 10  # for a function that is compiled at the accuracy "narrow"
@@ -79,14 +81,14 @@ def _float_op(op: Op, values: Sequence[Array], errors: Sequence[Array], dtype: D
         error = (abs(a) + first) * second + abs(b) * first if op.name == "multiply" else first + second
         return Bounded(ideal, rounded(ideal, np.where(np.isnan(error), np.inf, error), dtype, 2))
     if op.smooth:  # approximations such as exp2(x * log2(e)) act as an error in the operand
-        slack = float(np.finfo(dtype.computed.numpy).eps)
+        slack = epsilon(dtype)
         errors = [e + slack * np.where(np.isfinite(x), abs(x), 0) for x, e in zip(values, errors, strict=True)]
     spread = _spread(op, ideal, values, errors)
     if op.singular is not None:
         spread = np.where(op.singular(*values, *errors), np.inf, spread)
     if op.smooth and not op.monotonic:  # an extreme may lie between the ends
         spread = spread + np.minimum(sum(errors), 1) ** 2
-    spread = spread + _CANCELLED_ULPS * op.cancels * float(np.finfo(dtype.computed.numpy).eps)
+    spread = spread + _CANCELLED_ULPS * op.cancels * epsilon(dtype)
     return Bounded(ideal, rounded(ideal, spread, dtype, ulps if op.cost > 1 else _ULPS))
 
 
