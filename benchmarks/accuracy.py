@@ -8,7 +8,7 @@ import argparse
 import numpy as np
 
 from benchmarks.pointwise import Map
-from egfuse.codegen.math import compute, doubles
+from egfuse.codegen.math import compute, cpu_float64
 from egfuse.ir.dtypes import float32, float64
 from egfuse.ir.ops import OPS
 
@@ -53,7 +53,7 @@ def main():
     options = parser.parse_args()
     random = np.random.default_rng(0)
     tables = [(float32, FUNCTIONS, ["exact", "single", "narrow"])]
-    tables += [(float64, [*doubles.FORMULAS, "sigmoid"], ["exact"])] * (options.route == "cpu")
+    tables += [(float64, [*cpu_float64.FORMULAS, "sigmoid"], ["exact"])] * (options.route == "cpu")
     for dtype, names, accuracies in tables:
         operands = [sample(random, -(-options.samples // 128) * 128, dtype) for _ in range(2)]
         print(f"\n| {dtype} | {' | '.join(accuracies)} |\n| --- |{' ---: |' * len(accuracies)}")

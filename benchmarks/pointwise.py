@@ -9,7 +9,7 @@ from egfuse.codegen import ir
 from egfuse.codegen.builder import Builder
 from egfuse.codegen.cuda import print_cuda
 from egfuse.codegen.llvm import print_llvm
-from egfuse.codegen.shared import shared_bytes
+from egfuse.codegen.shared_memory import shared_bytes
 from egfuse.ir.dtypes import DTYPES
 from egfuse.runtime.compilers import llvm
 

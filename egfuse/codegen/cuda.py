@@ -13,7 +13,7 @@ import numpy as np
 from egfuse.codegen import ir
 from egfuse.codegen.legalize.assembly import CONSTRAINTS, Effect, Instruction, Statement
 from egfuse.codegen.legalize.gpu import legalize_for_gpu
-from egfuse.codegen.shared import ALIGNMENT, offsets
+from egfuse.codegen.shared_memory import ALIGNMENT, offsets
 from egfuse.ir.dtypes import DType, bool_, float32, float64, int8, int16, int32, int64, uint8
 from egfuse.ir.ops import OPS, entry
 

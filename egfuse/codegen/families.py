@@ -1,7 +1,7 @@
 """The families of schedules. To add one, give its three functions here."""
 
-from egfuse.codegen.lower.cpu.core import lower as lower_cpu
-from egfuse.codegen.lower.simt.team import lower as lower_simt
+from egfuse.codegen.lower.cpu.program import lower as lower_cpu
+from egfuse.codegen.lower.simt.program import lower as lower_simt
 from egfuse.extract.schedule import by_hand
 from egfuse.extract.schedule.cpu.candidates import candidates as cpu_candidates
 from egfuse.extract.schedule.cpu.cost import estimate as estimate_cpu

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from importlib.resources import files
 
 from egfuse.codegen.cuda import print_cuda
-from egfuse.codegen.shared import shared_bytes
+from egfuse.codegen.shared_memory import shared_bytes
 from egfuse.export.package import Exported, Launch, Package, Parameter, Scratch
 from egfuse.ir.dtypes import DType, bool_, float32, float64
 from egfuse.ir.extents import Condition

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from egfuse.codegen import ir
 from egfuse.codegen.lower import lower
-from egfuse.codegen.shared import shared_bytes
+from egfuse.codegen.shared_memory import shared_bytes
 from egfuse.codegen.verify import verify
 from egfuse.compiler.options import parse_options
 from egfuse.compiler.pipeline import Pipeline

@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 from egfuse.codegen import ir
 from egfuse.codegen.llvm import print_llvm
-from egfuse.codegen.shared import shared_bytes
+from egfuse.codegen.shared_memory import shared_bytes
 from egfuse.export.package import Exported, Launch, Package, Parameter, Scratch
 from egfuse.ir.index import Index
 

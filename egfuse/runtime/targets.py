@@ -7,7 +7,7 @@ from functools import cache, lru_cache
 from typing import Literal
 
 from egfuse.codegen import ir
-from egfuse.codegen.shared import shared_bytes
+from egfuse.codegen.shared_memory import shared_bytes
 from egfuse.extract.machines.cpu import host_cpu
 from egfuse.extract.machines.description import Machine
 from egfuse.extract.machines.gpus import GPUS, SIMULATED, gpu

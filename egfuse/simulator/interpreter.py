@@ -15,7 +15,7 @@ from egfuse.ir.ops import OPS
 from egfuse.simulator.batch import Access, Array, Batch
 from egfuse.simulator.faults import SimulationError
 from egfuse.simulator.regions import GlobalMemory, Region
-from egfuse.simulator.shared import SharedMemory
+from egfuse.simulator.shared_memory import SharedMemory
 
 # Enough threads to hide the cost of a NumPy call; few enough that the values and race records of a batch stay small.
 _BATCH_THREADS = 1 << 13

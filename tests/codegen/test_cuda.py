@@ -9,7 +9,7 @@ import pytest
 from egfuse.codegen import ir
 from egfuse.codegen.cuda import print_cuda
 from egfuse.codegen.math import compute
-from egfuse.codegen.shared import shared_bytes
+from egfuse.codegen.shared_memory import shared_bytes
 from egfuse.ir.dtypes import bfloat16, bool_, float16, float32, int32
 from egfuse.runtime.compilers.nvrtc import compile_cuda
 from egfuse.support.errors import Error

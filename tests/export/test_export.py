@@ -13,7 +13,7 @@ import pytest
 import egfuse as eg
 from egfuse.cli import main
 from egfuse.codegen import ir
-from egfuse.codegen.shared import shared_bytes
+from egfuse.codegen.shared_memory import shared_bytes
 from egfuse.export import export
 from egfuse.export.package import package
 from egfuse.runtime.arrays.library import Description

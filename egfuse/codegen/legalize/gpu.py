@@ -13,7 +13,7 @@ from egfuse.codegen.legalize.assembly import Effect, ElementOf, Instruction
 from egfuse.codegen.legalize.ops import expand_ops
 from egfuse.codegen.legalize.words import Words, word_count
 from egfuse.codegen.math.expression import BITS_OF_SIZE
-from egfuse.codegen.shared import barriers
+from egfuse.codegen.shared_memory import barriers
 from egfuse.ir.dtypes import bfloat16, bool_, float8_e4m3fn, float8_e5m2, float16, float32, int32
 from egfuse.ir.ops import OPS
 

@@ -8,7 +8,7 @@ from egfuse.codegen import ir
 from egfuse.codegen.legalize.assembly import CONSTRAINTS, Effect, Instruction, Statement
 from egfuse.codegen.legalize.gpu import legalize_for_gpu
 from egfuse.codegen.llvm.printer import Printer, literal, type_of
-from egfuse.codegen.shared import ALIGNMENT, offsets
+from egfuse.codegen.shared_memory import ALIGNMENT, offsets
 from egfuse.ir.dtypes import bool_, int32, int64
 
 _SHARED = "@shared_memory"

@@ -9,7 +9,7 @@ from egfuse.codegen.builder import Builder, constant
 from egfuse.codegen.lower.context import Context
 from egfuse.codegen.lower.exchange import Peers, exchange, fold, fold_elements
 from egfuse.codegen.lower.simt.places import Slot
-from egfuse.codegen.math import Accuracy, Emitter, compute, processor
+from egfuse.codegen.math import Accuracy, Emitter, compute, cpu_float32
 from egfuse.codegen.math.expression import Expression
 from egfuse.extract.loops.body import Body, Combine, Field, Scalar
 from egfuse.ir.dtypes import Number
@@ -65,7 +65,7 @@ def merge(context: Context, combine: Scalar, states: Sequence[State], widths: Se
         if widths is None:
             if op in ("maximum", "minimum") and values[0].dtype.is_float and not context.machine.is_gpu:
                 emitter = Emitter(builder, "exact", gpu=False)
-                return processor.extreme(op, [Expression(value, emitter) for value in values]).operand
+                return cpu_float32.extreme(op, [Expression(value, emitter) for value in values]).operand
             return _fold(builder, op, values)
         totals = []
         for width in dict.fromkeys(widths):

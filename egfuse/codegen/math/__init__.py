@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 
 from egfuse.codegen import ir
 from egfuse.codegen.builder import Builder, typed_operands
-from egfuse.codegen.math import doubles, hardware, portable, processor
+from egfuse.codegen.math import cpu_float32, cpu_float64, gpu_float32, portable
 from egfuse.codegen.math.expression import Expression
 from egfuse.ir.dtypes import DType, Number, float32, float64
 from egfuse.ir.ops import OPS, entry
@@ -16,20 +16,20 @@ from egfuse.ir.ops import OPS, entry
 Accuracy: TypeAlias = Literal["exact", "single", "narrow", "weight"]
 Formula: TypeAlias = Callable[..., Expression]
 
-_GPU_EXACT = portable.FORMULAS | hardware.TRANSCENDENTAL
-_GPU_SINGLE = _GPU_EXACT | hardware.SINGLE
+_GPU_EXACT = portable.FORMULAS | gpu_float32.TRANSCENDENTAL
+_GPU_SINGLE = _GPU_EXACT | gpu_float32.SINGLE
 _GPU: dict[Accuracy, dict[str, Formula]] = {
     "exact": _GPU_EXACT,
     "single": _GPU_SINGLE,
-    "narrow": _GPU_SINGLE | hardware.NARROW,
-    "weight": _GPU_SINGLE | hardware.NARROW,
+    "narrow": _GPU_SINGLE | gpu_float32.NARROW,
+    "weight": _GPU_SINGLE | gpu_float32.NARROW,
 }
-_CPU_EXACT = portable.FORMULAS | processor.EXACT
+_CPU_EXACT = portable.FORMULAS | cpu_float32.EXACT
 _CPU: dict[Accuracy, dict[str, Formula]] = {
     "exact": _CPU_EXACT,
-    "single": _CPU_EXACT | processor.SINGLE,
-    "narrow": _CPU_EXACT | processor.NARROW,
-    "weight": _CPU_EXACT | {"exp": processor.weight},
+    "single": _CPU_EXACT | cpu_float32.SINGLE,
+    "narrow": _CPU_EXACT | cpu_float32.NARROW,
+    "weight": _CPU_EXACT | {"exp": cpu_float32.weight},
 }
 
 
@@ -37,7 +37,7 @@ def formula(op: str, dtype: DType, accuracy: Accuracy, gpu: bool) -> Formula | N
     """What `op` expands to, or None if printers spell it."""
     fast = (_GPU if gpu else _CPU)[accuracy].get(op) if dtype is float32 else None
     if dtype is float64 and not gpu:
-        fast = doubles.FORMULAS.get(op)
+        fast = cpu_float64.FORMULAS.get(op)
     return fast or entry(OPS[op].define, dtype)
 
 

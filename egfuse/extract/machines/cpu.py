@@ -19,7 +19,7 @@ def host_cpu() -> Machine:
         cache_bytes=32 << 20,
         cache_bytes_per_us=3e5,
         multiprocessor_bytes_per_us=1.2e4,
-        near_cache_bytes=256 << 10,
+        l1_bytes=256 << 10,
         burst_bytes=600,
         write_burst_bytes=600,
         line_bytes=64,

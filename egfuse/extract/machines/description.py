@@ -29,7 +29,7 @@ class Machine:
     cache_bytes_per_us: float = 1.1e7  # fitted
     multiprocessor_bytes_per_us: float = 1.06e5  # the most that one can pull from that cache; fitted
     miss_share: float = 0.35  # of a second read, lost from that cache for each doubling of what it must keep; estimated
-    near_cache_bytes: int = 32 << 10  # what L1 keeps beside a stream
+    l1_bytes: int = 32 << 10  # what L1 keeps beside a stream
     burst_bytes: float = 70  # shorter runs waste memory bandwidth; fitted
     write_burst_bytes: float = 36.6  # the same for stores; fitted
     burst_norm: int = 4  # a run and that least length add as a norm of this order; estimated

@@ -57,7 +57,7 @@ SIMULATED = replace(
     cache_bytes=4 << 10,
     cache_bytes_per_us=4e3,
     multiprocessor_bytes_per_us=1e3,
-    near_cache_bytes=1 << 10,
+    l1_bytes=1 << 10,
     cycles_per_us=60,
 )
 

@@ -30,7 +30,7 @@ def estimate(body: Body, s: CpuSchedule, m: Machine) -> Estimate:
     blocks, scratch = max(1, typical(s.blocks)), scratch_bytes(nest, s, sweeps)
     share = -(-blocks // m.multiprocessors) / blocks  # of all the work, that the busiest core has
     moved, charged = _traffic(nest, s, sweeps, m)
-    if scratch > 2 * m.near_cache_bytes:  # it is written to L2, and read from there
+    if scratch > 2 * m.l1_bytes:  # it is written to L2, and read from there
         charged += 2 * scratch * typical(s.tiles) * m.memory_bytes_per_us / m.cache_bytes_per_us
     memory = charged * max(1 / m.memory_bytes_per_us, share / m.multiprocessor_bytes_per_us)
     work, code = _work(nest, s, sweeps, m)
@@ -51,16 +51,16 @@ def _traffic(nest: Nest, s: CpuSchedule, sweeps: Sequence[Sweep], m: Machine) ->
     times = {a: max(1, sum(a.scalar in sweep.computed for sweep in sweeps)) for a in nest.accesses}
     reread = reduction * parallel * sum(a.itemsize for a in nest.accesses if times[a] > 1)
     is_lost = reread * m.multiprocessors > m.cache_bytes
-    again = 1 if is_lost else m.memory_bytes_per_us / m.cache_bytes_per_us * (reread > m.near_cache_bytes)
+    again = 1 if is_lost else m.memory_bytes_per_us / m.cache_bytes_per_us * (reread > m.l1_bytes)
     alike: dict[object, tuple[int, float]] = {}
     for a in nest.accesses:
         moved = a.footprint * (typical(s.persistent or s.parts) if a.is_partial else 1)
-        if not a.is_streamed and a.footprint > m.near_cache_bytes and a.reduction.moves:
+        if not a.is_streamed and a.footprint > m.l1_bytes and a.reduction.moves:
             charged = max(
                 moved,
                 nest.reduction_size * typical(s.tiles) * a.itemsize * m.memory_bytes_per_us / m.cache_bytes_per_us,
             )
-        elif a.is_streamed and (burst := _burst(a, s, reduction, parallel)) < a.footprint > m.near_cache_bytes:
+        elif a.is_streamed and (burst := _burst(a, s, reduction, parallel)) < a.footprint > m.l1_bytes:
             lost = (m.burst_bytes if a.scalar else m.write_burst_bytes) * (PREFETCHED if s.prefetch else 1)
             charged = moved * (1 + lost / max(burst, m.line_bytes)) * max(1, m.line_bytes / burst) ** 0.5
         else:

@@ -47,8 +47,8 @@ def traffic(nest: Nest, s: SimtSchedule, m: Machine, at_once: float) -> Traffic:
             moved = int(moved * (1 + (times - 1) * missed))
         if a.is_streamed and burst < a.footprint and not (s.spans and a in nest.spans):
             waste = _waste(a, s, m, burst, s.unroll * chunks)
-        if a.is_streamed or a.footprint > m.near_cache_bytes:
-            again = times if touched * at_once / m.multiprocessors > m.near_cache_bytes else 1
+        if a.is_streamed or a.footprint > m.l1_bytes:
+            again = times if touched * at_once / m.multiprocessors > m.l1_bytes else 1
             cached = max(cached, tiles * sharers * touched * again * max(1, m.sector_bytes / burst))
         key = (a.buffer, a.reduction.stride, a.parallel.stride, a in held)
         alike[key] = max(alike.get(key, (0, 0.0, 0.0)), (moved, moved * waste, cached))

@@ -8,10 +8,10 @@ from egfuse.codegen.lower import states
 from egfuse.codegen.lower.context import Context
 from egfuse.codegen.lower.exchange import Peers
 from egfuse.codegen.lower.indices import Mask
-from egfuse.codegen.lower.simt.held import HeldTile
+from egfuse.codegen.lower.simt.held_tile import HeldTile
 from egfuse.codegen.lower.simt.places import Places, Slot
 from egfuse.codegen.lower.simt.spans import Spans
-from egfuse.codegen.lower.simt.staged import StagedTile
+from egfuse.codegen.lower.simt.staged_tile import StagedTile
 from egfuse.codegen.lower.states import LONGEST_CHAIN, State
 from egfuse.codegen.lower.values import Values
 from egfuse.extract.loops.body import Body, Field, Pass, Read, Scalar, Write

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from egfuse.codegen.math.expression import Expression
-from egfuse.codegen.math.hardware import ROUGH_ERFC
+from egfuse.codegen.math.gpu_float32 import ROUGH_ERFC
 from egfuse.codegen.math.portable import LOG2_E, ROUNDER
 from egfuse.ir.dtypes import float32, float64
 
