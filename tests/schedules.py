@@ -14,6 +14,7 @@ from egfuse.graph.specialization import bind, declared_layouts
 from egfuse.runtime.targets import target_named
 
 OPTIONAL = {f.name: f.default for f in fields(SimtSchedule) if f.default is not MISSING}
+del OPTIONAL["unroll"], OPTIONAL["chunks"]  # sizes, which choose no other code
 
 
 def softmax(axis):

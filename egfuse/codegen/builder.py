@@ -1,4 +1,11 @@
-"""Appends statements to a kernel, names their values, and computes nothing twice."""
+"""Appends statements to a kernel, names their values, and computes nothing twice.
+
+>>> from egfuse.ir.dtypes import float32
+>>> builder = Builder()
+>>> x = builder.value("x", float32, width=4)
+>>> builder.apply("add", x, 1) is builder.apply("add", x, 1), len(builder.statements)
+(True, 1)
+"""
 
 from collections import ChainMap, Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -103,6 +110,20 @@ class Builder:
 
     def widen(self, operand: ir.Operand, width: int) -> ir.Operand:
         return operand if operand.width == width else self.pack([(operand, 0)] * width)
+
+    def fold(self, op: str, values: Sequence[ir.Operand]) -> ir.Operand:
+        """As a balanced tree, which is both the shortest chain and the most accurate sum."""
+        values = list(values)
+        while len(values) > 1:
+            pairs = [self.apply(op, a, b) for a, b in zip(values[::2], values[1::2], strict=False)]
+            values = pairs + values[2 * len(pairs) :]
+        return values[0]
+
+    def fold_elements(self, op: str, value: ir.Operand) -> ir.Operand:
+        while value.width % 2 == 0:
+            half = value.width // 2
+            value = self.apply(op, *(self.pack([(value, k + n) for n in range(half)]) for k in (0, half)))
+        return self.fold(op, [self.element(value, k) for k in range(value.width)])
 
     def declare(self, hint: str, initial: ir.Operand) -> ir.Value:
         """A value that can be assigned. Use it only through `read`, since equal ops on it are computed once."""

@@ -1,4 +1,7 @@
-"""Lowers a plan's kernels to the kernel IR."""
+"""Lowers a plan's kernels to the kernel IR.
+
+Each family of schedules has a folder, whose `program.py` emits the loops. The files here serve all families.
+"""
 
 from egfuse.codegen.lower.kernel import lower
 

@@ -21,7 +21,7 @@ class Element:
     mask: Mask
 
 
-Vector = Sequence[Element | None]  # one for each element; None is never accessed
+Vector = Sequence[Element | None]  # where in memory each element of a vector lies; None is never accessed
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,8 @@ def runs(context: Context, memory: ir.Memory, alignment: int, vectors: Sequence[
         for k, element in enumerate(vector):
             if element is not None:
                 places.setdefault((element.base, element.mask), {}).setdefault(element.offset, []).append((number, k))
-    is_gpu = context.machine.is_gpu
-    widest = max(1, alignment // memory.dtype.itemsize) if is_gpu else max(map(len, vectors), default=1)
+    must_align = context.machine.aligns_vectors
+    widest = max(1, alignment // memory.dtype.itemsize) if must_align else max(map(len, vectors), default=1)
     for (base, mask), uses in places.items():
         end = min(uses)
         for offset in sorted(uses):
@@ -54,7 +54,7 @@ def runs(context: Context, memory: ir.Memory, alignment: int, vectors: Sequence[
                 continue
             width = min(1 << widest.bit_length() - 1, context.widest(memory.dtype))
             while not all(offset + n in uses for n in range(width)) or (
-                is_gpu and width > 1 and not is_multiple(base + offset, width)
+                must_align and width > 1 and not is_multiple(base + offset, width)
             ):
                 width //= 2
             end = offset + width

@@ -1,10 +1,13 @@
-"""Folds values across threads: by shuffles in a warp, shared memory in a block, and mailboxes in a cluster."""
+"""Folds values across threads: by shuffles in a warp, shared memory in a block, and mailboxes in a cluster.
+
+A sum over 128 threads takes five shuffles, then each of the four warps stores its total, and all threads add those.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from egfuse.codegen import ir
-from egfuse.codegen.builder import Builder, constant
+from egfuse.codegen.builder import constant
 from egfuse.codegen.lower import access
 from egfuse.codegen.lower.access import contiguous
 from egfuse.codegen.lower.context import Context
@@ -22,23 +25,7 @@ class Peers:
     which: Index  # tells this thread's peers from the other sets of peers in the block
     cluster: int = 1
     rank: Index = 0
-    turn: Index = 0  # 0 and 1 by turns in a loop, so that no thread overwrites what another has yet to read
-
-
-def fold(builder: Builder, op: str, values: Sequence[ir.Operand]) -> ir.Operand:
-    """As a balanced tree, which is both the shortest chain and the most accurate sum."""
-    values = list(values)
-    while len(values) > 1:
-        pairs = [builder.apply(op, a, b) for a, b in zip(values[::2], values[1::2], strict=False)]
-        values = pairs + values[2 * len(pairs) :]
-    return values[0]
-
-
-def fold_elements(builder: Builder, op: str, value: ir.Operand) -> ir.Operand:
-    while value.width % 2 == 0:
-        half = value.width // 2
-        value = builder.apply(op, *(builder.pack([(value, k + n) for n in range(half)]) for k in (0, half)))
-    return fold(builder, op, [builder.element(value, element) for element in range(value.width)])
+    turn: Index = 0  # alternates between 0 and 1 in a loop, so that no thread overwrites what another has yet to read
 
 
 def exchange(context: Context, peers: Peers, items: Sequence[tuple[str, ir.Operand]]) -> list[ir.Operand]:
@@ -47,19 +34,17 @@ def exchange(context: Context, peers: Peers, items: Sequence[tuple[str, ir.Opera
         return [value for _, value in items]
     builder, warp = context.builder, context.machine.warp
     values = [builder.convert(value, int32) if value.dtype.itemsize < 4 else value for _, value in items]
-    in_warp = max(1, min(peers.count, warp // peers.stride))
-    for step in range(in_warp.bit_length() - 1):
+    lanes = max(1, min(peers.count, warp // peers.stride))
+    for step in range(lanes.bit_length() - 1):
         for n, (op, _) in enumerate(items):
             other = builder.value("other", values[n].dtype, values[n].width)
             builder.emit(ir.Shuffle(other, values[n], peers.stride << step))
             values[n] = builder.apply(op, values[n], other)
-    if in_warp < peers.count or peers.cluster > 1:
+    if lanes < peers.count or peers.cluster > 1:
         kinds: dict[tuple[str, DType], list[int]] = {}
         for n, (op, _) in enumerate(items):
             kinds.setdefault((op, values[n].dtype), []).append(n)
-        tables = [
-            _Table(context, peers, in_warp, op, [values[n] for n in members]) for (op, _), members in kinds.items()
-        ]
+        tables = [_Table(context, peers, lanes, op, [values[n] for n in members]) for (op, _), members in kinds.items()]
         builder.emit(ir.Barrier())
         if peers.cluster > 1 and not context.mailboxes:
             builder.emit(ir.JoinCluster())
@@ -79,9 +64,9 @@ class _Table:
     Scalars are few, so each thread folds its own column. For vectors, each column is folded by one thread.
     """
 
-    def __init__(self, context: Context, peers: Peers, in_warp: int, op: str, values: list[ir.Operand]) -> None:
+    def __init__(self, context: Context, peers: Peers, lanes: int, op: str, values: list[ir.Operand]) -> None:
         self._context, self._peers, self._op, self._values = context, peers, op, values
-        self._rows, self._dtype = peers.count // in_warp, values[0].dtype
+        self._rows, self._dtype = peers.count // lanes, values[0].dtype
         self._sets = context.threads // peers.count
         self._columns = self._sets * sum(value.width for value in values)
         self.needs_barrier = any(value.width > 1 for value in values)
@@ -91,8 +76,8 @@ class _Table:
         self._table = context.allocate("partials", self._dtype, size if peers.turn == 0 else 2 * size)
         self._start = peers.turn * size
         place = context.thread // peers.stride % peers.count
-        is_first: Mask = (-(place % in_warp),)
-        cells = [self._start + self._cell(column, place // in_warp, self._rows) for column in self._own]
+        is_first: Mask = (-(place % lanes),)
+        cells = [self._start + self._cell(column, place // lanes, self._rows) for column in self._own]
         vectors = [contiguous(cell, value.width, is_first) for cell, value in zip(cells, values, strict=True)]
         access.store(context, self._table, vectors, values)
 
@@ -130,4 +115,4 @@ class _Table:
 
     def _column(self, memory: ir.Shared, start: Index, column: Index, rows: int, mask: Mask) -> ir.Operand:
         cells = [contiguous(start + self._cell(column, row, rows), 1, mask) for row in range(rows)]
-        return fold(self._context.builder, self._op, access.load(self._context, memory, cells))
+        return self._context.builder.fold(self._op, access.load(self._context, memory, cells))

@@ -1,4 +1,11 @@
-"""Index expressions to IR. Each is computed in 32 bits if its bounds prove that it fits."""
+"""Index expressions to IR. Each is computed in 32 bits if its bounds prove that it fits.
+
+Conditions are simplified first. In a row of 400, a vector of 4 is wholly inside or outside, so one test serves it:
+
+>>> thread, element = Loop("thread", 128), Loop("element", 4)
+>>> simplify(399 - (4 * thread.expr + element.expr), element) == 99 - thread.expr
+True
+"""
 
 import math
 from collections.abc import Iterable
@@ -56,6 +63,11 @@ def simplify(condition: Index, element: Loop) -> Index:
     if step > 1 and low // step == high // step:
         return polynomial({atoms: scale // step for atoms, scale in coarse.items()}) + int(low // step)
     return condition
+
+
+def simplify_all(conditions: Iterable[Index], element: Loop) -> Mask:
+    """The mask of the conditions, without those that always hold."""
+    return tuple(simple for condition in conditions if (simple := simplify(condition, element)) != 0)
 
 
 def is_multiple(index: Index, factor: int) -> bool:

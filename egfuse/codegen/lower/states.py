@@ -1,4 +1,4 @@
-"""Merges the states of combines: along a thread's own elements, and across threads."""
+"""Merges the states of reductions' monoids: along a thread's own elements, and across threads."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from egfuse.codegen import ir
 from egfuse.codegen.builder import Builder, constant
 from egfuse.codegen.lower.context import Context
-from egfuse.codegen.lower.exchange import Peers, exchange, fold, fold_elements
-from egfuse.codegen.lower.simt.places import Slot
+from egfuse.codegen.lower.exchange import Peers, exchange
+from egfuse.codegen.lower.values import Slot
 from egfuse.codegen.math import Accuracy, Emitter, compute, cpu_float32
 from egfuse.codegen.math.expression import Expression
 from egfuse.extract.loops.body import Body, Combine, Field, Scalar
@@ -70,8 +70,8 @@ def merge(context: Context, combine: Scalar, states: Sequence[State], widths: Se
         totals = []
         for width in dict.fromkeys(widths):
             alike = [value for value, own in zip(values, widths, strict=True) if own == width]
-            totals.append(fold_elements(builder, op, builder.widen(_fold(builder, op, alike), width)))
-        return fold(builder, op, totals)
+            totals.append(builder.fold_elements(op, builder.widen(_fold(builder, op, alike), width)))
+        return builder.fold(op, totals)
 
     return monoid_of(combine).merge(apply, states, across)
 
@@ -80,7 +80,7 @@ def _fold(builder: Builder, op: str, values: Sequence[ir.Operand | _Product]) ->
     chain: list[ir.Operand] = []
     for product in (value for value in values if isinstance(value, _Product)):
         chain = [builder.apply("fma" if chain else "multiply", *product, *chain)]
-    return fold(builder, op, [*chain, *(value for value in values if not isinstance(value, _Product))])
+    return builder.fold(op, [*chain, *(value for value in values if not isinstance(value, _Product))])
 
 
 def merge_across(context: Context, peers: Peers, states: Sequence[tuple[Scalar, State]]) -> list[State]:

@@ -1,53 +1,55 @@
 """Computes a body's scalars, and makes its writes, for several slots at once."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 from egfuse.codegen import ir
 from egfuse.codegen.builder import constant
 from egfuse.codegen.lower import access
 from egfuse.codegen.lower.access import Element, Vector
 from egfuse.codegen.lower.context import Context
-from egfuse.codegen.lower.exchange import fold_elements
-from egfuse.codegen.lower.indices import Mask, simplify, split_constant
-from egfuse.codegen.lower.simt.places import Slot
+from egfuse.codegen.lower.indices import Mask, simplify, simplify_all, split_constant
 from egfuse.codegen.math import compute
-from egfuse.extract.loops.body import (
-    PART,
-    Apply,
-    Convert,
-    Fixed,
-    Parameter,
-    Position,
-    Read,
-    Scalar,
-    Scattered,
-    Test,
-    Write,
-    cone,
-)
+from egfuse.extract.loops import body
+from egfuse.extract.loops.body import PART, Scalar, Write, cone
 from egfuse.extract.loops.nest import Nest
 from egfuse.ir.dtypes import bool_, int64
-from egfuse.ir.index import Index, Variable, substitute, terms_of, variables
+from egfuse.ir.index import Index, Loop, Variable, substitute, terms_of, variables
 
-Fetch = Callable[[Scalar, Sequence[Slot]], list[ir.Operand] | None]  # a read from a tile that is held, if it is
-Store = Callable[[Context, ir.Memory, Sequence[Vector], Sequence[ir.Operand]], bool]  # a better way, if it applies
+
+@dataclass(frozen=True, eq=False)
+class Slot:
+    """One vector of points in the loops. The loop `element` runs along it, in the index and in the masks."""
+
+    index: dict[Variable, Index]
+    element: Loop
+    width: int
+    in_parallel: Mask  # where it is inside the parallel loops
+    in_reduction: Mask = ()
+    step: Index | None = None  # which of the thread's steps through a tile in shared memory this is
+    leader: Mask = ()  # of a tile: the one thread that makes the writes that are one for each tile
+    values: dict[Scalar, ir.Operand] = field(default_factory=dict)
+
+
+Fetch = Callable[[Scalar, Sequence[Slot]], list[ir.Operand] | None]  # a read from a copy on chip; None if it has none
+Store = Callable[[Context, ir.Memory, Sequence[Vector], Sequence[ir.Operand]], bool]  # true if it made the store
 
 
 class Values:
-    """Of one tile. What is the same throughout it is kept in the tile's slot, and computed once."""
+    """The values of one tile. Those that are the same at every step are computed once, and kept in its own slot."""
 
     def __init__(self, context: Context, nest: Nest, tile: Slot, fetch: Fetch = lambda *_: None) -> None:
         self.tile = tile
         self._context, self._builder, self._fetch = context, context.builder, fetch
-        self._reduction, self._parallel = frozenset(nest.reduction), frozenset(nest.parallel)
+        self._reduction, self._parallel = nest.reduction_set, frozenset(nest.parallel)
 
     def of(self, scalar: Scalar, slot: Slot) -> ir.Operand:
         return (slot if scalar.loops & self._reduction else self.tile).values[scalar]
 
     def compute(self, roots: Sequence[Scalar], slots: Sequence[Slot] = ()) -> None:
-        """All plain reads come first, so that they are in flight together. With no slots: what is in the tile's."""
+        """All plain reads come first, so that they are in flight together. With no slots, only the tile's values."""
         needed = cone(roots, lambda s: s in self.tile.values or (bool(slots) and all(s in k.values for k in slots)))
-        needed.sort(key=lambda scalar: not isinstance(scalar.kind, Read) or bool(scalar.operands))
+        needed.sort(key=lambda scalar: not isinstance(scalar.kind, body.Read) or bool(scalar.operands))
         for scalar in needed:
             pending = [s for s in (slots if scalar.loops & self._reduction else [self.tile]) if scalar not in s.values]
             if pending:
@@ -62,13 +64,13 @@ class Values:
         for slot in slots:
             spare = [-index for loop, index in slot.index.items() if loop not in write.loops]
             mask = (*slot.in_parallel, *slot.in_reduction, *spare, *only)
-            if isinstance(kind, Scattered):
+            if isinstance(kind, body.Scattered):
                 vector = self._picked_elements(write.value, slot, write.offset, (kind.guard,), mask)
                 vectors.append([vector[k % len(vector)] for k in range(slot.width)])
             else:
                 vectors.append(list(self.elements(slot, substitute(write.offset, slot.index | {PART: part}), mask)))
         memory, values = self._context.memories[write.buffer], [self.of(write.value, slot) for slot in slots]
-        if isinstance(kind, Scattered):
+        if isinstance(kind, body.Scattered):
             access.put(self._context, memory, vectors, values, write.buffer.alignment, kind.add)
             return
         if write.buffer.role != "faults":
@@ -76,7 +78,7 @@ class Values:
                 access.store(self._context, memory, vectors, values, write.buffer.alignment)
             return
         for vector, given in zip(vectors, values, strict=True):
-            value = given if len(vector) > 1 else fold_elements(self._builder, "bitwise_or", given)
+            value = given if len(vector) > 1 else self._builder.fold_elements("bitwise_or", given)
             for k, element in enumerate(vector):
                 if element is not None:
                     failed, inside = self._builder.element(value, k), self._context.indices.mask(element.mask)
@@ -86,7 +88,7 @@ class Values:
     def elements(self, slot: Slot, offset: Index, conditions: Sequence[Index]) -> Vector:
         """The memory at `offset` for each element of the slot; just one, if all have the same."""
         along = slot.element
-        mask = tuple(simple for condition in conditions if (simple := simplify(condition, along)) != 0)
+        mask = simplify_all(conditions, along)
         mask_moves = any(along in variables(condition) for condition in mask)
         stride = terms_of(offset).get((along,), 0)
         start = offset - along.expr * stride
@@ -95,9 +97,7 @@ class Values:
         is_uniform = is_linear and stride == 0 and not mask_moves
         vector: list[Element | None] = []
         for k in range(1 if is_uniform else slot.width):
-            here = mask
-            if mask_moves:
-                here = tuple(simple for c in mask if (simple := simplify(substitute(c, {along: k}), along)) != 0)
+            here = simplify_all((substitute(c, {along: k}) for c in mask), along) if mask_moves else mask
             place = (base, first + stride * k) if is_linear else split_constant(substitute(offset, {along: k}))
             vector.append(None if -1 in here else Element(*place, here))
         return vector
@@ -130,50 +130,47 @@ class Values:
         if not scalar.picks:
             return [slot.index]
         picked = [self.of(operand, slot) for operand in scalar.operands[-len(scalar.picks) :]]
-        return [
-            slot.index
-            | {
-                pick: self._context.indices.variable(self._builder.element(value, k), pick.extent)
-                for pick, value in zip(scalar.picks, picked, strict=True)
-            }
-            for k in range(max(value.width for value in picked))
-        ]
+        indices = [dict(slot.index) for _ in range(max(value.width for value in picked))]
+        for k, index in enumerate(indices):
+            for pick, value in zip(scalar.picks, picked, strict=True):
+                index[pick] = self._context.indices.variable(self._builder.element(value, k), pick.extent)
+        return indices
 
     def _compute(self, scalar: Scalar, slots: Sequence[Slot]) -> list[ir.Operand]:
         context, builder = self._context, self._builder
         match scalar.kind:
-            case Fixed(bits):
+            case body.Fixed(bits):
                 return [ir.Constant(bits, scalar.dtype)]
-            case Parameter(buffer):
+            case body.Parameter(buffer):
                 return [context.scalars[buffer]]
-            case Read(buffer):
+            case body.Read(buffer):
                 return self._fetch(scalar, slots) or access.load(
                     context, context.memories[buffer], [self.read_elements(scalar, s) for s in slots], buffer.alignment
                 )
-            case Position(value):
+            case body.Position(value):
                 return [
                     self._per_element(scalar, value, slot, lambda i: context.indices.value(i, int64)) for slot in slots
                 ]
-            case Test(condition):
+            case body.Test(condition):
                 return [self._per_element(scalar, condition, slot, context.indices.test) for slot in slots]
-            case Scattered():
+            case body.Scattered():
                 return [self.of(scalar.operands[0], slot) for slot in slots]
-            case Convert():
+            case body.Convert():
                 return [builder.convert(self.of(scalar.operands[0], slot), scalar.dtype) for slot in slots]
-            case Apply(op, accuracy):
+            case body.Apply(op, accuracy):
                 operands = [[self.of(operand, slot) for operand in scalar.operands] for slot in slots]
                 return [compute(builder, op, each, accuracy, context.machine.is_gpu) for each in operands]
         raise AssertionError(f"{scalar.kind} was needed before its combine had ended")
 
     def _per_element(self, scalar: Scalar, index: Index, slot: Slot, emit: Callable[[Index], ir.Operand]) -> ir.Operand:
         placed = [substitute(index, each) for each in self._with_picks(scalar, slot)]
-        if isinstance(scalar.kind, Test):
+        if isinstance(scalar.kind, body.Test):
             placed = [simplify(condition, slot.element) for condition in placed]
         if len(placed) == 1 and slot.element not in variables(placed[0]):
             return emit(placed[0])
         stride = terms_of(placed[0]).get((slot.element,), 0)
         is_linear = len(placed) == 1 and slot.element not in variables(start := placed[0] - slot.element.expr * stride)
-        if is_linear and isinstance(scalar.kind, Position) and not self._context.machine.is_gpu:
+        if is_linear and isinstance(scalar.kind, body.Position) and self._context.machine.simd_width > 1:
             steps = self._builder.apply("multiply", self._builder.iota(slot.width, int64), stride)
             return self._builder.apply("add", emit(start), steps)
         scalars = [emit(substitute(placed[k % len(placed)], {slot.element: k})) for k in range(slot.width)]

@@ -1,6 +1,6 @@
 """float32 functions on a GPU's special function unit.
 
-The unit flushes subnormals to zero. Each formula scales round that, since bfloat16 has float32's range.
+The unit flushes subnormals to zero. Each formula rescales to avoid that, since bfloat16 has float32's range.
 """
 
 import math

@@ -35,10 +35,14 @@ class Access:
     footprint: int  # bytes
     is_streamed: bool  # each element is used about once, in a sweep
     is_partial: bool  # a store of partial results: each part makes it
-    passes: int  # that make it
+    passes: int  # how many passes make this access
     itemsize: int
     is_aligned: bool  # its contiguous runs start at whole vectors; those of a store, at whole sectors
     addressing: int  # terms of its address and its guards that are worked out again at each step
+
+    def along(self, columns: bool) -> Along:
+        """How it moves in the direction of a schedule's vectors."""
+        return self.parallel if columns else self.reduction
 
 
 def access_of(what: Scalar | Write, parallel: Sequence[Loop], reduction: Sequence[Loop], passes: int) -> Access:
@@ -54,6 +58,7 @@ def access_of(what: Scalar | Write, parallel: Sequence[Loop], reduction: Sequenc
     reach = typical(size_of(loop for loop in what.loops if loop in strides))
     size = typical(product(n for n, stride in zip(buffer.shape, buffer.strides, strict=True) if stride != 0))
     sides = [_along(side, strides, offset, guards, buffer) for side in (reduction, parallel)]
+    points = typical(size_of(parallel)) * typical(size_of(reduction))
     swept = [strides[loop] for loop in reduction if loop in strides] if len(reduction) > 1 else []
     itemsize = buffer.dtype.itemsize
     is_whole = max(side.width for side in sides) * itemsize >= (_VECTOR_BYTES if scalar else _SECTOR_BYTES)
@@ -65,8 +70,7 @@ def access_of(what: Scalar | Write, parallel: Sequence[Loop], reduction: Sequenc
         reduction=sides[0],
         parallel=sides[1],
         footprint=min(reach, size) * itemsize,
-        is_streamed=not what.loops.isdisjoint(reduction)
-        and 2 * reach > typical(size_of(parallel)) * typical(size_of(reduction)),
+        is_streamed=not what.loops.isdisjoint(reduction) and 2 * reach > points,
         is_partial=is_partial,
         passes=passes,
         itemsize=itemsize,

@@ -15,6 +15,7 @@ from egfuse.ir.terms import Term, postorder
 from egfuse.support.lazy import cached_property
 
 PART = Loop("part", 1 << 20)  # in the offset of a partial result: which of them this is
+OTHER_LOOPS = "one kernel would not have the loops that are bound by hand"  # a reason for a `Refusal`
 
 
 class Pick(Variable):
@@ -193,7 +194,7 @@ class Body:
             swept = [w for w in ready if w.loops & reduction]
             roots = [*(w.value for w in swept), *(o for s in (*combines, *carried) for o in s.operands)]
             scalars = cone(roots, lambda s: not s.loops & reduction)
-            passes.append(Pass([w for w in ready if not w.loops & reduction], swept, combines, carried, scalars))
+            passes.append(Pass([w for w in ready if not w.loops & reduction], swept, combines, carried, roots, scalars))
         return passes
 
     def is_carried(self, write: Write) -> bool:
@@ -208,6 +209,7 @@ class Pass:
     writes: list[Write]
     combines: list[Scalar]
     carried: list[Scalar]
+    roots: list[Scalar]  # what it stores and what it folds
     scalars: list[Scalar]  # that the sweep needs, operands first; those the same at every step are not entered
 
 

@@ -27,26 +27,12 @@ from egfuse.extract.loops.body import (
 from egfuse.extract.loops.sites import Site, Sources, find_sites, is_partial
 from egfuse.extract.loops.space import LoopSpace, size_of
 from egfuse.extract.terms.precision import Accuracy, Precision
+from egfuse.ir import terms
 from egfuse.ir.dtypes import DType, Number, bool_, int64
 from egfuse.ir.index import Index, Loop, Variable, flatten, is_within, substitute, typical, variables
 from egfuse.ir.monoids import MONOIDS
 from egfuse.ir.ops import OPS
-from egfuse.ir.terms import (
-    Cast,
-    Component,
-    Copy,
-    Full,
-    Gather,
-    Iota,
-    Pointwise,
-    Reduce,
-    Scatter,
-    Select,
-    Term,
-    View,
-    at,
-    postorder,
-)
+from egfuse.ir.terms import Term, at, postorder
 
 Orders = Callable[[Site], Sequence[Index]]  # positions that the loops of a site must still count, once merged
 
@@ -89,7 +75,7 @@ def inline(sinks: Sequence[Sink], sources: Sources, precision: Precision, orders
 def _offset_in(buffer: Buffer, root: Site, sink: Sink) -> Index:
     if buffer.role == "faults":
         return sink.offset
-    if isinstance(sink.term.head, Scatter) and root.pick:
+    if isinstance(sink.term.head, terms.Scatter) and root.pick:
         return flatten(sink.term.head.map((*root.index, root.pick.expr)), buffer.strides)
     return flatten((PART.expr, *root.index) if is_partial(sink.term) else root.index, buffer.strides)
 
@@ -99,7 +85,7 @@ def _indices_of(site: Site, sources: Sources) -> list[Index]:
     if buffers := sources(site.term):
         return [*(flatten(site.index, buffer.strides) for buffer in buffers), *site.guards]
     match site.term.head:
-        case Iota(value=value) | Select(condition=value):
+        case terms.Iota(value=value) | terms.Select(condition=value):
             return [at(value, site.index)]
     return []
 
@@ -136,25 +122,25 @@ class _Scalars:
             return tuple(self._read(site, buffer) for buffer in buffers)
         operands = [self.values[operand][0] for operand in site.operands if operand is not None]
         match term.head:
-            case Full(bits=bits):
+            case terms.Full(bits=bits):
                 return (self._make(Fixed(bits), term.dtype),)
-            case Iota(value=value):
+            case terms.Iota(value=value):
                 return (self._position(at(value, site.index)),)
-            case Pointwise(op):
+            case terms.Pointwise(op):
                 return (self._pointwise(op, site, operands),)
-            case Cast(dtype):
+            case terms.Cast(dtype):
                 return (self._convert(operands[0], dtype),)
-            case Select(condition) if len(operands) == 2:
+            case terms.Select(condition) if len(operands) == 2:
                 test = self.resolve(at(condition, site.index))
                 return (self._apply("exact", "where", self._make(Test(test), bool_, indices=[test]), *operands),)
-            case Scatter(extent=extent, add=add) if site.pick:
+            case terms.Scatter(extent=extent, add=add) if site.pick:
                 guard = self.resolve(extent - 1 - site.pick.expr)
                 return (self._make(Scattered(guard, add), term.dtype, operands[0], indices=[guard]),)
-            case View() | Gather() | Select() | Copy():
+            case terms.View() | terms.Gather() | terms.Select() | terms.Copy():
                 return (operands[0] if operands else self._fixed(0, term.dtype),)
-            case Reduce():
+            case terms.Reduce():
                 return self._reduce(term.head, site, operands)
-            case Component(position):
+            case terms.Component(position):
                 return (self.values[site.needs[0]][position],)
         raise AssertionError(f"{term} has no source")
 
@@ -199,14 +185,14 @@ class _Scalars:
     def _canonical(self, pick: Pick) -> Index:
         site, apply = self._picked_from[pick], partial(self._apply, "exact")
         head = site.term.head
-        assert isinstance(head, Gather | Scatter)
+        assert isinstance(head, terms.Gather | terms.Scatter)
         given = self._convert(self.values[site.needs[0]][0], int64)
         match given.kind:
             case Position(known) | Fixed(known) if not given.picks and is_within(known, head.extent):
                 return known  # no data: a slice, whose elements can be accessed as vectors
         last = self._position(pick.extent - 1)
         wrapped = apply("where", apply("less", given, 0), apply("add", given, self._position(head.extent)), given)
-        if isinstance(head, Gather):
+        if isinstance(head, terms.Gather):
             clamped = apply("minimum", apply("maximum", wrapped, 0), last)
         else:
             clamped = apply("where", apply("less", wrapped, 0), last, apply("minimum", wrapped, last))
@@ -245,7 +231,7 @@ class _Scalars:
                 return self._convert(apply("fma", a, b, c), term.dtype)
         return self._convert(apply(op, *operands), term.dtype)
 
-    def _reduce(self, head: Reduce, site: Site, state: list[Scalar]) -> tuple[Scalar, ...]:
+    def _reduce(self, head: terms.Reduce, site: Site, state: list[Scalar]) -> tuple[Scalar, ...]:
         monoid, dtypes, accuracy = MONOIDS[head.monoid], site.term.type.dtypes, self._precision.accuracy(site.term)
         if not state:
             return tuple(self._fixed(value, d) for value, d in zip(monoid.identity(dtypes), dtypes, strict=True))

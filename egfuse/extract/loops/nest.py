@@ -1,4 +1,8 @@
-"""A body with its loops divided into parallel and reduction, and what that means for its memory accesses and work."""
+"""A body with its loops divided into parallel and reduction loops, and an analysis of its accesses and its work.
+
+For `sum(x, axis=1)` with `x` of 8192 x 2048, the parallel loop has 8192 steps and the reduction loop 2048. In a body
+with no reduction, the "reduction loops" are the inner loops that a team sweeps, and any of its loops may be chosen.
+"""
 
 from collections import Counter
 
@@ -35,11 +39,8 @@ class Nest:
 
     def held(self, persistent: bool) -> list[Access]:
         """The reads that a tile in shared memory consists of."""
-        return [
-            a
-            for a in self.accesses
-            if a.scalar and a.is_streamed and not a.scalar.picks and (a.passes > 1 or persistent)
-        ]
+        reads = (a for a in self.accesses if a.scalar and a.is_streamed and not a.scalar.picks)
+        return [a for a in reads if a.passes > 1 or persistent]
 
     @cached_property
     def crossing(self) -> list[Scalar]:
@@ -77,11 +78,8 @@ class Nest:
             return None
         # A warp of wider elements fills most of its sectors anyway, and was measured to gain nothing.
         ragged = (a for a in stores if a.parallel.stride == 1 and not a.is_aligned and a.itemsize <= 2)
-        return max(
-            (a for a in ragged if variables(a.offset) <= {*a.loops, *variables(size_of(a.loops))}),
-            key=lambda a: a.footprint,
-            default=None,
-        )
+        direct = (a for a in ragged if variables(a.offset) <= {*a.loops, *variables(size_of(a.loops))})
+        return max(direct, key=lambda a: a.footprint, default=None)
 
     @cached_property
     def live_words(self) -> int:
@@ -91,8 +89,7 @@ class Nest:
         first: dict[Scalar, int] = {}
         for number, sweep in enumerate(self.sweeps):
             fresh = [s for s in sweep.scalars if s in self.uses and s not in computed]
-            roots = [*(w.value for w in sweep.writes), *(o for c in sweep.combines + sweep.carried for o in c.operands)]
-            for operand in (*roots, *(o for s in fresh for o in s.operands)):
+            for operand in (*sweep.roots, *(o for s in fresh for o in s.operands)):
                 for between in range(first.get(operand, number), number):
                     waiting[between].add(operand)
             computed.update(fresh)
@@ -112,14 +109,11 @@ class Nest:
     @cached_property
     def invariant_words(self) -> int:
         """The most registers, for each element of a tile, that a sweep needs for values that stay the same in it."""
-        return max(
-            (
-                sum(words(s) for s in sweep.scalars if s.loops and s not in self.uses)
-                + sum(state_words(c) for c in sweep.combines)
-                for sweep in self.sweeps
-            ),
-            default=0,
-        )
+        most = 0
+        for sweep in self.sweeps:
+            invariant = (s for s in sweep.scalars if s.loops and s not in self.uses)
+            most = max(most, sum(map(words, invariant)) + sum(map(state_words, sweep.combines)))
+        return most
 
 
 def nest_of(body: Body, parallel: tuple[Loop, ...], reduction: tuple[Loop, ...]) -> Nest:
@@ -130,20 +124,21 @@ def nest_of(body: Body, parallel: tuple[Loop, ...], reduction: tuple[Loop, ...])
 
 
 def nests_of(body: Body) -> list[Nest]:
-    """The loops in the order of each large tensor's memory. With no combine, any may be reduction."""
+    """The nests worth scheduling: the loops in the memory order of each large tensor, divided in each useful way."""
     accesses = [(w.offset, w.loops, w.buffer) for w in body.writes]
     accesses += [(s.kind.offset, s.loops, s.kind.buffer) for s in body.scalars if isinstance(s.kind, Read)]
     weighed = [(typical(size_of(loops)) * buffer.dtype.itemsize, offset) for offset, loops, buffer in accesses]
     weighed.sort(key=lambda pair: -pair[0])
+    heaviest = max((weight for weight, _ in weighed), default=0)
     orders: dict[tuple[Loop, ...], None] = {}
     for weight, offset in weighed:
         strides = {loop: abs(typical(stride)) for loop, stride in strides_in(offset).items() if stride is not None}
         order = tuple(sorted(body.loops, key=lambda loop: -strides.get(loop, 1 << 62)))
-        if weight * 8 >= weighed[0][0] and len(orders) < 3 and all(order[-1:] != known[-1:] for known in orders):
+        if weight * 8 >= heaviest and len(orders) < 3 and all(order[-1:] != known[-1:] for known in orders):
             orders[order] = None
     divisions: dict[tuple[tuple[Loop, ...], tuple[Loop, ...]], None] = {}
     for order in orders:
-        # Against another tensor's order, own the loops that lie inside our innermost one there.
+        # For a transpose, sweep the loops that another tensor stores inside this order's innermost loop.
         crossing = [other[other.index(order[-1]) + 1 :] for other in orders if other != order]
         free = [order, order[-1:], *(crossing or [order[:-1]])]
         for reduction in [tuple(loop for loop in order if loop in body.reduction)] if body.combines else free:

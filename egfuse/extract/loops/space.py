@@ -3,6 +3,13 @@
 Each store and each reduction starts with loops of its own. A loop is split where a reshape divides it, and two
 loops become one where they index one tensor alike. Both only rename index spaces, so neither can make a result
 wrong; they decide what can share a pass.
+
+Reading a 6 x 4 tensor as a vector of 24 splits the vector's loop in two, and no division is left:
+
+>>> space = LoopSpace()
+>>> i = space.fresh(24)
+>>> [loop.extent for loop in space.loops_in([space.refine(i // 4), space.refine(i % 4)])]
+[6, 4]
 """
 
 import math
@@ -139,9 +146,9 @@ class LoopSpace:
                 self.unify(position_in(free), position_in(extra))
                 continue
             for loop in extra:
-                if (twin := next((v for v in reversed(free) if v.extent == loop.extent), None)) is not None:
-                    free.remove(twin)
-                    self.unify(twin.expr, loop.expr)
+                if (equal := next((v for v in reversed(free) if v.extent == loop.extent), None)) is not None:
+                    free.remove(equal)
+                    self.unify(equal.expr, loop.expr)
         loops = self.loops_in(main)
         return loops if all(set(self.loops_in(scope)) <= set(loops) for scope in self.scopes) else None
 

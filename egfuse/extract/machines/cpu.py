@@ -13,6 +13,7 @@ def host_cpu() -> Machine:
         multiprocessors=8,
         warp=1,
         vector_bytes=256,
+        aligns_vectors=False,
         # On the stack, of which glibc gives a thread 2 MB under `ulimit -s unlimited`.
         shared_bytes_per_block=1792 << 10,
         memory_bytes_per_us=6e4,
@@ -30,6 +31,7 @@ def host_cpu() -> Machine:
         instructions_per_byte=2.5,
         thread_instructions=12,
         code_instructions=1024,
+        has_tight_floor=False,
         launch_us=4,
         overlap=2,
     )

@@ -1,7 +1,8 @@
 """What describes a machine: the limits that make a schedule legal, and every number in the cost model.
 
 Limits are from NVIDIA's tables of compute capabilities. Rates marked "fitted" were fitted to the times of many
-schedules on an H100 by `benchmarks/fit.py`; other GPUs borrow them, scaled by their data sheets.
+schedules on an H100 by `benchmarks/fit.py`; other GPUs borrow them, scaled by their data sheets. Tuning files name the
+fields of type `float`, so those names must stay. A "cache" is the last level: L2 on a GPU.
 """
 
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ class Machine:
     warp: int = 32  # threads; 1 on the CPU
     block_sizes: tuple[int, ...] = (32, 64, 128, 256, 512, 1024)  # threads
     vector_bytes: int = 16  # the widest access of one thread
+    aligns_vectors: bool = True  # an access must start at a multiple of its size
     cluster_sizes: tuple[int, ...] = (1,)  # blocks
     threads_per_multiprocessor: int = 2048
     blocks_per_multiprocessor: int = 32
@@ -26,9 +28,9 @@ class Machine:
 
     memory_bytes_per_us: float = 3.3e6  # bytes read plus written; fitted
     cache_bytes: int = 16 << 20  # what L2 keeps between two reads while a stream passes through it
-    cache_bytes_per_us: float = 1.1e7  # fitted
-    multiprocessor_bytes_per_us: float = 1.06e5  # the most that one can pull from that cache; fitted
-    miss_share: float = 0.35  # of a second read, lost from that cache for each doubling of what it must keep; estimated
+    cache_bytes_per_us: float = 1.1e7  # of L2; fitted
+    multiprocessor_bytes_per_us: float = 1.06e5  # the most that one multiprocessor can read from L2; fitted
+    miss_share: float = 0.35  # of a second read, that misses L2, for each doubling of what it must keep; estimated
     l1_bytes: int = 32 << 10  # what L1 keeps beside a stream
     burst_bytes: float = 70  # shorter runs waste memory bandwidth; fitted
     write_burst_bytes: float = 36.6  # the same for stores; fitted
@@ -39,7 +41,7 @@ class Machine:
     partial_cost: float = 1.6  # bytes charged for each of a partial result, which is read again; fitted
     few_partials_cost: float = 2.4  # more, if a kernel too small to reach the memory's rate reads them; fitted
     drift: float = 0.012  # the share lost for each step of a thread, as warps fill such sectors later; fitted
-    skewed_drift: float = 0.5  # the share of that which is left where threads turn to store aligned; estimated
+    skewed_drift: float = 0.5  # the share of that which is left where threads rotate to store aligned; estimated
     shared_cycles: float = 0.7  # for each line's worth that a warp moves to or from shared memory; fitted
     port_cycles: float = 0.8  # of L1, for each line that a warp's access touches; fitted
     request_cycles: float = 1.7  # the same for a line that it must fetch or pass on; fitted
@@ -69,18 +71,19 @@ class Machine:
     loop_instructions: int = 3  # to take a step, or start a chunk
     end_instructions: int = 5  # for each access of a peeled element
     staged_instructions: int = 4  # for each step through a staged tile
-    skew_instructions: int = 8  # more, where threads turn round it
+    skew_instructions: int = 8  # more, where threads rotate in it
     merge_instructions: int = 4  # to merge a chunk into an accumulator
     stage_instructions: int = 6  # more, for each later stage of its monoid
     shuffle_instructions: int = 2  # one step of a warp's combine
     row_exchange_instructions: tuple[float, ...] = (6, 1.3, 3)  # through shared memory; for each warp; for each block
     column_exchange_instructions: tuple[float, ...] = (8, 2, 5)  # the same, of a vector of results
 
+    has_tight_floor: bool = True  # a good schedule comes near the roofline, so a rough search may stop there
     launch_us: float = 1.5  # a kernel of one element, with the gap before it
     block_us: float = 0.0692  # to retire a block and start the next in its place; fitted
     dispatch_us: float = 0.0485  # the least time between two blocks starting on one multiprocessor; fitted
     memory_latency_us: float = 0.69  # fitted
-    cache_latency_us: float = 0.266  # fitted
+    cache_latency_us: float = 0.266  # of L2; fitted
     reread_waits: float = 1.5  # such latencies, for each chunk that is read again; estimated
     shuffle_us: float = 0.018  # one step of a warp's combine
     barrier_us: float = 0.0408  # one exchange through shared memory; fitted

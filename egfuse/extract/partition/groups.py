@@ -7,7 +7,7 @@ from functools import partial
 from typing import TypeVar
 
 from egfuse.extract.buffers import Buffer
-from egfuse.extract.loops.body import Body, Combine, Refusal
+from egfuse.extract.loops.body import OTHER_LOOPS, Body, Combine, Refusal
 from egfuse.extract.loops.inline import Sink, inline
 from egfuse.extract.loops.sites import is_partial
 from egfuse.extract.machines.description import Machine
@@ -15,7 +15,6 @@ from egfuse.extract.partition.hand_stages import Unbindable, orders
 from egfuse.extract.partition.roots import FusionRoots
 from egfuse.extract.partition.storage import Storage
 from egfuse.extract.partition.structure import digest, structure
-from egfuse.extract.schedule.by_hand import OTHER_LOOPS
 from egfuse.extract.schedule.family import Candidate, Family
 from egfuse.extract.schedule.search import Search, Searches
 from egfuse.extract.terms.copies import is_stored_whole

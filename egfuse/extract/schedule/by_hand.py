@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product as each_of
 
-from egfuse.extract.loops.body import Body, Combine, Refusal
+from egfuse.extract.loops.body import OTHER_LOOPS, Body, Combine, Refusal
 from egfuse.extract.loops.nest import Nest, nest_of
 from egfuse.extract.loops.space import multiple_of, position_in, size_of, strides_in
 from egfuse.extract.machines.description import Machine
@@ -16,7 +16,6 @@ from egfuse.extract.schedule.simt.schedule import SimtSchedule
 from egfuse.ir.bindings import Arrangement, BoundLoop, bound_extent
 from egfuse.ir.index import Index, Loop, ceil_divide, interval, product, typical
 
-OTHER_LOOPS = "one kernel would not have the loops that are bound by hand"
 CPU_CHUNKS = 32  # that a block of elementwise work may take on the CPU, where starting one costs a call
 
 
@@ -50,11 +49,8 @@ def estimate(body: Body, s: SimtSchedule, machine: Machine) -> Estimate | None:
         return simt_cost.estimate(body, s, machine)
     if s.vector * s.unroll > machine.code_instructions:
         return None
-    keeps = s.hold == "registers"
-    like = CpuSchedule(
-        s.parallel, s.reduction, s.columns, s.vector, 1, 1, s.unroll, s.chunks, parts=s.parts, keeps=keeps
-    )
-    return cpu_cost.estimate(body, like, machine)
+    like = CpuSchedule(s.parallel, s.reduction, s.columns, s.vector, keeps=s.hold == "registers")
+    return cpu_cost.estimate(body, replace(like, unroll=s.unroll, chunks=s.chunks, parts=s.parts), machine)
 
 
 def _nest(body: Body, arrangement: Arrangement) -> Nest:
@@ -94,9 +90,8 @@ def _bases(nest: Nest, arrangement: Arrangement, machine: Machine) -> Iterator[S
             vectors = [n for n in (1, 2, 4, 8, 16) if n <= size and (n <= 8 or not machine.is_gpu)] or [1]
         for vector, (team_size, teams) in each_of(vectors, _threads(arrangement, machine, columns)):
             is_whole = columns or not nest.reduction or multiple_of(size_of(nest.reduction)) % vector == 0
-            yield SimtSchedule(
-                nest.parallel, nest.reduction, columns, vector, team_size, teams, 1, 1, peel=None if is_whole else 0
-            )
+            peel = None if is_whole else 0
+            yield SimtSchedule(nest.parallel, nest.reduction, columns, vector, team_size, teams, peel=peel)
 
 
 def _threads(arrangement: Arrangement, machine: Machine, columns: bool) -> list[tuple[int, int]]:
@@ -108,13 +103,12 @@ def _threads(arrangement: Arrangement, machine: Machine, columns: bool) -> list[
     asked, powers = (team_size or 1) * (teams or 1), [1 << n for n in range(most.bit_length())]
     if asked > most:
         raise Refusal(f"a block has at most {most} threads on {machine.name}, and not {asked}: bind fewer")
-    found = [
+    return [
         (a, b)
         for a, b in each_of([team_size] if team_size else powers, [teams] if teams else powers)
         if a * b <= min(most, max(256, asked * warp)) and a * b % warp == 0
         if (inner := b if columns else a) % warp == 0 or warp % inner == 0
     ]
-    return found
 
 
 def _sweeps(nest: Nest, arrangement: Arrangement, machine: Machine, base: SimtSchedule) -> Iterator[SimtSchedule]:
@@ -132,9 +126,8 @@ def _sweeps(nest: Nest, arrangement: Arrangement, machine: Machine, base: SimtSc
     if not any(loop.reduced for loop in reduction):
         for unroll, turns in each_of(unrolls, (1,) if machine.is_gpu else (1, CPU_CHUNKS)):
             chunks = min(turns, -(-most_steps // unroll))
-            yield replace(
-                base, unroll=unroll, chunks=chunks, parts=ceil_divide(steps, unroll * chunks), interleaved=False
-            )
+            parts = ceil_divide(steps, unroll * chunks)
+            yield replace(base, unroll=unroll, chunks=chunks, parts=parts, interleaved=False)
         return
     base = replace(base, cluster=cluster, interleaved=reduction[0].binding != "cluster")
     for unroll in unrolls:
@@ -153,6 +146,5 @@ def _keeps_grid(arrangement: Arrangement, schedule: SimtSchedule) -> bool:
         grids = [position for position, loop in enumerate(loops) if loop.binding == "grid"]
         return not grids or multiple_of(product(loop.extent for loop in loops[grids[-1] + 1 :])) % typical(share) == 0
 
-    return divides(schedule.tile, arrangement.parallel) and divides(
-        schedule.chunk * schedule.chunks, arrangement.reduction
-    )
+    sweep = schedule.chunk * schedule.chunks
+    return divides(schedule.tile, arrangement.parallel) and divides(sweep, arrangement.reduction)

@@ -3,6 +3,9 @@
 A family is one way to run a loop body on a machine, such as by the threads of a GPU or the vectors of a CPU core. It
 lists its schedules for a body, estimates the time of each, and lowers the chosen one to the kernel IR. The planner
 ranks the candidates of all families together. `egfuse/codegen/families.py` has the list of families.
+
+A new family is a folder here with its schedule, `candidates` and `estimate`, a folder in `egfuse/codegen/lower/` with
+its `lower`, and a line in that list.
 """
 
 from collections.abc import Callable, Iterable
@@ -45,7 +48,7 @@ class Schedule(Protocol):
         """How many the body stores for each element of a reduction in parts."""
 
     def fields(self) -> Fields:
-        """What tells it from the body's other schedules. Tuning files store this."""
+        """What distinguishes it from the body's other schedules. Tuning files store this."""
 
     def describe(self, body: Body) -> str:
         """The same as a sentence, for people."""
@@ -68,7 +71,7 @@ class Estimate:
 class Family:
     """`estimate` and `lower` are given only the schedules that `candidates` listed."""
 
-    # None for a body or a machine that it does not serve. A rough search stops early, so the first should be varied.
+    # Empty for a body or a machine that it does not serve. A rough search stops early, so the first should be varied.
     candidates: Callable[[Body, Machine], Iterable[Schedule]]
     # None if the schedule does not fit the machine.
     estimate: Callable[[Body, Any, Machine], Estimate | None]

@@ -37,10 +37,10 @@ class Search:
     @cached_property
     def rough_us(self) -> float:
         """The floor, as soon as some schedule is found near it; else the best of a sample. Infinite if none fits."""
-        floor = self.floor_us
+        floor, machine = self.floor_us, self._machine
         for candidate in islice(self._rest, ROUGH_TRIALS):
             self._found.append(candidate)
-            if self._machine.is_gpu and candidate.estimate.us <= NEAR_FLOOR * floor + 2 * self._machine.launch_us:
+            if machine.has_tight_floor and candidate.estimate.us <= NEAR_FLOOR * floor + 2 * machine.launch_us:
                 return floor
         return min((candidate.estimate.us for candidate in self._found), default=math.inf)
 
@@ -53,11 +53,11 @@ class Search:
     @cached_property
     def ranked(self) -> list[Candidate]:
         """All that fit the machine, the cheapest first."""
-        self.rough_us  # noqa: B018 - it must have its turn at the candidates first
+        self.rough_us  # noqa: B018 - its sample must be drawn before the rest are consumed
         return sorted([*self._found, *self._rest], key=lambda candidate: candidate.estimate.us)
 
     def find(self, fields: Fields) -> Candidate | None:
-        """The cheapest schedule that they name."""
+        """The cheapest schedule that has these fields."""
         return next((c for c in self.ranked if is_named_by(c.schedule.fields(), fields)), None) if fields else None
 
     def estimator(self, candidate: Candidate) -> Callable[[Machine], float]:

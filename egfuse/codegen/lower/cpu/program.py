@@ -10,9 +10,8 @@ from egfuse.codegen.lower import states
 from egfuse.codegen.lower.context import Context
 from egfuse.codegen.lower.cpu.scratch import Cells, Total
 from egfuse.codegen.lower.cpu.transposed import load_transposed, store_transposed
-from egfuse.codegen.lower.simt.places import Slot
 from egfuse.codegen.lower.states import LONGEST_CHAIN, State
-from egfuse.codegen.lower.values import Values
+from egfuse.codegen.lower.values import Slot, Values
 from egfuse.extract.loops.accesses import Access
 from egfuse.extract.loops.body import Body, Combine, Field, Pass, Read, Scalar, Scattered, Write
 from egfuse.extract.loops.nest import nest_of
@@ -218,9 +217,8 @@ class Core:
         s = self._schedule
         with self._strips() as (strip, values):
             slots = [self._step(strip, outer, first + n, is_inside) for n in range(count)]
-            values.compute(
-                [r for r in sweep.computed if isinstance(r.kind, Read) and not r.operands] * s.columns, slots
-            )
+            if s.columns:
+                values.compute([r for r in sweep.computed if isinstance(r.kind, Read) and not r.operands], slots)
             for access in prefetched(self._nest, s.columns) if s.prefetch else ():
                 is_made = access.scalar in sweep.computed or any(w.buffer is access.buffer for w in step.writes)
                 if is_made if s.columns else sweep is self._longest:
@@ -248,14 +246,11 @@ class Core:
         line = context.machine.line_bytes // access.itemsize
         for place in range(0, len(slots) * s.vector, min(line, s.vector) if s.columns else line):
             step, element = divmod(place, s.vector)
-            later = (
-                (s.reduction, first + step + s.prefetch * s.unroll)
-                if s.columns
-                else (s.parallel, self._tile + s.prefetch)
-            )
-            offset = substitute(
-                substitute(access.offset, slots[step].index | index_at(*later)), {self._element: element}
-            )
+            if s.columns:
+                later = index_at(s.reduction, first + step + s.prefetch * s.unroll)
+            else:
+                later = index_at(s.parallel, self._tile + s.prefetch)
+            offset = substitute(substitute(access.offset, slots[step].index | later), {self._element: element})
             self._builder.emit(ir.Prefetch(context.indices.address(context.memories[access.buffer], offset)))
 
     def _state(self, combine: Scalar, values: Values, slot: _Slot) -> State:

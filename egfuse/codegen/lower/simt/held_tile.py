@@ -6,8 +6,7 @@ from egfuse.codegen import ir
 from egfuse.codegen.lower import access
 from egfuse.codegen.lower.access import Vector, contiguous
 from egfuse.codegen.lower.context import Context
-from egfuse.codegen.lower.simt.places import Slot
-from egfuse.codegen.lower.values import Values
+from egfuse.codegen.lower.values import Slot, Values
 from egfuse.extract.loops.body import Scalar
 from egfuse.extract.schedule.simt.schedule import SimtSchedule
 from egfuse.ir.index import Index, typical
@@ -25,18 +24,18 @@ class HeldTile:
         context = self._context
         for scalar, memory in self._memories.items():
             buffer = scalar.read.buffer
-            source = context.memories[buffer]
-            froms = [values.read_elements(scalar, slot) for slot in slots]
-            tos = [self._cells(values, scalar, slot, stage) for slot in slots]
-            runs = [list(access.runs(context, source, buffer.alignment, [vector])) for vector in froms]
+            tensor = context.memories[buffer]
+            sources = [values.read_elements(scalar, slot) for slot in slots]
+            targets = [self._cells(values, scalar, slot, stage) for slot in slots]
+            runs = [list(access.runs(context, tensor, buffer.alignment, [vector])) for vector in sources]
             if scalar.read.guards or not all(self._can_copy(each, scalar) for each in runs):
-                access.store(context, memory, tos, access.load(context, source, froms, buffer.alignment))
+                access.store(context, memory, targets, access.load(context, tensor, sources, buffer.alignment))
                 continue
-            for each, cells in zip(runs, tos, strict=True):
+            for each, cells in zip(runs, targets, strict=True):
                 for run in each:
                     if cell := cells[run.positions[0]]:
                         to = access.address_of(context, memory, cell)
-                        start = access.address_of(context, source, run.first)
+                        start = access.address_of(context, tensor, run.first)
                         context.builder.emit(ir.Copy(to, start, len(run.uses), context.indices.mask(run.first.mask)))
 
     def _can_copy(self, runs: Sequence[access.Run], scalar: Scalar) -> bool:

@@ -1,34 +1,14 @@
 """Where in a body's loops each thread works: the schedule, as index expressions."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 
-from egfuse.codegen import ir
-from egfuse.codegen.lower.indices import Mask, simplify
-from egfuse.extract.loops.body import Scalar
+from egfuse.codegen.lower.indices import Mask, simplify_all
+from egfuse.codegen.lower.values import Slot
 from egfuse.extract.loops.space import index_at, size_of
 from egfuse.extract.schedule.simt.schedule import SimtSchedule
 from egfuse.ir.index import Index, Loop, Variable, divide, polynomial, substitute, terms_of
 
 SKEW_ELEMENTS = 32  # a warp's worth, which is whole sectors in any dtype
-
-
-@dataclass(frozen=True, eq=False)
-class Slot:
-    """One vector of points in the loops. The loop `element` runs along it, in the index and in the masks."""
-
-    index: dict[Variable, Index]
-    element: Loop
-    width: int
-    in_parallel: Mask  # where it is inside the parallel loops
-    in_reduction: Mask = ()
-    step: Index | None = None  # which of the thread's steps through a held tile this is
-    leader: Mask = ()  # of a tile: the one thread that makes the writes that are one for each tile
-    values: dict[Scalar, ir.Operand] = field(default_factory=dict)
-
-
-def _mask(element: Loop, *conditions: Index) -> Mask:
-    return tuple(condition for given in conditions if (condition := simplify(given, element)) != 0)
 
 
 def _to_multiple(start: Index, factor: int) -> Index:
@@ -41,6 +21,7 @@ class Places:
         s = self._schedule = schedule
         self._element = Loop("element", s.vector)
         self._along: Index = self._element.expr if s.vector > 1 else 0
+        # `member` numbers the threads of a team, and `part` the blocks that share a sweep.
         self.member, self.team = divide(thread, s.teams) if s.columns else divide(thread, s.team_size)[::-1]
         # Neighbouring blocks take neighbouring memory, except that the blocks of a cluster must be neighbours.
         tiles_first = s.columns and s.cluster == 1
@@ -49,9 +30,9 @@ class Places:
 
     def tile(self, number: Index, is_whole: bool = False) -> Slot:
         """This team's share of a tile, which may be known to lie wholly inside the loops."""
-        s, width = self._schedule, self._schedule.vector if self._schedule.columns else 1
+        s, width = self._schedule, self._schedule.parallel_width
         position = number * s.tile + self.in_tile
-        inside = () if is_whole else _mask(self._element, size_of(s.parallel) - 1 - position)
+        inside = () if is_whole else self._mask(size_of(s.parallel) - 1 - position)
         return Slot(index_at(s.parallel, position), self._element, width, inside, leader=(-self.member, -self.part))
 
     def chunk(self, tile: Slot, number: Index, also: Mask = ()) -> list[Slot]:
@@ -66,23 +47,20 @@ class Places:
             else:
                 first = ((chunk * s.unroll + step) * s.team_size + self.member) * s.vector + head
                 position, last = first + self._along, first + s.vector - 1
-            inside = _mask(self._element, size - 1 - last, *also)
+            inside = self._mask(size - 1 - last, *also)
             reduction = index_at(s.reduction, position)
             across = tile if s.skew is None else self._skewed(reduction)
-            step_number = number * s.unroll + step
-            slots.append(
-                Slot(across.index | reduction, self._element, s.vector, across.in_parallel, inside, step_number)
-            )
+            serial = number * s.unroll + step
+            slots.append(Slot(across.index | reduction, self._element, s.vector, across.in_parallel, inside, serial))
         return slots
 
     def row(self, slot: Slot) -> Index:
         """In columns: where in the tile a slot starts."""
         s = self._schedule
-        return (
-            self.team * s.vector if s.skew is None else self._turned({loop: slot.index[loop] for loop in s.reduction})
-        )
+        reduction: dict[Variable, Index] = {loop: slot.index[loop] for loop in s.reduction}
+        return self.team * s.vector if s.skew is None else self._rotated(reduction)
 
-    def _turned(self, reduction: dict[Variable, Index]) -> Index:
+    def _rotated(self, reduction: dict[Variable, Index]) -> Index:
         """This thread's place in the tile at one step, with the first thread at the first aligned element."""
         s = self._schedule
         start = substitute(s.skew or 0, index_at(s.parallel, self.block * s.tile) | reduction)
@@ -90,10 +68,8 @@ class Places:
 
     def _skewed(self, reduction: dict[Variable, Index]) -> Slot:
         s = self._schedule
-        position = self.block * s.tile + self._turned(reduction)
-        return Slot(
-            index_at(s.parallel, position), self._element, 1, _mask(self._element, size_of(s.parallel) - 1 - position)
-        )
+        position = self.block * s.tile + self._rotated(reduction)
+        return Slot(index_at(s.parallel, position), self._element, 1, self._mask(size_of(s.parallel) - 1 - position))
 
     def in_chunk(self, step: int) -> Index:
         """In columns: where in a chunk this thread takes a step."""
@@ -104,10 +80,7 @@ class Places:
         """A vector along the reduction loops, in this block's tile and only chunk, whichever threads it belongs to."""
         s = self._schedule
         parallel, reduction = self.block * s.tile + row, self.part * s.chunk + column + self._along
-        inside = (
-            _mask(self._element, size_of(s.parallel) - 1 - parallel),
-            _mask(self._element, size_of(s.reduction) - 1 - reduction),
-        )
+        inside = self._mask(size_of(s.parallel) - 1 - parallel), self._mask(size_of(s.reduction) - 1 - reduction)
         return Slot(index_at(s.parallel, parallel) | index_at(s.reduction, reduction), self._element, s.vector, *inside)
 
     def ends(self, tile: Slot) -> Iterator[tuple[Index, Index]]:
@@ -121,10 +94,12 @@ class Places:
     def end(self, tile: Slot, start: Index, length: Index, number: Index) -> Slot:
         """This thread's element in one turn of the team through such a stretch. The first block takes them all."""
         step = number * self._schedule.team_size + self.member
-        inside = _mask(self._element, length - 1 - step, -self.part)
-        return Slot(
-            tile.index | index_at(self._schedule.reduction, start + step), self._element, 1, tile.in_parallel, inside
-        )
+        inside = self._mask(length - 1 - step, -self.part)
+        index = tile.index | index_at(self._schedule.reduction, start + step)
+        return Slot(index, self._element, 1, tile.in_parallel, inside)
+
+    def _mask(self, *conditions: Index) -> Mask:
+        return simplify_all(conditions, self._element)
 
     def _head(self, tile: Slot) -> Index:
         """Elements before the first aligned one."""

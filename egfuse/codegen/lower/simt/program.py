@@ -9,11 +9,11 @@ from egfuse.codegen.lower.context import Context
 from egfuse.codegen.lower.exchange import Peers
 from egfuse.codegen.lower.indices import Mask
 from egfuse.codegen.lower.simt.held_tile import HeldTile
-from egfuse.codegen.lower.simt.places import Places, Slot
+from egfuse.codegen.lower.simt.places import Places
 from egfuse.codegen.lower.simt.spans import Spans
 from egfuse.codegen.lower.simt.staged_tile import StagedTile
 from egfuse.codegen.lower.states import LONGEST_CHAIN, State
-from egfuse.codegen.lower.values import Values
+from egfuse.codegen.lower.values import Slot, Values
 from egfuse.extract.loops.body import Body, Field, Pass, Read, Scalar, Write
 from egfuse.extract.loops.nest import nest_of
 from egfuse.extract.loops.space import size_of
@@ -39,8 +39,8 @@ class Team:
         self._staged = StagedTile(context, schedule, self._places, nest.crossing) if schedule.staged else None
         self._spans = Spans(context, schedule, self._places, nest) if schedule.spans else None
         self._carried: list[Accumulators] = []  # for each step of the sweep
-        # A CPU adds whole vectors for the price of a scalar, so it folds their elements only once, at the end.
-        self._sum_width = schedule.vector if schedule.columns or not context.machine.is_gpu else 1
+        # Where one instruction adds whole vectors, their elements are folded only once, at the end.
+        self._sum_width = schedule.vector if schedule.columns or context.machine.simd_width > 1 else 1
 
     def run(self) -> None:
         s, places = self._schedule, self._places
@@ -95,9 +95,9 @@ class Team:
             for slot, accumulators in zip(self._steps(anywhere), self._carried, strict=True)
             for combine, accumulator in accumulators.items()
         ]
-        self._hand_over(Values(self._context, self._nest, anywhere), ends)
+        self._store_partials(Values(self._context, self._nest, anywhere), ends)
 
-    def _hand_over(self, values: Values, ends: Sequence[tuple[Scalar, Slot, State]]) -> None:
+    def _store_partials(self, values: Values, ends: Sequence[tuple[Scalar, Slot, State]]) -> None:
         """Merges the teams' states of carried combines, and stores them as this block's partial results."""
         s, places = self._schedule, self._places
         peers = Peers(1 if s.columns else s.team_size, s.teams, places.member)
@@ -105,9 +105,8 @@ class Team:
         stored: dict[Scalar, list[Slot]] = {}
         for (combine, slot, _), state in zip(ends, merged, strict=True):
             index: dict[Variable, Index] = {loop: slot.index[loop] for loop in s.reduction if combine.loops}
-            place = replace(
-                slot, index=index, in_parallel=(), in_reduction=slot.in_reduction * bool(combine.loops), values={}
-            )
+            inside = slot.in_reduction if combine.loops else ()
+            place = replace(slot, index=index, in_parallel=(), in_reduction=inside, values={})
             states.publish(self._body, combine, state, place if combine.loops else values.tile)
             stored.setdefault(combine, []).append(place)
         for write in filter(self._body.is_carried, self._body.writes):
@@ -143,7 +142,7 @@ class Team:
             return held.fetch(values, read, slots, stage) if held else None
 
         values = Values(self._context, self._nest, tile, fetch)
-        reduction = frozenset(s.reduction)
+        reduction = self._nest.reduction_set
         reads = [r for r in self._body.scalars if isinstance(r.kind, Read) and not r.operands]
         early = [read for read in reads if not read.loops & reduction]
         kept = self._steps(tile) if s.hold == "registers" or (s.chunks == 1 and not self._body.combines) else None
@@ -152,9 +151,8 @@ class Team:
             values.compute([read for read in reads if read not in staged and read.loops - reduction], kept or ())
             staged.fill(values)
         if kept is not None:
-            values.compute(
-                [*early, *(read for read in reads if read.loops >= reduction and read.loops - reduction)], kept
-            )
+            streamed = (read for read in reads if read.loops > reduction)
+            values.compute([*early, *streamed], kept)
         else:
             values.compute([*early, *(read for read in reads if held and read.loops - reduction)], ends or ())
         if held:
@@ -179,9 +177,8 @@ class Team:
         values.write(write, [values.tile], only, places.part if is_partial else 0)
 
     def _declare(self, combine: Scalar, width: int) -> list[ir.Value]:
-        return [
-            self._builder.declare(states.monoid_of(combine).name, value) for value in states.identity(combine, width)
-        ]
+        name = states.monoid_of(combine).name
+        return [self._builder.declare(name, value) for value in states.identity(combine, width)]
 
     def _add(self, combine: Scalar, accumulator: list[ir.Value], more: Sequence[tuple[State, int]]) -> None:
         """Merges in states, each with its width."""
@@ -221,7 +218,7 @@ class Team:
         def close(accumulators: Accumulators) -> Found:
             return {c: [([self._builder.read(v) for v in acc], acc[0].width)] for c, acc in accumulators.items()}
 
-        values.compute([scalar for scalar in step.scalars if not scalar.loops & frozenset(s.reduction)])
+        values.compute([scalar for scalar in step.scalars if not scalar.loops & self._nest.reduction_set])
         totals = declare(self._sum_width)
         if interval(s.chunks)[1] <= 2 * LONGEST_CHAIN or not step.combines:
             with repeat("chunk", s.chunks) as chunk:
@@ -245,8 +242,7 @@ class Team:
         """Does the pass's work at some slots, and gives their states of its combines, each with its width."""
         if not slots:
             return {combine: [] for combine in step.combines}
-        operands = [operand for combine in (*step.combines, *step.carried) for operand in combine.operands]
-        values.compute([*(write.value for write in step.writes), *operands], slots)
+        values.compute(step.roots, slots)
         for write in step.writes:
             if self._spans:
                 self._spans.write(values, write, slots)
@@ -260,7 +256,8 @@ class Team:
         if step.carried and not self._schedule.persistent:
             pairs = [(combine, slot) for slot in slots for combine in step.carried]
             own = [states.merge(self._context, c, [state(c, k, k.in_parallel)], [k.width]) for c, k in pairs]
-            self._hand_over(values, [(combine, slot, end) for (combine, slot), end in zip(pairs, own, strict=True)])
+            ends = [(combine, slot, end) for (combine, slot), end in zip(pairs, own, strict=True)]
+            self._store_partials(values, ends)
         for slot, accumulators in zip(slots, self._carried, strict=False):
             for combine in (combine for combine in step.carried if combine in accumulators):
                 width = accumulators[combine][0].width

@@ -7,8 +7,8 @@ from egfuse.codegen.lower import access
 from egfuse.codegen.lower.access import Vector, contiguous
 from egfuse.codegen.lower.context import Context
 from egfuse.codegen.lower.indices import Mask
-from egfuse.codegen.lower.simt.places import Places, Slot
-from egfuse.codegen.lower.values import Values
+from egfuse.codegen.lower.simt.places import Places
+from egfuse.codegen.lower.values import Slot, Values
 from egfuse.extract.buffers import Buffer
 from egfuse.extract.loops.accesses import Access
 from egfuse.extract.loops.body import Scalar, Write
@@ -80,7 +80,7 @@ class Spans:
             width = context.widest(span.buffer.dtype)
             for step in range(0, self._length, s.threads * width):
                 near, is_last = step + context.thread * width, step + s.threads * width > self._length
-                yield near, start + near, width, (self._length - width - near,) * is_last
+                yield near, start + near, width, (self._length - width - near,) if is_last else ()
             return
         # The last tile may end anywhere, and its speed is of no account.
         with context.repeat("turn", -(-self._length // s.threads)) as turn:

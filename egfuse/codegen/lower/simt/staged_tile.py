@@ -6,8 +6,8 @@ from egfuse.codegen import ir
 from egfuse.codegen.lower import access
 from egfuse.codegen.lower.access import contiguous
 from egfuse.codegen.lower.context import Context
-from egfuse.codegen.lower.simt.places import Places, Slot
-from egfuse.codegen.lower.values import Values
+from egfuse.codegen.lower.simt.places import Places
+from egfuse.codegen.lower.values import Slot, Values
 from egfuse.extract.loops.body import Scalar
 from egfuse.extract.schedule.simt.schedule import SimtSchedule
 from egfuse.ir.index import Index, divide
@@ -29,8 +29,8 @@ class StagedTile:
         slots = [self._places.across(row, column) for row, column in cells]
         for scalar, memory in self._memories.items():
             buffer = scalar.read.buffer
-            froms = [values.read_elements(scalar, slot) for slot in slots]
-            loaded = access.load(context, context.memories[buffer], froms, buffer.alignment)
+            sources = [values.read_elements(scalar, slot) for slot in slots]
+            loaded = access.load(context, context.memories[buffer], sources, buffer.alignment)
             access.store(context, memory, [contiguous(self._cell(scalar, *cell), s.vector) for cell in cells], loaded)
         context.builder.emit(ir.Barrier())
 

@@ -31,9 +31,11 @@ def _schedules(nest: Nest, machine: Machine) -> Iterator[CpuSchedule]:
     body = nest.body
     is_across = any(a.is_streamed and a.parallel.stride == 1 for a in nest.accesses)
     suits_columns = nest.reduction_size <= SHORT_ROW or (is_across and bool(body.combines or nest.crossing))
-    sides = [False] * bool(body.combines or len(nest.reduction) <= 1)
-    for columns in sides + [True] * bool(nest.parallel and suits_columns and not body.carried):
-        base = CpuSchedule(nest.parallel, nest.reduction, columns, 1, 1, 1, 1, 1, interleaved=False)
+    suits_rows = body.combines or len(nest.reduction) <= 1
+    for columns, suits in ((False, suits_rows), (True, nest.parallel and suits_columns and not body.carried)):
+        if not suits:
+            continue
+        base = CpuSchedule(nest.parallel, nest.reduction, columns, vector=1)
         for keeps in (False, True) if len(nest.sweeps) > 1 else (False,):
             plan = sweeps_of(nest, base.along, keeps)
             if keeps and not any(sweep.fetched for sweep in plan):
@@ -57,7 +59,8 @@ def _shapes(nest: Nest, base: CpuSchedule, machine: Machine) -> Iterator[CpuSche
         shaped = replace(base, vector=vector)
         steps, across = int(interval(shaped.steps)[1]), -(-int(interval(extent)[1]) // vector)
         unrolls = [max(1, min(n, steps)) for n in ((2, MOST_STREAMS) if base.columns else (1, 4))]
-        unrolls += [steps] * (steps * vector <= 256 and isinstance(shaped.steps, int))
+        if steps * vector <= 256 and isinstance(shaped.steps, int):
+            unrolls.append(steps)
         if is_transposing:  # a chunk of a few steps is not transposed in registers
             unrolls = [max(1, steps)] if base.steps in range(2 * MOST_STREAMS) else unrolls[1:]
         # Tiles of about one width, since the narrowest would otherwise leave its core idle.
@@ -69,11 +72,8 @@ def _shapes(nest: Nest, base: CpuSchedule, machine: Machine) -> Iterator[CpuSche
 def _prefetching(nest: Nest, s: CpuSchedule, machine: Machine) -> CpuSchedule:
     elements = s.unroll * s.tile if s.columns else nest.reduction_size
     each = elements * sum(access.itemsize for access in prefetched(nest, s.columns))
-    return (
-        replace(s, prefetch=-(-AHEAD_BYTES // each))
-        if 0 < each * machine.multiprocessors <= machine.cache_bytes / 2
-        else s
-    )
+    fits = 0 < each * machine.multiprocessors <= machine.cache_bytes / 2
+    return replace(s, prefetch=-(-AHEAD_BYTES // each)) if fits else s
 
 
 def _shared_out(nest: Nest, s: CpuSchedule, machine: Machine) -> CpuSchedule:
@@ -90,7 +90,7 @@ def _shared_out(nest: Nest, s: CpuSchedule, machine: Machine) -> CpuSchedule:
         rows = typical(size_of(s.parallel))
         return replace(s, chunks=chunks, persistent=shares(rows, rows, 1))
     if not body.combines:
-        each = min(max(1, BLOCK_ELEMENTS // (s.chunk * s.vector**s.columns)), int(interval(chunks)[1]))
+        each = min(max(1, BLOCK_ELEMENTS // (s.chunk * s.parallel_width)), int(interval(chunks)[1]))
         return replace(s, chunks=each, parts=ceil_divide(chunks, each))
     if not body.is_divisible:
         return replace(s, chunks=chunks)

@@ -30,7 +30,7 @@ def estimate(body: Body, s: CpuSchedule, m: Machine) -> Estimate:
     blocks, scratch = max(1, typical(s.blocks)), scratch_bytes(nest, s, sweeps)
     share = -(-blocks // m.multiprocessors) / blocks  # of all the work, that the busiest core has
     moved, charged = _traffic(nest, s, sweeps, m)
-    if scratch > 2 * m.l1_bytes:  # it is written to L2, and read from there
+    if scratch > 2 * m.l1_bytes:  # it is written to the shared cache, and read from there
         charged += 2 * scratch * typical(s.tiles) * m.memory_bytes_per_us / m.cache_bytes_per_us
     memory = charged * max(1 / m.memory_bytes_per_us, share / m.multiprocessor_bytes_per_us)
     work, code = _work(nest, s, sweeps, m)
@@ -48,7 +48,7 @@ def scratch_bytes(nest: Nest, s: CpuSchedule, sweeps: Sequence[Sweep]) -> int:
 def _traffic(nest: Nest, s: CpuSchedule, sweeps: Sequence[Sweep], m: Machine) -> tuple[int, float]:
     """Bytes to and from main memory; and the same, with what short runs and reading again cost."""
     reduction, parallel = max(1, nest.reduction_size // typical(s.parts)), min(nest.parallel_size, s.tile)
-    times = {a: max(1, sum(a.scalar in sweep.computed for sweep in sweeps)) for a in nest.accesses}
+    times = {a: _times_made(a, sweeps) for a in nest.accesses}
     reread = reduction * parallel * sum(a.itemsize for a in nest.accesses if times[a] > 1)
     is_lost = reread * m.multiprocessors > m.cache_bytes
     again = 1 if is_lost else m.memory_bytes_per_us / m.cache_bytes_per_us * (reread > m.l1_bytes)
@@ -56,10 +56,8 @@ def _traffic(nest: Nest, s: CpuSchedule, sweeps: Sequence[Sweep], m: Machine) ->
     for a in nest.accesses:
         moved = a.footprint * (typical(s.persistent or s.parts) if a.is_partial else 1)
         if not a.is_streamed and a.footprint > m.l1_bytes and a.reduction.moves:
-            charged = max(
-                moved,
-                nest.reduction_size * typical(s.tiles) * a.itemsize * m.memory_bytes_per_us / m.cache_bytes_per_us,
-            )
+            through_cache = nest.reduction_size * typical(s.tiles) * a.itemsize
+            charged = max(moved, through_cache * m.memory_bytes_per_us / m.cache_bytes_per_us)
         elif a.is_streamed and (burst := _burst(a, s, reduction, parallel)) < a.footprint > m.l1_bytes:
             lost = (m.burst_bytes if a.scalar else m.write_burst_bytes) * (PREFETCHED if s.prefetch else 1)
             charged = moved * (1 + lost / max(burst, m.line_bytes)) * max(1, m.line_bytes / burst) ** 0.5
@@ -71,16 +69,17 @@ def _traffic(nest: Nest, s: CpuSchedule, sweeps: Sequence[Sweep], m: Machine) ->
     return sum(moved for moved, _ in alike.values()), sum(charged for _, charged in alike.values())
 
 
+def _times_made(a: Access, sweeps: Sequence[Sweep]) -> int:
+    return max(1, sum(a.scalar in sweep.computed for sweep in sweeps))
+
+
 def _burst(a: Access, s: CpuSchedule, reduction: int, parallel: int) -> int:
     """Contiguous bytes that a core accesses in one go. It takes neighbouring blocks one after another."""
     if a.parallel.stride == a.reduction.run >= reduction * typical(s.parts) or not s.parallel:
         return a.footprint if a.reduction.stride == 1 else a.itemsize
     if s.columns and a.parallel.stride == 1:
-        return (
-            a.footprint
-            if a.reduction.stride == a.parallel.run <= parallel
-            else min(parallel, a.parallel.run) * a.itemsize
-        )
+        is_whole = a.reduction.stride == a.parallel.run <= parallel
+        return a.footprint if is_whole else min(parallel, a.parallel.run) * a.itemsize
     return min(reduction if s.columns else a.reduction.run, a.reduction.run) * a.itemsize
 
 
@@ -96,23 +95,18 @@ def _work(nest: Nest, s: CpuSchedule, sweeps: Sequence[Sweep], m: Machine) -> tu
         return cost * (registers if s.along in scalar.loops else 1)
 
     def access(a: Access) -> float:
-        stride = (a.parallel if s.columns else a.reduction).stride
+        stride = a.along(s.columns).stride
         if stride <= 1:
             return registers if stride else 1
         # Stores far apart each wait for their line, however they are shuffled.
         is_transposed = s.columns and a.reduction.stride == 1 and (a.scalar is not None or stride <= SHORT_ROW)
-        return s.vector * (
-            SHUFFLED + (LONE_LOAD - SHUFFLED) / s.unroll if is_transposed else LONE_LOAD if a.scalar else LONE_STORE
-        )
+        alone = LONE_LOAD if a.scalar else LONE_STORE
+        return s.vector * (SHUFFLED + (LONE_LOAD - SHUFFLED) / s.unroll if is_transposed else alone)
 
     per_step = sum(arithmetic(scalar) for sweep in sweeps for scalar in sweep.computed)
     per_step += sum(2 * registers * len(sweep.fetched) for sweep in sweeps)
     per_step += sum(instructions(c) * registers for c in nest.body.combines) + 3 * registers * len(nest.body.carried)
-    per_step += sum(
-        access(a) * max(1, sum(a.scalar in sweep.computed for sweep in sweeps))
-        for a in nest.accesses
-        if a.reduction.moves
-    )
+    per_step += sum(access(a) * _times_made(a, sweeps) for a in nest.accesses if a.reduction.moves)
     per_step += m.constant_division_instructions * len(nest.sweeps) * (len(s.reduction) - 1) * s.columns
     # A monoid of several stages merges a chunk for a little more than the price of another element.
     merges = sum(

@@ -33,8 +33,7 @@ def sweeps_of(nest: Nest, along: Loop | None, keeps: bool) -> list[Sweep]:
         prices[scalar] = min(WORTH_KEEPING, own + sum(prices.get(operand, 0) for operand in scalar.operands))
     found, ready = [], set[Scalar]()
     for step in nest.passes:
-        roots = [*(w.value for w in step.writes), *(o for c in (*step.combines, *step.carried) for o in c.operands)]
-        needed = [s for s in cone(roots, lambda s: s in ready or s not in prices) if s in prices]
+        needed = [s for s in cone(step.roots, lambda s: s in ready or s not in prices) if s in prices]
         found.append(Sweep([s for s in needed if s not in ready], [s for s in needed if s in ready]))
         ready.update(s for s in needed if keeps and along in s.loops and prices[s] == WORTH_KEEPING)
     return found
@@ -42,11 +41,7 @@ def sweeps_of(nest: Nest, along: Loop | None, keeps: bool) -> list[Sweep]:
 
 def prefetched(nest: Nest, columns: bool) -> list[Access]:
     """The large accesses that run along the vectors."""
-    large = (
-        a
-        for a in nest.accesses
-        if a.is_streamed and a.parallel.moves and (a.parallel if columns else a.reduction).stride == 1
-    )
+    large = (a for a in nest.accesses if a.is_streamed and a.parallel.moves and a.along(columns).stride == 1)
     plain = (a for a in large if not (a.is_partial or (a.scalar and a.scalar.read.guards)))
     return [a for a in plain if not any(isinstance(variable, Pick) for variable in variables(a.offset))]
 

@@ -1,4 +1,8 @@
-"""Lists the schedules of a body on a GPU."""
+"""Lists the schedules of a body on a GPU.
+
+For each order of the loops it chooses the direction and width of vectors and the shape of a block (`_bases`), then
+how a team sweeps (`_sweeps`), and last how many blocks share a reduction in parts (`_shared_out`).
+"""
 
 import math
 from collections.abc import Iterator
@@ -41,23 +45,15 @@ def _bases(nest: Nest, machine: Machine) -> Iterator[SimtSchedule]:
     large = [a for a in nest.accesses if a.footprint * 8 >= largest]
     along_parallel = any(a.parallel.stride == 1 for a in large) or nest.reduction_size <= 16
     along_reduction = any(a.reduction.stride == 1 for a in large)
-    for columns in (False, True):
-        if columns and not (nest.parallel and along_parallel and _can_store_each_tile(nest)):
-            continue
-        if (
-            not columns
-            and along_parallel
-            and not along_reduction
-            and nest.parallel_size >= 64
-            and _can_store_each_tile(nest)
-        ):
+    suits_columns = along_parallel and _can_store_each_tile(nest)
+    suits_rows = along_reduction or nest.parallel_size < 64 or not suits_columns
+    for columns, suits in ((False, suits_rows), (True, suits_columns and nest.parallel)):
+        if not suits:
             continue
         for vector, peel in _vectors(nest, machine, columns):
             for team_size, teams in _teams(nest, machine, columns, vector):
                 if teams == 1 or not (nest.body.carried and peel):
-                    yield SimtSchedule(
-                        nest.parallel, nest.reduction, columns, vector, team_size, teams, 1, 1, peel=peel
-                    )
+                    yield SimtSchedule(nest.parallel, nest.reduction, columns, vector, team_size, teams, peel=peel)
 
 
 def _spanned(nest: Nest, machine: Machine) -> Iterator[SimtSchedule]:
@@ -71,18 +67,8 @@ def _spanned(nest: Nest, machine: Machine) -> Iterator[SimtSchedule]:
     shapes = [(True, vector, 1) for vector in (1, 2, 4, 8)] + [(False, 1, team_size) for team_size in (2, 4, 8, 16)]
     for (columns, vector, team_size), threads in product(shapes, machine.block_sizes[2:4]):
         unroll = -(-row // team_size)
-        s = SimtSchedule(
-            nest.parallel,
-            nest.reduction,
-            columns,
-            vector,
-            team_size,
-            threads // team_size,
-            unroll,
-            1,
-            "registers",
-            spans=True,
-        )
+        base = SimtSchedule(nest.parallel, nest.reduction, columns, vector, team_size, threads // team_size)
+        s = replace(base, unroll=unroll, hold="registers", spans=True)
         is_aligned = all(s.tile * row * span.itemsize % machine.vector_bytes == 0 for span in nest.spans)
         if is_aligned and team_size < row and unroll * vector <= most and s.tile <= nest.parallel_size:
             yield s
@@ -94,33 +80,37 @@ def _can_store_each_tile(nest: Nest) -> bool:
 
 
 def _vectors(nest: Nest, machine: Machine, columns: bool) -> Iterator[tuple[int, Index | None]]:
-    """Vector lengths, each with the offset to peel for, if vectors do not simply tile the loops."""
+    """Vector widths, each with the offset to peel for, if vectors do not simply tile the loops."""
     size = size_of(nest.parallel if columns else nest.reduction)
     sizes = [a.buffer.dtype.itemsize for a in nest.accesses if a.is_streamed] or [4]
     widest = machine.vector_bytes // max(2, min(sizes))
-    lengths = [widest, *([widest * 2] if min(sizes) == 1 else []), *([widest // 2] if max(sizes) > min(sizes) else [])]
+    widths = [widest]
+    if min(sizes) == 1:
+        widths.append(widest * 2)
+    if max(sizes) > min(sizes):
+        widths.append(widest // 2)
     if sum(once for once, _ in nest.work.values()) > LONG_BODY:
-        lengths = [*lengths, 2, 1]
-    lengths = [n for n in dict.fromkeys(lengths) if n <= typical(size)]
+        widths = [*widths, 2, 1]
+    widths = [n for n in dict.fromkeys(widths) if n <= typical(size)]
     if columns:
-        dividing = math.gcd(multiple_of(nest.parallel[-1].extent), max(lengths, default=1))
+        dividing = math.gcd(multiple_of(nest.parallel[-1].extent), max(widths, default=1))
         narrow = [1] if nest.crossing or nest.parallel_size < 64 * machine.multiprocessors else []
-        yield from ((n, None) for n in dict.fromkeys([*lengths, dividing, *narrow]))
+        yield from ((n, None) for n in dict.fromkeys([*widths, dividing, *narrow]))
         return
     dense = [a for a in nest.accesses if a.is_streamed and a.reduction.stride == 1 and a.reduction.peeled_width > 1]
     anchor = max(dense, key=lambda a: (a.footprint, a.scalar is None), default=None)
     start = substitute(anchor.offset, dict.fromkeys(nest.reduction, 0)) if anchor else 0
     if len(nest.reduction) > 1 or not variables(start) <= {*nest.parallel, *variables(size_of(nest.body.loops))}:
         start = 0
-    plain = {n for n in lengths if multiple_of(size) % n == 0}
-    for length in lengths:
-        if length in plain:
-            yield length, None
-        if (length not in plain or multiple_of(start) % length) and interval(size)[0] >= 2 * length:
+    plain = {n for n in widths if multiple_of(size) % n == 0}
+    for width in widths:
+        if width in plain:
+            yield width, None
+        if (width not in plain or multiple_of(start) % width) and interval(size)[0] >= 2 * width:
             is_fixed = nest.body.carried and len(nest.parallel) > 1  # see `_shared_out`
-            yield length, 0 if is_fixed or multiple_of(start) % length == 0 else start
+            yield width, 0 if is_fixed or multiple_of(start) % width == 0 else start
     if not plain:
-        yield max(n for n in _powers_of_two(min(lengths, default=8)) if multiple_of(size) % n == 0), None
+        yield max(n for n in _powers_of_two(min(widths, default=8)) if multiple_of(size) % n == 0), None
 
 
 def _teams(nest: Nest, machine: Machine, columns: bool, vector: int) -> Iterator[tuple[int, int]]:
@@ -139,16 +129,13 @@ def _teams(nest: Nest, machine: Machine, columns: bool, vector: int) -> Iterator
             blocks = [n for n in sizes if usual <= n <= 512 and n // team_size >= min(8, most_teams, side_by_side)]
             blocks = [n for n in blocks if n // team_size <= 128 or team_size == 1]
         else:
-            blocks = [
-                max(team_size, usual),
-                *([max(team_size, 2 * usual), max(team_size, 4 * usual)] if nest.body.carried else []),
-            ]
+            blocks = [max(team_size, times * usual) for times in ((1, 2, 4) if nest.body.carried else (1,))]
         for teams in dict.fromkeys(min(n // team_size, most_teams) for n in blocks if n <= sizes[-1]):
             yield team_size, teams
     for unroll in (1, 2, 3, 4) if combining and not columns else ():
         team_size = -(-steps // (unroll * machine.warp)) * machine.warp
         if team_size & (team_size - 1) and team_size <= sizes[-1]:
-            for teams in {1: None, max(1, min(tiles, 4 * usual // team_size) if nest.body.carried else 1): None}:
+            for teams in dict.fromkeys([1, max(1, min(tiles, 4 * usual // team_size)) if nest.body.carried else 1]):
                 if team_size * teams <= sizes[-1]:
                     yield team_size, teams
 

@@ -1,7 +1,7 @@
 """The cost model: how long a schedule takes on a machine.
 
-A kernel is limited by main memory, by L2, by L1's ports, by instruction issue, or by
-latency that too few resident blocks leave uncovered. Each is estimated, and they add as a norm.
+A kernel is limited by main memory, by L2, by the ports of L1, by instruction issue, or by latency that too few
+resident blocks leave uncovered. Each is estimated, and they add as a norm.
 """
 
 import math

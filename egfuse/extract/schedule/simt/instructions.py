@@ -32,7 +32,7 @@ def sweep_instructions(nest: Nest, s: SimtSchedule, m: Machine) -> tuple[float, 
         masked = 1 if s.chunks != 1 or s.persistent else 1 / s.unroll
         per_step += masked * m.mask_instructions * (len(nest.accesses) + s.vector * len(nest.body.combines))
 
-    later_stages = sum(len(combine.operands) - 1 for combine in nest.body.combines) * (s.vector if s.columns else 1)
+    later_stages = sum(len(combine.operands) - 1 for combine in nest.body.combines) * s.parallel_width
     merges = m.merge_instructions * len(nest.body.combines) + m.stage_instructions * later_stages
     per_chunk = s.unroll * per_step + m.loop_instructions * sweeps + merges
     return once + typical(s.chunks) * per_chunk, once + per_chunk
@@ -41,7 +41,7 @@ def sweep_instructions(nest: Nest, s: SimtSchedule, m: Machine) -> tuple[float, 
 def exchange_instructions(nest: Nest, s: SimtSchedule, m: Machine) -> float:
     """To fold the states of a team's threads."""
     shuffles, warps = s.exchanges(m.warp)
-    each: float = (m.shuffle_instructions * shuffles + (s.columns and warps > 1)) * (s.vector if s.columns else 1)
+    each: float = (m.shuffle_instructions * shuffles + (s.columns and warps > 1)) * s.parallel_width
     table, row, message = m.column_exchange_instructions if s.columns else m.row_exchange_instructions
     each += (table + row * warps) * (warps > 1) + message * (s.cluster - 1)
     return each * nest.state_words

@@ -27,7 +27,7 @@ def occupancy(nest: Nest, s: SimtSchedule, m: Machine) -> Occupancy | None:
 
 def _registers(nest: Nest, s: SimtSchedule) -> int:
     def words(a: Access) -> int:
-        whole = max(1, s.vector * a.itemsize // 4) if (a.parallel if s.columns else a.reduction).stride else 1
+        whole = max(1, s.vector * a.itemsize // 4) if a.along(s.columns).stride else 1
         return whole if a.is_streamed else -(-whole // 2)  # small tensors are loaded as they are needed
 
     loaded = sum(
@@ -44,7 +44,7 @@ def _registers(nest: Nest, s: SimtSchedule) -> int:
         swept += elements * sum(bool(a.scalar) and a.reduction.moves and not a.parallel.moves for a in nest.accesses)
     accumulators = s.unroll if s.columns else elements + 2 * (s.peel is not None)
     carried = sum(state_words(c) * (accumulators if c.loops else 1) for c in nest.body.carried)
-    fixed = nest.invariant_words * (s.vector if s.columns else 1)
+    fixed = nest.invariant_words * s.parallel_width
     fixed += len(nest.once_a_tile) * bool(s.prefetch)
     total = BASE_REGISTERS + min(len(nest.accesses), 8) + swept + carried + fixed + s.vector + 8 * bool(s.persistent)
     return -(-total // 8) * 8

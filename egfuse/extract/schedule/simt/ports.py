@@ -1,4 +1,4 @@
-"""What a schedule's loads and stores ask of a multiprocessor: instructions, and cycles of its L1's ports."""
+"""What a schedule's loads and stores ask of a multiprocessor: instructions, and cycles of the ports of L1."""
 
 import math
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ def ports(nest: Nest, s: SimtSchedule, m: Machine) -> Ports:
 
 def width(access: Access, s: SimtSchedule, m: Machine) -> int:
     """Elements in each instruction of an access; 0 if one element serves a whole vector."""
-    along = access.parallel if s.columns else access.reduction
+    along = access.along(s.columns)
     if along.stride == 0:
         return 0
     is_peeled = s.peel is not None and access.is_streamed
@@ -48,11 +48,11 @@ def _add_access(total: Ports, a: Access, nest: Nest, s: SimtSchedule, m: Machine
         if a.parallel.stride == nest.reduction_size == s.unroll and a.reduction.peeled_width > 1:
             across = math.gcd(s.unroll * s.vector, most)
         count, size = max(1, count // across), across * a.itemsize
-    lanes = max(1, min(s.team_size, m.warp // s.teams)) if s.columns else min(s.team_size, m.warp)
+    lanes = s.lanes(m.warp)
     teams = m.warp // lanes
     apart = [
         (lanes, a.reduction.stride * a.itemsize * (s.run if s.columns else s.vector)),
-        (teams, a.parallel.stride * a.itemsize * (s.vector if s.columns else 1)),
+        (teams, a.parallel.stride * a.itemsize * s.parallel_width),
     ]
     if is_staged := s.staged and a.scalar in nest.crossing:
         each, in_row = math.gcd(s.vector, a.reduction.width, m.vector_bytes // a.itemsize), s.chunk // s.vector
@@ -93,9 +93,9 @@ def _add_span(total: Ports, a: Access, nest: Nest, s: SimtSchedule, m: Machine) 
     """Whole vectors between the tensor and shared memory, and from there the widest that a thread's elements allow."""
     length, row = s.tile * nest.reduction_size * a.itemsize, nest.reduction_size * a.itemsize
     own = row * s.vector if s.columns else s.vector * a.itemsize
-    size = math.gcd(own, row * (s.vector if s.columns else 1), m.vector_bytes)
+    size = math.gcd(own, row * s.parallel_width, m.vector_bytes)
     count = s.unroll * s.vector * a.itemsize / size
-    conflicts = max(1, math.gcd(row * (s.vector if s.columns else 1), m.line_bytes) // max(4, size * s.team_size))
+    conflicts = max(1, math.gcd(row * s.parallel_width, m.line_bytes) // max(4, size * s.team_size))
     each = 2 if a.scalar else 3  # an address and a copy; or an address, a load and a store
     total.instructions += count + each * length / m.vector_bytes / s.threads
     through = s.threads / m.warp * count * conflicts * max(1, size * m.warp / m.line_bytes)

@@ -25,17 +25,15 @@ def traffic(nest: Nest, s: SimtSchedule, m: Machine, at_once: float) -> Traffic:
     reduction, parallel = min(nest.reduction_size, s.chunk * chunks), min(nest.parallel_size, s.tile)
     held = s.held(nest)
     reread = sum(a.itemsize for a in nest.accesses if a.passes > 1 and a.is_streamed and a not in held)
-    missed = min(
-        1.0, max(0.0, m.miss_share * math.log2(max(1, 2 * at_once * reduction * parallel * reread) / m.cache_bytes))
-    )
+    kept = max(1, 2 * at_once * reduction * parallel * reread)  # bytes that L2 must hold between two passes
+    missed = min(1.0, max(0.0, m.miss_share * math.log2(kept / m.cache_bytes)))
 
     # Accesses that walk one buffer alike, such as the two halves of a rotation, meet in L1.
     alike: dict[object, tuple[int, float, float]] = {}
     for a in nest.accesses:
         times = 1 if s.hold == "registers" or a in held else a.passes
-        touched = min(
-            a.footprint, (reduction if a.reduction.moves else 1) * (parallel if a.parallel.moves else 1) * a.itemsize
-        )
+        elements = (reduction if a.reduction.moves else 1) * (parallel if a.parallel.moves else 1)
+        touched = min(a.footprint, elements * a.itemsize)
         burst = _burst(a, min(nest.reduction_size, s.chunk), parallel, m.line_bytes)
         moved, waste, cached = a.footprint, 1.0, 0.0
         if a.is_partial:
@@ -76,8 +74,5 @@ def _burst(a: Access, reduction: int, parallel: int, line: int) -> int:
             return a.itemsize * a.reduction.run * parallel
         # Whole lines, such as the halves of a rotated row, come with their neighbours in the same sweep.
         return a.itemsize * (reduction if a.reduction.run * a.itemsize >= line else min(reduction, a.reduction.run))
-    return (
-        a.itemsize
-        * min(parallel, a.parallel.run)
-        * (reduction if a.reduction.stride == a.parallel.run <= parallel else 1)
-    )
+    rows = reduction if a.reduction.stride == a.parallel.run <= parallel else 1
+    return a.itemsize * min(parallel, a.parallel.run) * rows

@@ -1,0 +1,75 @@
+"""What the GPU's and the CPU's schedules share: a body's loops, cut into tiles, chunks and vectors.
+
+A block takes one tile of the parallel loops, and sweeps the reduction loops in chunks of `unroll` steps.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import KW_ONLY, dataclass
+
+from egfuse.extract.decisions import Fields, FieldValue
+from egfuse.extract.loops.body import Body
+from egfuse.ir.index import Index, Loop
+
+_UNUSED = {"run": 1, "cluster": 1, "parts": "1", "strips": 1, "hold": "reread"}  # for other fields: false or 0
+
+
+@dataclass(frozen=True)
+class Tiling(ABC):
+    parallel: tuple[Loop, ...]  # outermost first
+    reduction: tuple[Loop, ...]
+    columns: bool  # vectors and neighbouring threads run along the parallel loops; otherwise along the reduction loops
+    vector: int  # elements
+    _: KW_ONLY
+    unroll: int = 1
+    chunks: Index = 1  # that one block takes; a constant wherever the tile is held
+    parts: Index = 1  # independent blocks that share a sweep
+    persistent: int = 0  # if not 0, only so many blocks run, and each takes many tiles
+    prefetch: int = 0  # tiles that a block fetches ahead of the one that it works on
+
+    @property
+    def parallel_width(self) -> int:
+        """The elements of a vector along the parallel loops."""
+        return self.vector if self.columns else 1
+
+    @property
+    def reduction_width(self) -> int:
+        return 1 if self.columns else self.vector
+
+    def fields(self) -> Fields:
+        """A technique that is not in use is left out, so a new one changes no stored schedule."""
+        fields: dict[str, FieldValue] = {
+            "parallel_extents": tuple(str(loop.extent) for loop in self.parallel),
+            "reduction_extents": tuple(str(loop.extent) for loop in self.reduction),
+            "loop_order": tuple(loop.name for loop in (*self.parallel, *self.reduction)),
+            "persistent": bool(self.persistent),
+            "vector": self.vector,
+            "across_rows": self.columns,
+            "chunks": str(self.chunks),
+            "unroll": self.unroll,
+            "parts": str(self.parts),
+            "prefetch": self.prefetch,
+            **self._own_fields(),
+        }
+        return tuple(sorted((name, value) for name, value in fields.items() if value != _UNUSED.get(name, False)))
+
+    @abstractmethod
+    def _own_fields(self) -> dict[str, FieldValue]: ...
+
+    def _sentence(self, body: Body, blocks: str, techniques: dict[str, bool]) -> str:
+        rows, row = (" x ".join(shown(x.extent) for x in loops) or "1" for loops in (self.parallel, self.reduction))
+        length = f"reduced over {row}" if body.combines else f"of {counted(row, 'element')}"
+        facts = [
+            f"{rows} rows in parallel, each {length}" if self.parallel else f"one row, {length}",
+            blocks,
+            f"vectors of {self.vector} {'across the rows' if self.columns else 'along a row'}",
+            f"{counted(self.chunks, 'chunk')} of {counted(self.unroll, 'step')}",
+        ]
+        return "; ".join([*facts, *(fact for fact, holds in techniques.items() if holds)])
+
+
+def shown(number: Index | str) -> str:
+    return f"{number:,}" if isinstance(number, int) else str(number)
+
+
+def counted(number: Index | str, noun: str) -> str:
+    return f"1 {noun}" if number in (1, "1") else f"{shown(number)} {noun}s"
