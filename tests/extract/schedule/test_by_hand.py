@@ -52,7 +52,7 @@ def test_an_illegal_step_says_why_and_changes_nothing(step, message):
     fusion = eg.Fusion()
     loops = fusion.schedule(eg.sum(fusion.input(("m", "n", 3, 4), eg.float32), axis=(1, 2, 3)))
     loops.bind(3, "vector")
-    with pytest.raises(eg.Error, match=f"test_bindings.py.*{message}"):
+    with pytest.raises(eg.Error, match=f"test_by_hand.py.*{message}"):
         step(loops)
     assert repr(loops) == "i0: m, reduce i1: n, reduce i2: 3, reduce i3: 4 (vector)"
 
