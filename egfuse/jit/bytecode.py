@@ -14,6 +14,7 @@ from typing import Any, Literal, NamedTuple
 Scope = Literal["global", "cell", "self", "import", "unknown"]  # "self" is the first parameter, if it is bound
 Step = str | tuple[Any]  # an attribute, or a constant key
 
+_TAKING_ATTRIBUTES = ("_ATTR", "_METHOD", "IMPORT_FROM")  # the ends of opcode names
 # Attributes that reach the interpreter's state, a file or PyTorch's generator. So may any special one but the safe.
 _UNSAFE = {"gi_frame", "tb_frame", "tofile", "dump", "save", "uniform_", "normal_", "random_", "bernoulli_"}
 _SAFE_SPECIAL = {"__name__", "__qualname__", "__class__", "__array_namespace__"}
@@ -30,7 +31,7 @@ class Use(NamedTuple):
 @dataclass
 class Summary:
     uses: list[Use] = field(default_factory=list)
-    attributes: set[str] = field(default_factory=set)  # of any value at all
+    attributes: set[str] = field(default_factory=set)  # of any value at all, outside `raise` statements
     operations: set[str] = field(default_factory=set)  # opcode names, and IN_PLACE for operators such as `+=`
 
 
@@ -54,7 +55,7 @@ def _scan(code: CodeType, scopes: dict[str, Scope], summary: Summary) -> None:
         is_known = steps is not None or (previous.opname == "LOAD_CONST" and not instruction.is_jump_target)
         if not (is_known and operation in ("IS_OP", "CONTAINS_OP")):  # `x is None` cannot compare two arguments
             summary.operations.add("IN_PLACE" if operation == "BINARY_OP" and "=" in instruction.argrepr else operation)
-        if operation.endswith(("_ATTR", "_METHOD", "IMPORT_FROM")):
+        if operation.endswith(_TAKING_ATTRIBUTES) and instruction.offset not in for_errors:
             summary.attributes.add(value)
         if isinstance(value, CodeType):
             _scan(value, {name: scopes[name] for name in value.co_freevars if name in scopes}, summary)
@@ -97,7 +98,7 @@ def _scope(operation: str, name: Any, code: CodeType, scopes: dict[str, Scope]) 
         return "global" if operation == "LOAD_GLOBAL" else "import"
     if operation in ("STORE_GLOBAL", "DELETE_GLOBAL", "STORE_ATTR", "DELETE_ATTR", "LOAD_NAME"):
         return "unknown"
-    if operation.endswith(("_ATTR", "_METHOD", "IMPORT_FROM")):
+    if operation.endswith(_TAKING_ATTRIBUTES):
         return "unknown" if name in _UNSAFE or (name.endswith("__") and name not in _SAFE_SPECIAL) else None
     if operation in ("STORE_DEREF", "DELETE_DEREF"):
         return "unknown" if scopes.get(name) == "cell" else None

@@ -50,7 +50,8 @@ _NO_OPERATORS = {"__init__", "__new__", "__post_init__", "__getstate__", "__sets
 _COMPARING = {"IS_OP", "CONTAINS_OP", "BUILD_SET", "SET_ADD", "BUILD_MAP", "MAP_ADD"}
 _COMPARING |= {"is_", "is_not", "contains", "set", "frozenset", "dict", "OrderedDict", "index", "count"}
 _MUTATING = {*dir(list), *dir(OrderedDict)} - {"copy", "count", "get", "index", "items", "keys", "values"}
-_MUTATING |= {"STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE", "IN_PLACE", "setitem", "delitem", "iadd", "imul", "ior"}
+_MUTATING |= {"STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE", "IN_PLACE", "getattr"}
+_MUTATING |= {"setitem", "delitem", "iadd", "iconcat", "imul", "ior"}  # of `operator`
 _REFLECTING = {"PUSH_EXC_INFO", "MATCH_CLASS", "getattr", "hasattr", "format", "format_map", "type", "__class__"}
 
 

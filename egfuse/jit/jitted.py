@@ -45,7 +45,7 @@ class _Entry:
     direct: Call = miss  # the same, inside the guard
 
     def __post_init__(self) -> None:
-        self.check = self.guard.around(bool)
+        self.check = self.guard.around(bool)  # the guard alone: it gives `MISS` or a bool
 
     def is_current(self) -> bool:
         return self.check(()) is not MISS
@@ -228,14 +228,7 @@ class Jitted:
         trace = (None if is_tuned else self._general_trace(structure, given, plain)) or plain
         if traces_each_value and trace is plain:
             self._history(structure, given).traces.keep(given, plain)  # for the next value to share its program
-        count = len(plain.returned)
-        is_direct = (
-            not traces_each_value
-            and structure == (tuple, None, ((tuple, None, (None,) * len(leaves)), (dict, (), ())))
-            and len(plain.inputs) == len(leaves)
-            and plain.structure == (None if count == 1 else (tuple, None, (None,) * count))
-            and len(plain.program.fusion.results) == count
-        )
+        is_direct = not traces_each_value and _is_flat(plain, structure, len(leaves))
         fixes_scalars = any(is_number(leaf) and n not in plain.inputs for n, leaf in enumerate(leaves))
         program, constants = (
             self._programs.find(trace.program) if self._state_has_changed and not is_tuned else (trace.program, ())
@@ -271,6 +264,16 @@ class Jitted:
                     yield history.traces.keep(opened, trace)
 
         return next((trace for trace in candidates() if trace is not None and agrees(trace, plain, given)), None)
+
+
+def _is_flat(trace: Trace, structure: Structure, arguments: int) -> bool:
+    """Whether the function takes its program's arguments in order, and returns its results as it does."""
+    results = len(trace.program.fusion.results)
+    return (
+        structure == (tuple, None, ((tuple, None, (None,) * arguments), (dict, (), ())))
+        and trace.structure == (None if results == 1 else (tuple, None, (None,) * results))
+        and (len(trace.inputs), len(trace.returned)) == (arguments, results)
+    )
 
 
 def _by_value(key: Hashable, leaves: Sequence[Any]) -> Hashable:

@@ -83,7 +83,7 @@ class TracedProgram(Program):
             self._computing = TracedProgram(part, options)
 
     def _showing(self, request: Request) -> Program:
-        """The program that a user is given runs the kernels that it shows."""
+        """A program that is handed to the user computes every result, so that it runs the kernels that it lists."""
         program = super()._showing(request)
         vars(program)["_computing"] = None
         return program

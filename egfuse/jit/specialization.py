@@ -1,7 +1,7 @@
 """Whether a fusion with symbolic sizes is, at given sizes, the fusion that was traced with just those.
 
-Python code can tell a symbol from a number without any error: `n % 2 == 0` is simply false. So `jit` trusts a
-symbolic trace only for sizes at which it agrees with the plain one.
+`x[n, 8] / n`, at `n = 4`, is `x[4, 8] / 4`. But Python code can tell a symbol from a number without any error:
+`n % 2 == 0` is simply false. So `jit` trusts a symbolic trace only for sizes at which it agrees with the plain one.
 """
 
 from collections.abc import Mapping, Sequence
@@ -25,7 +25,7 @@ _MIRRORED = {
 
 
 def specializes_to(general: Fusion, inputs: Sequence[Term], plain: Fusion) -> bool:
-    """Whether `general`, with `inputs` in place of its own, is plainly `plain`. Their shapes give the sizes."""
+    """Whether `general`, with `inputs` in place of its own, is term for term `plain`. Their shapes give the sizes."""
     if [argument.term.dtype for argument in general.arguments] != [term.dtype for term in inputs]:
         return False
     try:
@@ -50,8 +50,7 @@ def _roots(fusion: Fusion, inputs: Mapping[Term, Term], sizes: Mapping[str, int]
 
 
 def _normal(term: Term) -> Term:
-    """One spelling for what the array functions spell in two ways, as they know an extent or not. It is only
-    compared, never compiled."""
+    """A normal form, since the array functions build other terms for a known extent. It is never compiled."""
     constants = [replace(head, shape=()) for operand in term.operands if isinstance(head := operand.head, Full)]
     match term.head:
         case Iota(shape, int(value)):

@@ -47,8 +47,8 @@ def is_stateless(value: Any) -> bool:
     if issubclass(kind, enum.Enum):
         return is_stateless(kind)
     if issubclass(kind, enum.EnumType):
-        attributes = [x for member in value for name, x in vars(member).items() if name != "__objclass__"]
-        return _adds_nothing(value, value.__members__) and all(map(is_stateless, attributes))
+        is_bare = all(name.endswith("_") for member in value for name in vars(member))
+        return is_bare and _adds_nothing(value, value.__members__) and all(is_stateless(m.value) for m in value)
     if not issubclass(kind, type | FunctionType | BuiltinFunctionType):
         return False
     module = str(value.__globals__.get("__name__") if kind is FunctionType else value.__module__)
@@ -63,7 +63,8 @@ def is_stateless(value: Any) -> bool:
 
 
 def is_named_tuple(kind: Any) -> bool:
-    return issubclass(kind, tuple) and hasattr(kind, "_field_defaults") and _adds_nothing(kind, kind._fields)
+    is_bare = issubclass(kind, tuple) and hasattr(kind, "_field_defaults") and not kind.__dictoffset__
+    return is_bare and _adds_nothing(kind, kind._fields)
 
 
 def _adds_nothing(kind: type, parts: Collection[str]) -> bool:

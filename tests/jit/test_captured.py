@@ -71,6 +71,13 @@ class Span(namedtuple("Span", "start")):
         return GAIN
 
 
+Marked = enum.Enum("Marked", "only")
+
+
+class Loose(Pair):
+    pass
+
+
 class Slotted:
     __slots__ = ("gain",)
 
@@ -83,7 +90,7 @@ class Layer:
 
     def forward(self, x):
         if x.ndim != 1:
-            raise ValueError(f"{type(x)} in {os.getpid()}")
+            raise ValueError(f"{self.__class__.__name__} got {type(x)} in {os.getpid()}")
         return x * self.gain
 
     @staticmethod
@@ -136,6 +143,7 @@ def cases(monkeypatch):
         (layer,),
         None,
     )
+    loose = Loose(0, 0)
     boost, presets = Boost(), tuple((n, Config(n, [n])) for n in range(2, 6))
     get, from_python = table.get, np.frompyfunc(lambda _: scale, 1, 1)
 
@@ -145,7 +153,7 @@ def cases(monkeypatch):
     def change(number):
         nonlocal scale, pair
         scale, pair = number, Pair(0, number)
-        for holder in (config, space, slotted, layer, derived, computed, module, marked):
+        for holder in (config, space, slotted, layer, derived, computed, module, marked, Marked.only, loose):
             holder.gain = number
         table["gain"] = ordered["gain"] = counts["gain"] = steps[0] = long[70] = array[1] = config.steps[0] = number
         chosen.add(number)
@@ -208,6 +216,8 @@ def cases(monkeypatch):
         "class method": lambda x: Layer.of_class(x),
         "enum": lambda x: x * scale * Mode.up.value if Mode(1) is Mode.up else x,
         "libraries": lambda x: np.abs(eg.astype(x, np.float64)) * operator.mul(math.floor(math.pi) - 2, scale),
+        "attribute of a member": lambda x: x * Marked.only.gain,
+        "attribute of a named tuple": lambda x: x * loose.gain,
         "new named tuple": lambda x: x * Pair(0, scale).high,
         "equality of records": lambda x: x * next(n for n, other in presets if other == config),
         "operator of a record": lambda x: x * (boost + 0),
@@ -325,6 +335,7 @@ def with_effects():
         "attribute": attribute,
         "item": item,
         "append": lambda: log.append(1) or len(log),
+        "getattr": lambda: getattr(log, "".join(["app", "end"]))(1) or len(log),
         "alias": through_an_alias,
         "counter": lambda: next(counter),
         "generator": lambda: next(numbers),
