@@ -141,14 +141,19 @@ def test_the_command_line_prints_names_as_text(files, capsys):
 
 
 @pytest.mark.parametrize("field", ["name", "device", "numerics", "rewrites", "schedule", "machines"])
-def test_the_text_of_a_tuning_file_is_only_shown(tmp_path, recwarn, field):
-    document = json.loads(tuning_for_this_machine())
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_text_of_a_tuning_file_is_only_shown(tmp_path, recwarn, field, version):
+    document = json.loads(tuning_for_this_machine(version))
     entry = document["entries"][1]  # the simulator's
     match field:
-        case "rewrites":
+        case "rewrites" if version == 1:
             entry["plan"]["rewrites"] = [BAIT]
-        case "schedule":
+        case "rewrites":
+            entry["plan"]["rewrites"][0]["rule"] = BAIT
+        case "schedule" if version == 1:
             entry["plan"]["kernels"][0]["schedule"] += BAIT
+        case "schedule":
+            entry["plan"]["kernels"][0]["schedule"][BAIT] = BAIT
         case "machines":
             document["machines"] = {BAIT: {BAIT: 1}, "": {"name": 1, "warp": 3}}
         case "device":
@@ -159,4 +164,7 @@ def test_the_text_of_a_tuning_file_is_only_shown(tmp_path, recwarn, field):
     explanation = eg.compile(centred(), target="sim", tuning=path).specialize(m=200).explain()
     shown = "\n".join([explanation.text(source=True), explanation.html(), *(str(w.message) for w in recwarn)])
     assert is_harmless(shown) and "<script" not in explanation.html() and "\n#error" not in shown
-    assert "../é" in shown or "..." in str(recwarn[0].message)
+    if field == "schedule":  # which the warning does not quote
+        assert "is skipped, since the schedule of its kernel 1" in shown
+    else:
+        assert "../é" in shown or "..." in str(recwarn[0].message)

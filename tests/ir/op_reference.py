@@ -6,7 +6,7 @@ from pathlib import Path
 from egfuse.ir.ops import PUBLIC_OPS
 
 PAGE = Path(__file__).parents[2] / "docs/graphs.md"
-_MARK = "<!-- Written by `python -m tests.ir.op_reference` from egfuse/graph/ops.py. -->\n\n"
+_MARK = "<!-- Written by `python -m tests.ir.op_reference` from egfuse/ir/ops.py. -->\n\n"
 
 
 def table():
