@@ -178,12 +178,13 @@ class TracedArray(Tensor):
         return result
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Recorder:
     """Adds the calls of a traced function to its fusion."""
 
     fusion: Fusion
     dialect: Dialect  # of the first array; it is that of the arrays made from numbers
+    has_only_floats: bool = True  # every call so far was on arrays of floats, so no default dtype has mattered
 
     def argument(self, declared: Tensor, kind: Kind) -> TracedArray:
         """What the function gets for `declared`, the fusion's newest input."""
@@ -211,6 +212,9 @@ class Recorder:
         arrays = [x for x in everything if isinstance(x, TracedArray) and x._kind.is_array]
         has_scalar = any(not x.weak if isinstance(x, TracedArray) else isinstance(x, np.generic) for x in everything)
         dialect = arrays[0]._kind.dialect if arrays else self.dialect
+        data = [x for x in everything[name == "where" :] if isinstance(x, TracedArray) and x._kind.is_array]
+        are_floats = bool(data) and all(x._latest[1].dtype.is_float for x in data)
+        self.has_only_floats &= are_floats and name not in promotion.CREATING
         if name in ELEMENTWISE and not kwargs:
             dialect = NUMPY if not arrays and (has_scalar or function) else dialect
             return self._elementwise(name, args, arrays, dialect, function, only_numbers=not has_scalar)

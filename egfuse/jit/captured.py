@@ -65,19 +65,14 @@ class Captured:
         self.guard = Guard()
         self.obstacle: Site | None = None
         self.calls_type = False  # which no tensor can answer as an array or a number does
-        self.names_array_class = False
+        self.names_array_class = self._names_finfo = False
         self._used: set[str] = set()  # the names of operations, attributes and built-in functions
         self._seen: dict[object, object] = {}
         self._waiting: list[tuple[Any, Site | None]] = []
         self._copies: list[tuple[Any, Any]] = []  # of each list and dict that is watched
         self._objects: list[tuple[Any, Site | None]] = []
         self._for_errors: list[Callable[[], None]] = []  # these uses wait, since a trace that fails is not kept
-        # These settings decide the dtypes of a trace, although the function does not name them.
-        setting = None if is_pure else Site("a default dtype")
-        if (torch := sys.modules.get("torch")) and any(isinstance(value, torch.Tensor) for value in arguments):
-            self.guard.add(setting, "{}() is not {}", torch.get_default_dtype, torch.get_default_dtype())
-        if (jax := sys.modules.get("jax")) and any(isinstance(value, jax.Array) for value in arguments):
-            self.guard.add(setting, "{}.jax_enable_x64 != {}", jax.config, jax.config.jax_enable_x64)
+        self._arguments, self._setting = arguments, None if is_pure else Site("a default dtype")
         for value in (function, *filter(is_static, arguments)):
             self._add(value, None if is_pure else Site(getattr(value, "__name__", type(value).__name__)))
         while self._waiting:
@@ -96,6 +91,15 @@ class Captured:
         """Whether the code might change a list or a dict that is watched."""
         return bool(self._copies and self._used & _MUTATING)
 
+    def watch_default_dtypes(self, has_only_floats: bool) -> None:
+        """They decide dtypes of a trace, although the function does not name them. Asking PyTorch takes 70 ns."""
+        torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
+        matters = self._names_finfo or not has_only_floats  # `torch.finfo()` is that of the default
+        if torch and matters and any(isinstance(value, torch.Tensor) for value in self._arguments):
+            self.guard.add(self._setting, "{}() is not {}", torch.get_default_dtype, torch.get_default_dtype())
+        if jax and any(isinstance(value, jax.Array) for value in self._arguments):
+            self.guard.add(self._setting, "{}.jax_enable_x64 != {}", jax.config, jax.config.jax_enable_x64)
+
     def undo_writes(self) -> None:
         for container, copy in self._copies:
             refill(container, copy)
@@ -104,7 +108,9 @@ class Captured:
         self.obstacle = self.obstacle or site
 
     def _add(self, value: Any, site: Site | None) -> None:
-        self.names_array_class |= value is np.ndarray or value is getattr(sys.modules.get("torch"), "Tensor", MISS)
+        torch = sys.modules.get("torch")
+        self.names_array_class |= value is np.ndarray or value is getattr(torch, "Tensor", MISS)
+        self._names_finfo |= value is getattr(torch, "finfo", MISS)
         identity = (id(value.__self__), id(value.__func__)) if type(value) is MethodType else id(value)
         if len(self._seen) > _MOST_VALUES:
             self._refuse(site)

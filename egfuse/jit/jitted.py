@@ -222,6 +222,7 @@ class Jitted:
     def _cached_entry(self, structure: Structure, leaves: Sequence[Any], captured: Captured) -> _Entry:
         """Later calls use it without tracing, while the captured state stays as it is."""
         plain, given = self._tracer.plain(structure, leaves)
+        captured.watch_default_dtypes(plain.has_only_floats)
         # `type(p) is float and p > 0` can be told from a tensor's answer only at some values, so each is traced.
         traces_each_value = captured.calls_type and any(map(is_number, leaves))
         is_tuned = self._options.tuning.knows(plain.program.fusion)  # at just these sizes

@@ -36,6 +36,7 @@ class Trace:
     returned: tuple[Any, ...]  # its leaves; each tensor is an output
     written: tuple[int, ...]  # the leaves that it changes with in-place operators or item assignment
     changed: Changed  # the lists and dicts that it changes; their leaves follow those of its result in `returned`
+    has_only_floats: bool  # so that it is the same under any default dtype
 
     @cached_property
     def _returns_only_outputs(self) -> bool:
@@ -134,7 +135,8 @@ class Tracer:
         for result in (results := [leaf for leaf in returned if isinstance(leaf, Tensor)]):
             fusion.output(result)
         program = TracedProgram(fusion.copy(), self._options, aliases_of(results, assigned))
-        return Trace(program, inputs, returned_structure, tuple(returned), tuple(written), changed)
+        only_floats = recorder.has_only_floats
+        return Trace(program, inputs, returned_structure, tuple(returned), tuple(written), changed, only_floats)
 
     def _names(self, structure: Structure) -> list[str]:
         """A name for each leaf, from the function's parameters."""

@@ -456,13 +456,23 @@ def test_a_changing_number_beside_views_updates_and_indices(dtype, compiled):
     assert len([pipeline for pipeline, _ in compiled if pipeline.fusion.updates]) == 2
 
 
-def test_the_default_dtype_of_pytorch():
+@pytest.mark.parametrize("name", ["integers", "mask", "where", "zeros", "full", "finfo", "floats"])
+def test_the_default_dtype_of_pytorch(name):
     torch = pytest.importorskip("torch")
-    f, x = eg.jit(lambda x: x / 3), torch.arange(3)
+    function = {
+        "integers": lambda x: eg.astype(x, torch.int32) / 4,
+        "mask": lambda x: (x > 1) * 0.5,
+        "where": lambda x: eg.where(x > 1, 1.0, 0.0),
+        "zeros": lambda x: x + eg.zeros(3),
+        "full": lambda x: x + eg.full((3,), 0.5),
+        "finfo": lambda x: x * torch.finfo().bits,
+        "floats": lambda x: eg.where(x > 1, eg.mean(x), 0.5) / 2,
+    }[name]
+    f, x = eg.jit(function), torch.arange(3.0)
     assert f(x).dtype == f(x).dtype == torch.float32
     torch.set_default_dtype(torch.float64)
     try:
-        torch.testing.assert_close(f(x), x / 3, rtol=1e-15, atol=0)
+        torch.testing.assert_close(f(x), function(x), rtol=0, atol=0)
     finally:
         torch.set_default_dtype(torch.float32)
 
