@@ -38,7 +38,8 @@ def print_cuda(kernel: ir.Kernel, capability: int = 80, may_contract: bool = Fal
     printer = _Printer(may_contract)
     printer.block(kernel.body, _INDENT)
     body = list(printer.finish())
-    attributes = f"__launch_bounds__({kernel.threads}{f', {kernel.resident}' * kernel.must_fit})"
+    bounds = f"{kernel.threads}, {kernel.resident}" if kernel.must_fit else kernel.threads
+    attributes = f"__launch_bounds__({bounds})"
     if kernel.cluster > 1:
         attributes += f" __cluster_dims__({kernel.cluster}, 1, 1)"
     parameters = ",".join(f"\n{_INDENT * 2}{_parameter(parameter)}" for parameter in kernel.parameters)
@@ -62,9 +63,8 @@ def _parameter(parameter: ir.Global | ir.Value) -> str:
     if isinstance(parameter, ir.Value):
         return f"{_TYPES[parameter.dtype]} {parameter.name}"
     note = f" /* {parameter.dtype} */" if parameter.dtype.is_narrow else ""
-    return (
-        f"{'' if parameter.written else 'const '}{_element_type(parameter.dtype)}{note}* __restrict__ {parameter.name}"
-    )
+    qualifier = "" if parameter.written else "const "
+    return f"{qualifier}{_element_type(parameter.dtype)}{note}* __restrict__ {parameter.name}"
 
 
 def _shared(kernel: ir.Kernel) -> Iterator[str]:

@@ -57,7 +57,7 @@ def float_floor_divide(a: Any, b: Any) -> Any:
 def integer_floor_divide(a: Any, b: Any) -> Any:
     """Divides magnitudes as unsigned numbers, which cannot trap."""
     if a.dtype.number_kind == "int" and b.known is not None and b.known > 0:
-        flip = a >> (a.width - 1)
+        flip = a >> (a.bit_width - 1)
         return (a ^ flip).unsigned_quotient(b) ^ flip
     dividend, divisor = abs(a), b.equal(0).where(1, abs(b))
     quotient = dividend.unsigned_quotient(divisor)
@@ -78,7 +78,7 @@ def gcd(a: Any, b: Any) -> Any:
     def step(x: Any, y: Any) -> tuple[Any, Any]:
         return y.equal(0).where(x, y), x.unsigned_remainder(y.equal(0).where(1, y))
 
-    return abs(a).repeat(3 * a.width // 2 + 1, step, abs(b))  # Euclid needs at most 1.45 steps for each bit
+    return abs(a).repeat(3 * a.bit_width // 2 + 1, step, abs(b))  # Euclid needs at most 1.45 steps for each bit
 
 
 def integer_pow(base: Any, exponent: Any) -> Any:
@@ -90,19 +90,19 @@ def integer_pow(base: Any, exponent: Any) -> Any:
         for bit in f"{exponent.known:b}":
             product = product * product * base if bit == "1" else product * product
         return product
-    product = base.like(1).repeat(base.width, step, base, exponent)
+    product = base.like(1).repeat(base.bit_width, step, base, exponent)
     return ((exponent < 0) & abs(base).not_equal(1)).where(0, product)
 
 
 def left_shift(a: Any, count: Any) -> Any:
-    if count.known in range(a.width):
+    if count.known in range(a.bit_width):
         return a.shift_left(count)
-    wrapped = count & (a.width - 1)
+    wrapped = count & (a.bit_width - 1)
     return wrapped.equal(count).where(a.shift_left(wrapped), 0)
 
 
 def right_shift(a: Any, count: Any) -> Any:
-    if count.known in range(a.width):
+    if count.known in range(a.bit_width):
         return a.shift_right(count)
-    wrapped = count & (a.width - 1)
-    return wrapped.equal(count).where(a.shift_right(wrapped), a.shift_right(a.width - 1).shift_right(1))
+    wrapped = count & (a.bit_width - 1)
+    return wrapped.equal(count).where(a.shift_right(wrapped), a.shift_right(a.bit_width - 1).shift_right(1))

@@ -145,7 +145,5 @@ class SharedMemory:
             if storage.is_mailbox.any():
                 has_mail = storage.written.reshape(batch.blocks, storage.size).any(axis=1)
                 unread = has_mail & ~storage.received.reshape(batch.blocks, -1).any(axis=1)
-                self._forbid(
-                    storage.is_mailbox & unread.repeat(batch.kernel.threads),
-                    f"ends, and its block never received {memory.name}",
-                )
+                wrong = storage.is_mailbox & unread.repeat(batch.kernel.threads)
+                self._forbid(wrong, f"ends, and its block never received {memory.name}")

@@ -170,12 +170,8 @@ class _Selector(Words):
         size, space = value.dtype.itemsize * value.width, _space(address)
         registers = value if value.dtype.itemsize >= 4 else self.to_words(value)
         suffix, names = _access(size, registers, 1)
-        self._effect(
-            f"store_{space}_{_describe(size, registers)}",
-            f"st.{space}.{suffix} [%0], {names};",
-            [address, *_elements(registers)],
-            mask,
-        )
+        name = f"store_{space}_{_describe(size, registers)}"
+        self._effect(name, f"st.{space}.{suffix} [%0], {names};", [address, *_elements(registers)], mask)
 
     def _add_to(self, address: ir.Address, value: ir.Operand, mask: ir.Operand | None) -> None:
         dtype, width = value.dtype, value.width

@@ -25,9 +25,8 @@ def expand_ops(kernel: ir.Kernel, gpu: bool, native: Collection[DType]) -> ir.Ke
             case ir.Convert(result, operand) if bool_ in (result.dtype, operand.dtype):
                 source = Expression(operand, emitter)
                 byte = source.astype(uint8) if source.dtype is bool_ else source.bits()
-                rewriter.define(
-                    result, (byte.not_equal(0) if result.dtype is bool_ else byte.view(result.dtype)).operand
-                )
+                converted = byte.not_equal(0) if result.dtype is bool_ else byte.view(result.dtype)
+                rewriter.define(result, converted.operand)
             case _:
                 rewriter.emit(statement)
 

@@ -111,9 +111,8 @@ class Words(Rewriter):
         if operand.dtype is float8_e4m3fn:
             count = word_count(float16, operand.width)
             texts = {half: _HALVES + f"cvt.rn.f16x2.e4m3x2 %0, {half}; }}" for half in halves[:count]}
-            return self._interleave(
-                [self.instruction(int32, f"{h}_e4m3_pair", t, words) for h, t in texts.items()], count
-            )
+            pairs = [self.instruction(int32, f"{h}_e4m3_pair", t, words) for h, t in texts.items()]
+            return self._interleave(pairs, count)
         # Compilers merge equal unpackings, and so would keep a held tile as float32 from one pass to the next, in
         # twice the registers. Each repeat therefore takes its zero bytes from another place.
         original = self._originals.get(operand, operand)
@@ -123,20 +122,16 @@ class Words(Rewriter):
         for half, selector in zip(halves[: operand.width], (0x1044, 0x3244), strict=False):
             word = words
             if repeat and operand.width > 1:
-                word, half = (
-                    self._permute(words, constant(0, int32), selector + repeat % 4 + (repeat // 4 % 4 << 4)),
-                    "high",
-                )
+                varied = selector + repeat % 4 + (repeat // 4 % 4 << 4)
+                word, half = self._permute(words, constant(0, int32), varied), "high"
             elif operand.dtype is bfloat16:
-                word = (
-                    self.apply("shift_left", words, 16) if half == "low" else self.apply("bitwise_and", words, -1 << 16)
-                )
+                op, amount = ("shift_left", 16) if half == "low" else ("bitwise_and", -1 << 16)
+                word = self.apply(op, words, amount)
             if operand.dtype is bfloat16:
                 parts.append(self.convert(word, float32, bitwise=True))
             else:
-                parts.append(
-                    self.instruction(float32, f"{half}_float16", _HALVES + f"cvt.f32.f16 %0, {half}; }}", word)
-                )
+                text = _HALVES + f"cvt.f32.f16 %0, {half}; }}"
+                parts.append(self.instruction(float32, f"{half}_float16", text, word))
         return self._interleave(parts, operand.width)
 
     def _permute(self, low: ir.Operand, high: ir.Operand, selector: int) -> ir.Value:

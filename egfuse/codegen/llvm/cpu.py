@@ -78,9 +78,8 @@ class _CpuPrinter(Printer):
         if width == 1:
             return self.call(function, scalar, arguments)
         for element in range(width):
-            value = self.call(
-                function, scalar, [self.emit(f"extractelement {vector} {a}, i32 {element}") for a in arguments]
-            )
+            scalars = [self.emit(f"extractelement {vector} {a}, i32 {element}") for a in arguments]
+            value = self.call(function, scalar, scalars)
             result = self.emit(f"insertelement {vector} {result}, {scalar} {value}, i32 {element}")
         return result
 
@@ -123,9 +122,9 @@ class _CpuPrinter(Printer):
     def _load(self, result: ir.Value, pointer: str) -> None:
         type_ = type_of(_in_memory(result.dtype), result.width)
         value = self.emit(f"load {type_}, ptr {pointer}, align 1", result.name)
-        self.values[result] = [
-            self.emit(f"icmp ne {type_} {value}, zeroinitializer") if result.dtype is bool_ else value
-        ]
+        if result.dtype is bool_:
+            value = self.emit(f"icmp ne {type_} {value}, zeroinitializer")
+        self.values[result] = [value]
 
     def _store(self, address: ir.Address, value: ir.Operand, mask: ir.Operand | None) -> None:
         dtype, width = _in_memory(value.dtype), value.width
@@ -165,9 +164,7 @@ class _CpuPrinter(Printer):
             else:
                 moved = self.emit(f"shufflevector {value}, {type_of(dtype, source.width)} poison, {_indices(wanted)}")
                 blend = _indices([position + width * (element is not None) for position, element in enumerate(wanted)])
-                result = (
-                    moved
-                    if result == "poison"
-                    else self.emit(f"shufflevector {type_} {result}, {type_} {moved}, {blend}")
-                )
+                if result != "poison":
+                    moved = self.emit(f"shufflevector {type_} {result}, {type_} {moved}, {blend}")
+                result = moved
         return result

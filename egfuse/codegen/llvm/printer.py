@@ -11,7 +11,6 @@ from contextlib import contextmanager
 from functools import cache, lru_cache
 
 from egfuse.codegen import ir
-from egfuse.codegen.ir import walk
 from egfuse.codegen.legalize.assembly import Statement
 from egfuse.ir.dtypes import DType, bool_, float16, float32, float64
 from egfuse.ir.ops import OPS, entry
@@ -65,9 +64,8 @@ class Printer(ABC):
 
     def module(self, header: Sequence[str], signature: str, trailer: Sequence[str] = ()) -> str:
         comments = [f"; {line}" for line in header]
-        return "\n".join(
-            [*comments, f"{signature} {{", *self.lines, "  ret void", "}", *self.declarations, *trailer, ""]
-        )
+        lines = [*comments, f"{signature} {{", *self.lines, "  ret void", "}", *self.declarations, *trailer, ""]
+        return "\n".join(lines)
 
     def fresh(self, hint: str = "t") -> str:
         self._count += 1
@@ -144,9 +142,8 @@ class Printer(ABC):
             function = row.library + ("f" if dtype is float32 else "")
             made = [self.library_call(function, dtype, width, part) for part in parts]
         elif spelling == "select":
-            made = [
-                self.emit(f"select {type_of(bool_, width)} {c}, {type_} {a}, {type_} {b}", hint) for c, a, b in parts
-            ]
+            mask = type_of(bool_, width)
+            made = [self.emit(f"select {mask} {c}, {type_} {a}, {type_} {b}", hint) for c, a, b in parts]
         elif spelling.startswith("llvm."):
             function = f"{spelling}.{overload(type_)}"
             made = [self.call(function, type_, part, hint) for part in parts]
@@ -160,7 +157,7 @@ class Printer(ABC):
 
     def _assigned(self, body: Sequence[ir.Statement]) -> dict[ir.Value, list[str]]:
         """The present parts of the outer variables that `body` assigns."""
-        targets = (statement.target for statement in walk(body) if isinstance(statement, ir.Assign))
+        targets = (statement.target for statement in ir.walk(body) if isinstance(statement, ir.Assign))
         return {target: self.values[target] for target in targets if target in self.values}
 
     def _phis(self, variable: ir.Value, earlier: Sequence[str], label: str) -> list[str]:

@@ -54,9 +54,8 @@ class _PtxPrinter(Printer):
                 self.values[parameter], type_ = [name], type_of(parameter.dtype)
             self.parameters.append(f"{type_} {name}")
         for array, offset in zip(kernel.shared, offsets(kernel.shared), strict=False):
-            self._bases[array] = self.emit(
-                f"add i32 ptrtoint (ptr addrspace(3) {_SHARED} to i32), {offset}", array.name
-            )
+            start = f"add i32 ptrtoint (ptr addrspace(3) {_SHARED} to i32), {offset}"
+            self._bases[array] = self.emit(start, array.name)
 
     def part_width(self, width: int) -> int:
         return 1
@@ -114,9 +113,8 @@ class _PtxPrinter(Printer):
         if effect.zeroed:  # each is tied to an output
             inputs += [(str(element), f"{scalar} zeroinitializer") for element in outputs]
         type_ = scalar if result.width == 1 else f"{{{', '.join(scalar for _ in outputs)}}}"
-        made = self.emit(
-            _call(type_, effect.text, [f"={CONSTRAINTS[result.dtype]}" for _ in outputs], inputs), result.name
-        )
+        constraints = [f"={CONSTRAINTS[result.dtype]}" for _ in outputs]
+        made = self.emit(_call(type_, effect.text, constraints, inputs), result.name)
         self.values[result] = (
             [made] if result.width == 1 else [self.emit(f"extractvalue {type_} {made}, {n}") for n in outputs]
         )

@@ -34,7 +34,7 @@ class Expression:
         self.operand = operand
         self.context = context
         self.dtype = operand.dtype
-        self.width = 8 * operand.dtype.itemsize  # in bits
+        self.bit_width = 8 * operand.dtype.itemsize
 
     def __getattr__(self, op: str) -> Callable[..., Expression]:
         if op not in OPS:

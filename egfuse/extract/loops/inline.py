@@ -94,9 +94,8 @@ def _reduction(loops: Sequence[Loop], combines: Sequence[Combine]) -> frozenset[
     whole = [combine.over for combine in combines if not combine.partial]
     reduction = max(whole or [c.over for c in combines], key=lambda over: typical(size_of(over)), default=frozenset())
     for combine in combines:
-        if combine.over != reduction and not (
-            whole and combine.partial and combine.over == frozenset(loops) - reduction
-        ):
+        is_carried = whole and combine.partial and combine.over == frozenset(loops) - reduction
+        if combine.over != reduction and not is_carried:
             raise Refusal("they reduce over different loops")
     return reduction
 
@@ -171,9 +170,9 @@ class _Scalars:
 
     def _position(self, index: Index) -> Scalar:
         value = self.resolve(index)
-        return (
-            self._fixed(value, int64) if isinstance(value, int) else self._make(Position(value), int64, indices=[value])
-        )
+        if isinstance(value, int):
+            return self._fixed(value, int64)
+        return self._make(Position(value), int64, indices=[value])
 
     def resolve(self, index: Index) -> Index:
         """`index` over the final loops, with one variable for each distinct picked value."""

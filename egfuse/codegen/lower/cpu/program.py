@@ -46,7 +46,7 @@ class Core:
         self._kept: dict[Scalar, Cells] = {}
         self._settled: dict[Scalar, Cells | ir.Operand] = {}  # the values that are the same throughout a sweep
         self._tile: Index = self._block
-        # Storing an element twice does no harm, unless the store adds, or the first changed what the second read.
+        # The last vector overlaps the one before. Storing twice is harmless, unless it scatters or is in place.
         self._stores_once = any(
             context.memories[write.buffer].in_place or isinstance(write.value.kind, Scattered) for write in body.writes
         )
@@ -150,9 +150,8 @@ class Core:
         else:
             index, repeats = self._vector(s.reduction, outer, number, is_inside)
         cell = (outer * s.steps + number) * s.strips + strip.cell
-        return replace(
-            strip, index=strip.index | index, width=s.vector, leader=(), values={}, cell=cell, repeats=repeats
-        )
+        index = strip.index | index
+        return replace(strip, index=index, width=s.vector, leader=(), values={}, cell=cell, repeats=repeats)
 
     def _settle(self, level: int, step: Pass, strip: _Slot, values: Values, totals: Totals) -> None:
         """Finishes the combines of the pass before, and computes all that then is known for the whole tile."""

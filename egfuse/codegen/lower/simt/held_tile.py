@@ -50,9 +50,8 @@ class HeldTile:
     def fetch(self, values: Values, scalar: Scalar, slots: Sequence[Slot], stage: Index) -> list[ir.Operand] | None:
         if scalar not in self._memories or any(slot.step is None for slot in slots):
             return None
-        return access.load(
-            self._context, self._memories[scalar], [self._cells(values, scalar, s, stage) for s in slots]
-        )
+        cells = [self._cells(values, scalar, slot, stage) for slot in slots]
+        return access.load(self._context, self._memories[scalar], cells)
 
     def _cells(self, values: Values, scalar: Scalar, slot: Slot, stage: Index) -> Vector:
         """The threads' pieces of 16 bytes lie side by side, so that a warp meets no bank conflict."""
