@@ -1,4 +1,4 @@
-"""What one scalar costs a GPU, in registers and in instructions."""
+"""What one scalar costs a GPU, in registers, instructions and exchanges between threads."""
 
 from egfuse.extract.loops.body import Apply, Combine, Convert, Position, Scalar, Test
 from egfuse.ir.monoids import MONOIDS
@@ -13,6 +13,12 @@ def words(scalar: Scalar) -> int:
 
 def state_words(combine: Scalar) -> int:
     return sum(map(words, combine.operands))
+
+
+def exchange_rounds(combine: Scalar) -> int:
+    """How many times threads exchange values, one after another, to merge their states."""
+    assert isinstance(combine.kind, Combine)
+    return len({stage.round for stage in MONOIDS[combine.kind.monoid].stages})
 
 
 def instructions(scalar: Scalar) -> float:

@@ -8,6 +8,7 @@ import math
 
 from egfuse.extract.loops.body import Body
 from egfuse.extract.loops.nest import Nest, nest_of
+from egfuse.extract.loops.op_costs import exchange_rounds
 from egfuse.extract.machines.description import Machine
 from egfuse.extract.schedule.family import Estimate
 from egfuse.extract.schedule.roofline import code_drag, overlapped
@@ -59,7 +60,7 @@ def _waits(nest: Nest, s: SimtSchedule, m: Machine, chunks: int) -> float:
     shuffles, warps = s.exchanges(m.warp)
     across = m.cluster_us + s.cluster * s.tile * m.message_us
     exchange = shuffles * m.shuffle_us + (warps > 1) * m.barrier_us * (1 + s.columns) + (s.cluster > 1) * across
-    wait = sum(max((len(c.operands) for c in p.combines), default=0) for p in nest.passes) * exchange
+    wait = sum(max(map(exchange_rounds, p.combines), default=0) for p in nest.passes) * exchange
     wait += m.memory_latency_us * any(a.scalar and a.scalar.picks for a in nest.accesses)
     if s.hold == "reread":
         return wait + chunks * (m.memory_latency_us + (len(nest.sweeps) - 1) * m.cache_latency_us * m.reread_waits)
