@@ -93,6 +93,11 @@ def check_changed_arguments(arguments: Sequence[Any], metadata: Any) -> None:
         if metadata.num_outputs_aliased or copied:
             raise Untraceable("it changes one of two arguments that overlap, and returns a view or needs a gradient")
     elif len(changes) == len(arguments):
+        # With symbolic sizes it takes such a view at the offset that it has in the new value, which starts at 0.
+        viewed = {each.base_idx for each in metadata.output_info if each.output_type is OutputType.alias_of_input}
+        is_dynamic = any(isinstance(argument, torch.SymInt) for argument in arguments)
+        if is_dynamic and any(changes[position] and hint(arguments[position].storage_offset()) for position in viewed):
+            raise Untraceable("it has symbolic sizes, changes an argument that is a slice, and returns a view of it")
         for argument in (arguments[position] for position in copied if changes[position]):
             if is_plain(argument) and argument.requires_grad and not _is_like_its_copy(argument):
                 raise Untraceable("it changes an argument that needs a gradient, and is a slice or a view of a leaf")

@@ -61,20 +61,24 @@ class _OverlapGuard:
         examples = [node.meta.get("example_value") for node in graph.find_nodes(op="placeholder")]
         symbolic = {p for p in self._positions if examples[p] is not None and has_free_symbols(examples[p])}
         self._lengths = [(p, 0 if p in symbolic else _length(traced[p])) for p in self._positions]
+        self._fixed = [] if symbolic else [length for _, length in self._lengths]
+        self._disjoint: list[int] | None = None  # addresses at which tensors of those fixed lengths do not overlap
         self._expected = self._overlaps(traced, _place_in_storage)
 
     def fails(self, arguments: Sequence[Any]) -> bool:
         if self._positions and type(arguments[self._positions[0]]) is FakeTensor:  # Dynamo's DDP optimizer runs it so
             return False
+        if (addresses := [arguments[position].data_ptr() for position in self._positions]) == self._disjoint:
+            return bool(self._expected)
         # The usual call has no overlap at all. A length that varies is at most that of the storage.
-        spans = [(arguments[p].data_ptr(), n or arguments[p].untyped_storage().nbytes()) for p, n in self._lengths]
-        spans.sort()
+        lengths = self._fixed or [n or arguments[p].untyped_storage().nbytes() for p, n in self._lengths]
         end = 0
-        for start, length in spans:
+        for start, length in sorted(zip(addresses, lengths, strict=True)):
             if start < end:
                 break
             end = start + length
         else:
+            self._disjoint = addresses if self._fixed else None
             return bool(self._expected)
         if len(found := self._overlaps(arguments, _place_in_memory)) != len(self._expected):
             return True

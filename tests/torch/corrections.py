@@ -123,6 +123,10 @@ def check_writes_that_tracing_would_lose(device):
         x *= 2
         return x.sum(), F.dropout(count, 0.0)
 
+    def to_a_slice(x):
+        x += 1
+        return x[1:]
+
     def after_a_break(total):
         total[total > 0] = 2
         total.neg_()
@@ -133,6 +137,7 @@ def check_writes_that_tracing_would_lose(device):
     with warnings.catch_warnings(action="ignore"):
         agrees(to_a_copy_of_a_view, lambda: [trained().clone()[::2]], fallback=True)
         agrees(to_a_detached_view, lambda: [trained()[1:]], fallback=True)
+        agrees(to_a_slice, lambda: [rnd(6, 4).to(device)[1:]], fallback=True, dynamic=True)
         agrees(to_both, lambda: [rnd(3).to(device), trained().clone()], fallback=True)
         torch.compile(after_a_break, backend="egfuse")(total := torch.tensor(1.5, dtype=torch.float64))
         assert total == -2
