@@ -130,11 +130,9 @@ class Boundaries:
                     pending += reversed(self.roots.cut(run))
                     continue
                 self._adopt(group)
-                while self._merge(self.group_of[group.roots[0]], postponed):
-                    pass
+                self._grow(group, postponed)
             for root in dict.fromkeys(self.group_of[root].roots[0] for root in postponed):
-                while self._merge(self.group_of[root], None):
-                    pass
+                self._grow(self.group_of[root], None)
         for root in reversed(list(self.roots.needs)):
             if root in self.roots.materialized and root not in self.stored and not isinstance(root.head, Reduce):
                 self._recompute(root)
@@ -180,12 +178,32 @@ class Boundaries:
         )
         return [other for other in dict.fromkeys(map(self.group_of.get, readers)) if other and other is not group]
 
-    def _merge(self, group: Piece, postponed: list[Term] | None) -> bool:
-        """Merges `group` with the neighbour that gains the most.
+    def _grow(self, group: Piece, postponed: list[Term] | None) -> None:
+        """Merges `group` with the neighbour that gains the most, for as long as one gains.
 
         To grow a large piece a root at a time takes quadratic time. So while more roots are to come, a small piece does
-        not join a much larger one: it is noted in `postponed`, and may grow first.
+        not join a much larger one: it is noted in `postponed`, and may grow first. And of many neighbours, one that has
+        been refused is not asked again.
         """
+        refused: set[Piece] = set()
+        while True:
+            neighbours, merges = self._neighbours(group), []
+            for other in (other for other in neighbours if other not in refused or len(neighbours) <= FEW_ROOTS):
+                if postponed is not None and len(other.roots) > max(FEW_ROOTS, 2 * len(group.roots)):
+                    postponed.append(group.roots[0])
+                    continue
+                try:
+                    merges.append(self._merged(group, other))
+                except Refusal as refusal:
+                    self.refusals[other.roots[-1], group.roots[-1]] = str(refusal)
+                    refused.add(other)
+            if not merges:
+                return
+            _, group = max(merges, key=lambda merge: merge[0])
+            self._adopt(group)
+
+    def _neighbours(self, group: Piece) -> list[Piece]:
+        """Its producers, and the siblings that read what it reads."""
         neighbours = self._producers(group)
         for need in dict.fromkeys(need for root in group.roots for need in self.roots.main_reads(root)):
             siblings = [other for r in self.roots.readers[need] if (other := self.group_of.get(r, group)) is not group]
@@ -197,25 +215,10 @@ class Boundaries:
                     r for root in self.group_of[need].roots if root in self._parts for r in self.roots.readers[root]
                 )
                 neighbours += [other for r in finishing if (other := self.group_of.get(r, group)) is not group]
-        best: tuple[float, Piece] | None = None
-        for other in dict.fromkeys(neighbours):
-            if postponed is not None and len(other.roots) > max(FEW_ROOTS, 2 * len(group.roots)):
-                postponed.append(group.roots[0])
-                continue
-            try:
-                self._require_mergeable(group, other)
-                merged = self._plan([*other.roots, *group.roots])
-                if (gain := self._gains([group, other], [merged])) <= 0:
-                    raise Refusal(f"one kernel would take {-gain:.1f} us longer than two")
-            except Refusal as refusal:
-                self.refusals[other.roots[-1], group.roots[-1]] = str(refusal)
-                continue
-            best = (gain, merged) if best is None or gain > best[0] else best
-        if best:
-            self._adopt(best[1])
-        return best is not None
+        return list(dict.fromkeys(neighbours))
 
-    def _require_mergeable(self, a: Piece, b: Piece) -> None:
+    def _merged(self, a: Piece, b: Piece) -> tuple[float, Piece]:
+        """The time that one kernel for both gains, and that kernel. Raises `Refusal` if there is no gain."""
         if len(a.roots) + len(b.roots) > MOST_ROOTS:
             raise Refusal(f"a kernel is limited to {MOST_ROOTS} stored or reduced values")
         if not self.pinned.isdisjoint(a.roots) and not self.pinned.isdisjoint(b.roots):
@@ -224,6 +227,10 @@ class Boundaries:
             between = [group for group in self._consumers(first) if group is not second]
             if second in postorder(between, self._consumers):
                 raise Refusal("another kernel must run between them")
+        merged = self._plan([*a.roots, *b.roots])
+        if (gain := self._gains([a, b], [merged])) <= 0:
+            raise Refusal(f"one kernel would take {-gain:.1f} us longer than two")
+        return gain, merged
 
     def _recompute(self, root: Term) -> None:
         """Inlines `root` into its readers, if that pays."""
