@@ -175,3 +175,11 @@ def test_one_pass_variance_keeps_infinities_and_nans(split, target, monkeypatch)
     mean, deviation = one_pass(lambda x: (eg.mean(x, axis=1), eg.std(x, axis=1)), x, target, monkeypatch, split)
     np.testing.assert_allclose(mean, [np.inf, -np.inf, np.nan, np.nan, 1e30 / 3001, 1], rtol=1e-6)
     np.testing.assert_array_equal(deviation, [np.nan, np.nan, np.nan, np.nan, np.inf, 0])
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("scaled", [lambda x: x / 1000, lambda x: x * 1e-3, lambda x: -1e-3 * x])
+def test_elements_that_are_scaled_down_do_not_overflow_their_sum(scaled, target):
+    x = np.full((8, 1000), 1e36, np.float32)
+    total = eg.jit(lambda x: eg.sum(scaled(x), axis=1), target=target)(x)
+    np.testing.assert_allclose(total, scaled(x).sum(1), rtol=1e-5)

@@ -38,10 +38,12 @@ def one_pass_variance(x: Tensor, axes: Axes) -> Rewrites:
 
 @rule(numerics="default")
 def constant_leaves_sum(x: Tensor, c: Constant, axes: Axes) -> Rewrites:
+    """Not one that shrinks the elements: that is how a sum is kept from overflowing."""
     total, plain = eg.sum(x, axis=axes), finite(c) & (c.value != 0)
-    yield eg.sum(x * c, axis=axes), total * c, plain
-    yield eg.sum(c * x, axis=axes), total * c, plain
-    yield eg.sum(x / c, axis=axes), total / c, plain
+    grows, shrinks = (c.value >= 1) | (c.value <= -1), (c.value <= 1) & (c.value >= -1)
+    yield eg.sum(x * c, axis=axes), total * c, plain, grows
+    yield eg.sum(c * x, axis=axes), total * c, plain, grows
+    yield eg.sum(x / c, axis=axes), total / c, plain, shrinks
 
 
 @rule(numerics="fast")
