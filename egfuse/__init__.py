@@ -2,6 +2,7 @@
 
 import typing as _typing
 
+from egfuse.compiler.inspection import saturate
 from egfuse.compiler.pipeline import compile
 from egfuse.compiler.program import Program, synchronize
 from egfuse.graph import functions as _functions
@@ -58,6 +59,7 @@ __all__ = [
     "load",
     "reference",
     "rule",
+    "saturate",
     "synchronize",
     "uint8",
     "validate",

@@ -35,7 +35,7 @@ def graph_for(fusion: Fusion, request: Request) -> Graph:
     return with_guarded_updates(graph)
 
 
-class _StoredVerdicts:
+class StoredVerdicts:
     """The rules that have passed their check, each as an empty entry of the disk cache."""
 
     def __contains__(self, fingerprint: str) -> bool:
@@ -48,7 +48,7 @@ class _StoredVerdicts:
 def saturated(graph: Graph, rules: Sequence[Rule]) -> EGraph:
     from egfuse.rules.egraph.saturate import saturate
 
-    return saturate(graph, rules, _StoredVerdicts())
+    return saturate(graph, rules, StoredVerdicts())
 
 
 def planner_for(egraph: EGraph, machine: Machine, numerics: Numerics, choices: RandomChoices | None) -> Planner:
