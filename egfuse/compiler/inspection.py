@@ -9,7 +9,9 @@ True
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from egfuse.compiler.options import Options, parse_options
@@ -23,7 +25,8 @@ from egfuse.ir.graph import Graph
 from egfuse.ir.index import Symbol
 from egfuse.ir.terms import walk
 from egfuse.runtime.interpreter_state import compiling
-from egfuse.support.errors import Error, located
+from egfuse.support.atomic import write_files
+from egfuse.support.errors import Error, located, within
 
 
 class Saturated:
@@ -31,6 +34,7 @@ class Saturated:
 
     @compiling()
     def __init__(self, fusion: Fusion, options: Options, sizes: Mapping[str, int]) -> None:
+        from egfuse.explanation.egraph.forms import Forms
         from egfuse.rules.egraph.saturate import Saturation
 
         self._owner, self._fusion, self._options, self._sizes = fusion, fusion.copy(), options, dict(sizes)
@@ -38,7 +42,7 @@ class Saturated:
         self._specialization, _ = bind(fusion, declared_layouts(fusion, **{**typical, **sizes}))
         self._saturation = Saturation(self._graph(self._fusion), options.rules, StoredVerdicts())
         self._saturation.run()
-        self._egraph = self._saturation.result()
+        self._forms = Forms(self._saturation.result())
         _, self._positions = self._saturation.log.classes()
 
     def equal(self, a: Tensor, b: Tensor, /) -> bool:
@@ -46,6 +50,38 @@ class Saturated:
         with located("equal"):
             _, (first, second) = self._find([a, b])
         return first == second
+
+    def forms(self, tensor: Tensor, /) -> list[str]:
+        """Expressions that are equal to `tensor`."""
+        with located("forms"):
+            holder, (number,) = self._find([tensor])
+        return holder._forms.of(number)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a picture of the classes, to `.svg` or `.html`, or a program for egglog, to `.egg`."""
+        from egfuse.explanation.egraph.egg import egg_program
+        from egfuse.explanation.egraph.picture import picture
+
+        with within(f"cannot save to {path}"):
+            match Path(path).suffix.lower() if isinstance(path, str | os.PathLike) else None:
+                case ".svg":
+                    text = picture(self._forms)
+                case ".html":
+                    text = f'<!doctype html><meta charset="utf-8"><title>e-graph</title>\n{picture(self._forms)}'
+                case ".egg":
+                    text = egg_program(self._forms.egraph)
+                case _:
+                    raise Error("give a path that ends in .svg or .html, for a picture, or in .egg, for egglog")
+            try:
+                write_files({Path(path): text.encode()})
+            except OSError as error:
+                raise Error(error.strerror) from None
+            except ValueError as error:
+                raise Error(f"it is not a path: {error}") from None
+
+    def __repr__(self) -> str:
+        classes = self._forms.egraph.classes
+        return f"<e-graph of {len(classes)} classes and {sum(len(eclass.nodes) for eclass in classes)} nodes>"
 
     def _graph(self, fusion: Fusion) -> Graph:
         return with_guarded_updates(specialize(fusion, self._specialization))

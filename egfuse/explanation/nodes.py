@@ -58,13 +58,13 @@ def nodes_of(plan: Plan, roots: Sequence[Term]) -> list[Node]:
     names: dict[Term, str] = {}
     for term in walk([*(argument.term for argument in plan.graph.arguments), *roots]):
         if isinstance(term.head, Full):
-            names[term] = f"{term.head.value:.7g}" if term.dtype.is_float else str(term.head.value)
+            names[term] = literal(term.head)
         elif isinstance(term.head, Input):
             name = names[term] = visible(plan.graph.arguments[term.head.position].name)
             nodes[term] = Node(term, name, "input", name, name)
         else:
             names[term] = f"%{len(nodes) - len(plan.graph.arguments)}"
-            label, formula = _spelling(term, [names[operand] for operand in term.operands])
+            label, formula = spelling(term, [names[operand] for operand in term.operands])
             if any(operand not in nodes for operand in term.operands):
                 label += f"({', '.join('·' if x in nodes else names[x] for x in term.operands)})"
             operands = tuple(nodes[operand] for operand in term.operands if operand in nodes)
@@ -81,6 +81,10 @@ def nodes_of(plan: Plan, roots: Sequence[Term]) -> list[Node]:
     ]
 
 
+def literal(constant: Full) -> str:
+    return f"{constant.value:.7g}" if constant.dtype.is_float else str(constant.value)
+
+
 def _list(indices: Sequence[Index]) -> str:
     return f"[{', '.join(map(str, indices))}]"
 
@@ -89,7 +93,7 @@ def _element(name: str, mapping: IndexMap) -> str:
     return f"{name}{_list(mapping.index)}" if mapping.index else name
 
 
-def _spelling(term: Term, operands: Sequence[str]) -> tuple[str, str]:
+def spelling(term: Term, operands: Sequence[str]) -> tuple[str, str]:
     """A label, and a formula in which `i0`, `i1`, ... are the coordinates of the result."""
     listed = ", ".join(operands)
     match term.head:
