@@ -41,6 +41,7 @@ class Op:
     predicate: bool = False  # the result is bool; otherwise it has the operands' dtype
     internal: bool = False  # only kernels use it
     keeps_integers: bool = False  # its function gives integers and bools back as they are, and not as floats
+    commutative: bool = False  # bit for bit, NaNs aside, so rules match its operands either way round
     note: str = ""  # for the manual
 
     # How it behaves on floats. The planner, `validate`, the rule checker and the tests go by these.
@@ -121,7 +122,8 @@ _predicate = partial(Op, predicate=True, ulps=0)
 def _arithmetic(name: str, sign: str, instruction: str, note: str = "") -> Op:
     cuda = _by_kind(f"{{0}} {sign} {{1}}", f"({{u}}){{0}} {sign} {{1}}")  # only unsigned overflow is defined in C++
     llvm = _by_kind(f"f{instruction}", instruction)
-    return _monotonic(name, 2, NUMBER, getattr(np, name), ulps=0.5, note=note, cuda=cuda, llvm=llvm)
+    row = partial(_monotonic, ulps=0.5, commutative=sign != "-")
+    return row(name, 2, NUMBER, getattr(np, name), note=note, cuda=cuda, llvm=llvm)
 
 
 def _extreme(name: str, sign: str) -> Op:
@@ -140,7 +142,8 @@ def _extreme(name: str, sign: str) -> Op:
         f"{{0}} {sign} {{1}} ? {{0}} : {{1}}",
     )
     llvm = _by_kind(f"llvm.{name}", f"llvm.s{short}", f"llvm.u{short}")
-    return _monotonic(name, 2, ANY, numpy, ulps=0, note="NaN propagates.", ptx=f"{short}.NaN.f32", cuda=cuda, llvm=llvm)
+    row = partial(_monotonic, ulps=0, commutative=True, note="NaN propagates.")
+    return row(name, 2, ANY, numpy, ptx=f"{short}.NaN.f32", cuda=cuda, llvm=llvm)
 
 
 def _rounding(name: str, function: str, note: str = "") -> Op:
@@ -149,7 +152,8 @@ def _rounding(name: str, function: str, note: str = "") -> Op:
 
 
 def _comparison(name: str, sign: str, *llvm: str) -> Op:
-    return _predicate(name, 2, ANY, getattr(np, name), cuda=f"{{0}} {sign} {{1}}", llvm=_by_kind(*llvm))
+    row = partial(_predicate, commutative=sign in ("==", "!="))
+    return row(name, 2, ANY, getattr(np, name), cuda=f"{{0}} {sign} {{1}}", llvm=_by_kind(*llvm))
 
 
 def _hardware(name: str, numpy: Callable[..., Any], ptx: str) -> Op:
@@ -235,9 +239,9 @@ _ROWS = [
     _predicate("isinf", 1, FLOAT, np.isinf, define=lambda x: abs(x).equal(math.inf)),
     _predicate("isfinite", 1, FLOAT, np.isfinite, define=lambda x: abs(x) < math.inf),
     _predicate("signbit", 1, FLOAT, np.signbit, sees_sign=True, define=lambda x: x.bits() < 0),
-    Op("bitwise_and", 2, BITS, np.bitwise_and, cuda="{0} & {1}", llvm="and"),
-    Op("bitwise_or", 2, BITS, np.bitwise_or, cuda="{0} | {1}", llvm="or"),
-    Op("bitwise_xor", 2, BITS, np.bitwise_xor, cuda="{0} ^ {1}", llvm="xor"),
+    Op("bitwise_and", 2, BITS, np.bitwise_and, commutative=True, cuda="{0} & {1}", llvm="and"),
+    Op("bitwise_or", 2, BITS, np.bitwise_or, commutative=True, cuda="{0} | {1}", llvm="or"),
+    Op("bitwise_xor", 2, BITS, np.bitwise_xor, commutative=True, cuda="{0} ^ {1}", llvm="xor"),
     Op("bitwise_invert", 1, BITS, np.invert, define=lambda x: x ^ -1),
     Op("bitwise_left_shift", 2, INTEGER, np.left_shift, define=op_definitions.left_shift, note=_SHIFTS_OUT),
     Op("bitwise_right_shift", 2, INTEGER, np.right_shift, define=op_definitions.right_shift, note=_SHIFTS_OUT),

@@ -24,10 +24,11 @@ CONSTRUCTORS = (  # a head, and how many operands it has
 
 
 class Row(NamedTuple):
-    """Adds a node to a class, unless the constructor is one of three commands.
+    """Adds a node to a class, unless the constructor is one of four commands.
 
     "Union" merges the class with `first`. "Hidden" makes the class, with no node for a pattern to find. "Oversized"
-    stops patterns from looking inside it.
+    stops patterns from looking inside it. "Commutative" adds a `Pointwise2` that a query also finds with its operands
+    exchanged, under the head `~head`, and that joins the class of the exchanged node if there is one.
     """
 
     constructor: str
@@ -64,7 +65,11 @@ def _prelude() -> list[str]:
         node = f"({name} g h {' '.join(f'(Class {operand})' for operand in 'abcd'[:arity])})"
         commands.append(f"(constructor {name} (String i64{' Tensor' * arity}) Tensor)")
         commands.append(f'(rule ((Row "{name}" g h i t a b c d)) ((union (Class i) {node})) :ruleset load)')
-    return commands
+    ab, ba = "(Class a) (Class b)", "(Class b) (Class a)"
+    nodes = f"Pointwise2 g h {ab}", f"Pointwise2 g (- -1 h) {ba}", f"Unordered h {ab}", f"Unordered h {ba}"
+    unions = " ".join(f"(union (Class i) ({node}))" for node in nodes)
+    commands.append("(constructor Unordered (i64 Tensor Tensor) Tensor)")
+    return [*commands, f'(rule ((Row "Commutative" g h i t a b c d)) ({unions}) :ruleset load)']
 
 
 def _import_egglog() -> None:

@@ -10,7 +10,8 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
-from egfuse.ir.terms import Component, Full, Head, Reduce, Type
+from egfuse.ir.ops import OPS
+from egfuse.ir.terms import Component, Full, Head, Pointwise, Reduce, Type
 from egfuse.rules.egraph import EClass, ENode
 from egfuse.rules.egraph.class_sizes import ClassSizes
 from egfuse.rules.egraph.engine import Row
@@ -82,7 +83,11 @@ class InsertionLog:
             # Two equal terms may fold to constants that differ by a rounding, such as 1 and 0.99999994. If those were
             # the nodes of the user's own literals, the two numbers would become equal all over the graph.
             head = self.heads.fresh(head)
-        if (entry := self.entries.get((head, operands))) is not None:
+        commutes = isinstance(op := self.heads.values[head], Pointwise) and OPS[op.op].commutative
+        entry = self.entries.get((head, operands))
+        if entry is None and commutes and rule is not None:
+            entry = self.entries.get((head, operands[::-1]))
+        if entry is not None:
             if into is not None:
                 self.merge(entry.eclass, into)
             return entry
@@ -98,7 +103,8 @@ class InsertionLog:
         if (head, len(operands)) not in self._constructors:
             self._constructors[head, len(operands)] = constructor_and_tag(self.heads.values[head], len(operands))
         constructor, tag = self._constructors[head, len(operands)]
-        self.pending.append(Row("Hidden" if self._hide(entry) else constructor, tag, head, eclass, type, *operands))
+        constructor = "Hidden" if self._hide(entry) else "Commutative" if commutes else constructor
+        self.pending.append(Row(constructor, tag, head, eclass, type, *operands))
         return entry
 
     def _hide(self, entry: Entry) -> bool:

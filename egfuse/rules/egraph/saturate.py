@@ -115,7 +115,8 @@ class Saturation:
             growing = {}
             for position, *columns in sorted(step.matches, key=lambda m: self._order(by_position[m[0]][0][1], m)):
                 for rule, equation in by_position[position]:
-                    if self._apply(rule, equation, columns[: len(equation.slots)], columns[len(equation.slots) :]):
+                    heads = [max(head, ~head) for head in columns[len(equation.slots) :]]
+                    if self._apply(rule, equation, columns[: len(equation.slots)], heads):
                         growing[rule] = None
                         self.applied.add(equation)
             if not log.pending:
@@ -123,10 +124,14 @@ class Saturation:
         pool.release(egglog)
 
     def _order(self, equation: Equation, match: tuple[int, ...]) -> tuple[Any, ...]:
-        """Matches in one class go by their heads' text. The heads' numbers would depend on the rest of the graph."""
+        """Matches with exchanged operands come last, so that a new node keeps the order that the user wrote.
+
+        Matches in one class go by their heads' text. The heads' numbers would depend on the rest of the graph.
+        """
         position, *columns = match
-        texts = [self._text(head) for head in columns[len(equation.slots) :]]
-        return position, columns[equation.roots[0]], texts, columns
+        heads = columns[len(equation.slots) :]
+        texts = [self._text(max(head, ~head)) for head in heads]
+        return min(heads) < 0, position, columns[equation.roots[0]], texts, columns
 
     def _text(self, number: int) -> str:
         if number not in self._texts:

@@ -14,7 +14,7 @@ from egfuse.ir.terms import Pointwise, Reduce, View, walk
 from egfuse.rules.catalog import select_rules
 from egfuse.rules.egraph.saturate import Saturation, saturate
 from tests.fuzz.generate import generate
-from tests.rules.graphs import assert_sound, first_terms, graph_of, saturated
+from tests.rules.graphs import assert_sound, first_terms, graph_of, proves, saturated
 
 
 @pytest.mark.parametrize("numerics", ["strict", "default"])
@@ -182,3 +182,23 @@ def test_other_processes_agree_and_a_forked_one_does_not_hang():
     command = [sys.executable, "-c", program]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=True, timeout=120)
     assert done.stdout.splitlines() == [example()] * 2
+
+
+def test_exchanged_operands_are_one_class():
+    assert proves(lambda x, y: (x * y + x, x + y * x), (4,), (4,))
+    assert proves(lambda x, y: (eg.maximum(x / 1, y), eg.maximum(y, x)), (4,), (4,))
+    assert not proves(lambda x, y: (x - y, y - x), (4,), (4,))
+    assert not proves(lambda x, y: ((x + y) + y, x + (y + y)), (4,), (4,))
+
+
+def test_a_commutative_op_matches_either_way_round_and_adds_no_mirror_image():
+    @eg.rule(numerics="fast")
+    def factor(a, b, c):
+        return a * b + a * c, a * (b + c)
+
+    def sides(x, y, z):
+        return y * x + x * z, (z + y) * x
+
+    assert proves(sides, (4,), (4,), (4,), rules=[factor], numerics="fast")
+    egraph = saturated(sides, (4,), (4,), (4,), rules=[factor], numerics="fast")
+    assert sum(len(eclass.nodes) for eclass in egraph.classes) == 8

@@ -250,10 +250,10 @@ def test_kept_axes_match_through_pointwise_work():
         return x * eg.rsqrt(eg.mean(x * x, axis=axis, keepdims=True) + 0.25)
 
     @eg.rule
-    def commuted(x, axis: Axis):
-        return normalised(x, axis), eg.rsqrt(eg.mean(x * x, axis=axis, keepdims=True) + 0.25) * x
+    def negated(x, axis: Axis):
+        return normalised(x, axis), -x * -eg.rsqrt(eg.mean(x * x, axis=axis, keepdims=True) + 0.25), x.dtype.is_float
 
-    egraph = saturated(lambda x: normalised(x, 1), (3, 5), rules=[commuted])
-    assert "commuted" in dict(egraph.fired)
+    egraph = saturated(lambda x: normalised(x, 1), (3, 5), rules=[negated])
+    assert "negated" in dict(egraph.fired)
     assert_sound(egraph, [np.arange(15, dtype=np.float32).reshape(3, 5)], {})
-    eg.check_rule(commuted)
+    eg.check_rule(negated)
