@@ -1,4 +1,4 @@
-"""The code in the manual runs. Each page has its own process, as it would for a reader."""
+"""The code in the manual runs, each page in its own process as for a reader, and what the manual points to exists."""
 
 import doctest
 import multiprocessing
@@ -17,6 +17,7 @@ PAGES = [
     for page in [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
     if "```python" in page.read_text("utf-8") and page != WALKTHROUGH
 ]
+EVERY_PAGE = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = sorted(ROOT.glob("examples/*.py"))
 
 
@@ -69,6 +70,33 @@ def test_the_walkthrough_prints_what_it_shows(capsys):
         exec(code, names)
         printed = capsys.readouterr().out
         assert doctest.OutputChecker().check_output(shown.rstrip(), printed.rstrip(), doctest.ELLIPSIS), printed
+
+
+def prose_of(page):
+    return re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.S)
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.M)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("page", EVERY_PAGE, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", prose_of(page)):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors_of(target), f"{path}#{anchor}"
+
+
+def test_the_source_files_and_packages_that_are_named_exist():
+    """A page may leave out the start of a path."""
+    sources = [path for top in ("egfuse", "tests", "examples", "benchmarks") for path in ROOT.glob(f"{top}/**/*.py")]
+    known = "\n".join(f"{path}\n{path.parent}/" for path in sources) + "\n"
+    others = "file.py", "script.py", "benchmarks/results/", "build/fuzz/"
+    named = [(page.name, path) for page in EVERY_PAGE for path in re.findall(r"`([\w/]+(?:\.py|/))`", prose_of(page))]
+    assert len(named) > 100
+    assert [(page, path) for page, path in named if f"/{path}\n" not in known and path not in others] == []
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.name)
