@@ -93,8 +93,8 @@ def test_the_source_files_and_packages_that_are_named_exist():
     """A page may leave out the start of a path."""
     sources = [path for top in ("egfuse", "tests", "examples", "benchmarks") for path in ROOT.glob(f"{top}/**/*.py")]
     known = "\n".join(f"{path}\n{path.parent}/" for path in sources) + "\n"
-    others = "file.py", "script.py", "benchmarks/results/", "build/fuzz/"
-    named = [(page.name, path) for page in EVERY_PAGE for path in re.findall(r"`([\w/]+(?:\.py|/))`", prose_of(page))]
+    others = "file.py", "script.py", "docs/", "benchmarks/results/", "build/fuzz/"
+    named = [(page.name, path) for page in EVERY_PAGE for path in re.findall(r"`(\w[\w/]*(?:\.py|/))`", prose_of(page))]
     assert len(named) > 100
     assert [(page, path) for page, path in named if f"/{path}\n" not in known and path not in others] == []
 
