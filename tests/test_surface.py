@@ -52,8 +52,6 @@ def words_to_teach(line):
 def test_the_manual_teaches_every_pinned_name():
     not_teaching = "performance.md", "architecture.md", "glossary.md"
     code = " ".join(piece for name, page in PAGES.items() if name not in not_teaching for piece in code_in(page))
-    # The list of the ops of PyTorch's that pass teaches nothing.
-    code = code.replace(" ".join(code_in(PAGES["pytorch.md"].partition("### Ops that pass")[2])), "")
     taught = set(re.findall(r"\w+", code)) | set(re.findall(r"(?<![\w-])-[-\w]+", code))
     assert [(line, word) for line in PINNED for word in words_to_teach(line) if word not in taught] == []
 

@@ -1,7 +1,6 @@
 """A seeded share of PyTorch's own samples. `python -m tests.torch.opinfo` runs them all."""
 
 import random
-import re
 from pathlib import Path
 
 import pytest
@@ -9,11 +8,11 @@ import torch
 
 from tests.torch import opinfo
 
-PAGE = (Path(__file__).parents[2] / "docs" / "pytorch.md").read_text(encoding="utf-8")
-COVERED = re.findall(r"`([^`]+)`", PAGE.partition("### Ops that pass")[2])
+LINES = Path(__file__).with_name("opinfo_passing.txt").read_text("utf-8").splitlines()
+COVERED = [line for line in LINES if not line.startswith("#")]
 
 
-def test_the_docs_name_real_ops():
+def test_the_list_names_real_ops():
     assert len(COVERED) >= 200
     assert set(COVERED) <= set(opinfo.OPS)
 
