@@ -45,10 +45,6 @@ class Untraceable(Exception):
 @contextmanager
 def corrected(root: GraphModule) -> Iterator[None]:
     """Edits the graph and its subgraphs, and restores them at the end."""
-    if any(map(_writes_to_a_number, root.graph.nodes)):
-        raise Untraceable(
-            "it ends with a write to a float64 argument of no axes, which Dynamo takes for a Python float"
-        )
     corrector, modules = _Corrector(), [module for module in root.modules() if isinstance(module, GraphModule)]
     calls = {node: (node.op, node.target) for module in modules for node in module.graph.nodes if _is_tensor_call(node)}
     for node, (_, target) in calls.items():
@@ -61,7 +57,8 @@ def corrected(root: GraphModule) -> Iterator[None]:
             module.recompile()
         # A gradient would be copied into the strides of its output, and windows may overlap.
         has_windows = any(_name(target) in _WINDOWS for _, target in calls.values())
-        with config.patch({"guess_tangent_strides_as_outputs": False} if has_windows else {}):
+        settings = {"guess_tangent_strides_as_outputs": False} if has_windows else {}
+        with config.patch(settings), _keeping_writes(root):
             yield
         TensorifyState.clear()  # else the floats that became constants here would also in the graph after a break
     finally:
@@ -72,14 +69,30 @@ def corrected(root: GraphModule) -> Iterator[None]:
             module.recompile()
 
 
-def _writes_to_a_number(node: Node) -> bool:
-    """AOTAutograd would have Dynamo trace again with that float as a constant, and Dynamo would then drop this node."""
-    value = traced(node)
-    is_float = isinstance(value, Tensor) and value.dtype is torch.float64 and value.is_cpu and not value.dim()
-    is_in_place = is_float and any(traced(operand) is value for operand in node.all_input_nodes)
-    if not is_in_place or any(user.target != "item" for user in node.users):
-        return False
-    return any(traced(argument) is value for argument in node.graph.find_nodes(op="placeholder"))
+@contextmanager
+def _keeping_writes(root: GraphModule) -> Iterator[None]:
+    """Dynamo gives a 0-d float64 argument on the CPU a symbol, as it does a Python float.
+
+    For a symbol that no op uses, AOTAutograd has Dynamo trace again, and Dynamo then drops a last write to the
+    argument. So such a symbol is marked as already dealt with, for this trace only.
+    """
+    symbols = set()
+    for argument in root.graph.find_nodes(op="placeholder"):
+        aliases = [node for node in root.graph.nodes if traced(node) is traced(argument)] if _symbol(argument) else []
+        if len(aliases) > 1:
+            if any(user.target == "item" for node in aliases for user in node.users):
+                raise Untraceable("it changes a float64 argument of no axes, and takes its value with item()")
+            symbols.add(_symbol(argument))
+    TensorifyState.force_specializations |= symbols
+    try:
+        yield
+    finally:
+        TensorifyState.force_specializations -= symbols
+
+
+def _symbol(argument: Node) -> str:
+    number = getattr(traced(argument), "item_memo", None)
+    return str(number.node._expr) if isinstance(number, torch.SymFloat) else ""
 
 
 def check_changed_arguments(arguments: Sequence[Any], metadata: Any) -> None:

@@ -13,6 +13,7 @@ class Report:
     compiled: int = 0
     fallback_ops: Mapping[str, int] = field(default_factory=dict)  # the nodes left to PyTorch, by op
     reasons: Mapping[str, str] = field(default_factory=dict)  # for each such op, why its last node was left
+    uncompiled: Mapping[str, int] = field(default_factory=dict)  # the graphs left to PyTorch whole, by reason
 
     @property
     def fallback(self) -> int:
@@ -21,6 +22,7 @@ class Report:
     def __str__(self) -> str:
         left = Counter(self.fallback_ops).most_common()
         lines = [f"{count:6} {op}: {self.reasons[op]}" for op, count in left]
+        lines += [f"{count:6} whole graphs: {reason}" for reason, count in self.uncompiled.items()]
         return "\n".join([f"{self.compiled} nodes compiled, {self.fallback} left to PyTorch", *lines])
 
 
@@ -33,9 +35,10 @@ def report() -> Report:
     return _total
 
 
-def count(compiled: int, refused: Sequence[tuple[str, str]]) -> None:
-    """Adds one graph: how many nodes were compiled, and the op and the reason of each that was not."""
+def count(compiled: int = 0, refused: Sequence[tuple[str, str]] = (), uncompiled: Sequence[str] = ()) -> None:
+    """Adds the number of nodes compiled, the op and reason of each refused node, and why a whole graph was left."""
     global _total
     with _counting:
         ops = Counter(_total.fallback_ops) + Counter(op for op, _ in refused)
-        _total = Report(_total.compiled + compiled, dict(ops), {**_total.reasons, **dict(refused)})
+        graphs = Counter(_total.uncompiled) + Counter(uncompiled)
+        _total = Report(_total.compiled + compiled, dict(ops), {**_total.reasons, **dict(refused)}, dict(graphs))

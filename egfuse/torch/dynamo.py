@@ -87,9 +87,8 @@ def backend(
         return uncompiled(gm, reason, fallback)
     written = compilation.written()
     compilation.arguments = ()  # the backward pass keeps the compilation, and must not keep these tensors
-    # Compiled autograd traces the backward graph again, and needs every gradient.
-    if compilation.trains and not torch._dynamo.config.compiled_autograd:
-        forward = without_zeros(forward, sorted(written))
+    if compilation.trains:
+        forward = without_zeros(forward, sorted(written), are_plain)
     return guarded(forward, gm, example_inputs, written, fallback)
 
 
@@ -130,6 +129,8 @@ class _Compilation:
 
     def partition(self, joint: GraphModule, inputs: Any, **settings: Any) -> tuple[GraphModule, GraphModule]:
         forward, backward = partition(joint, inputs, **settings)
+        if torch._dynamo.config.compiled_autograd and len(likely_pattern(backward.graph)) > 1:
+            raise Untraceable("it has several outputs, and compiled autograd would take an unused one's gradient for 0")
         self.backward, self.trains = backward, True
         return forward, backward
 

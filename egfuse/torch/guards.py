@@ -11,6 +11,7 @@ from torch.fx import Graph, GraphModule
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from egfuse.support.errors import Error
+from egfuse.torch.counts import count
 from egfuse.torch.nodes import is_plain
 from egfuse.torch.probing import hint
 
@@ -22,6 +23,7 @@ def uncompiled(eager: Function, reason: str, fallback: bool) -> Function:
     if not fallback:
         raise Error(f"fallback=False, and this graph must run in PyTorch: {reason}")
     warnings.warn(f"egfuse leaves this graph to PyTorch: {reason}", stacklevel=2)
+    count(uncompiled=[reason])
     return eager
 
 

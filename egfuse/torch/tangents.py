@@ -13,10 +13,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch._aot_autograd.descriptors import SubclassGetAttrAOTInput
+from torch._subclasses.fake_tensor import get_plain_tensors
 from torch.autograd.function import BackwardCFunction
 from torch.fx import Graph, Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
 
 from egfuse.support.errors import Error
 from egfuse.torch.nodes import example, examples, family_of, is_view, op_name, writes_in_place
@@ -33,6 +36,8 @@ class Gradient(IntEnum):
 
 
 Pattern = tuple[Gradient, ...]  # one for each tangent
+# AOTAutograd cannot make a tensor subclass of None. It is given these zeros, and a hook turns the result into None.
+_STAND_INS = WeakIdKeyDictionary()
 
 
 def _tangents(graph: Graph) -> list[Node]:
@@ -54,28 +59,62 @@ def by_pattern(graph: Graph, compile_graph: Callable[[Graph], Boxed], gives_none
     """Runs a backward graph, which is compiled for each pattern of gradients when that first comes."""
     placeholders = graph.find_nodes(op="placeholder")
     positions = [placeholders.index(node) for node in _tangents(graph)]
-    variants: dict[Pattern, Boxed] = {}
+    programs: dict[Pattern, Boxed] = {}
     compiling, (absent, zero, given) = Lock(), Gradient
+    subclasses = _subclass_tangents(graph)
 
     def run(arguments: list[Any]) -> Any:
-        if len(arguments) != len(placeholders):
-            raise Error("an output of a tensor subclass got no gradient: detach it inside the compiled function")
+        for first, inner in subclasses:
+            if arguments[first] is None:  # AOTAutograd passes one None for all the parts
+                arguments[first : first + 1] = _absent_parts(inner)
         pattern = tuple(
             [absent if arguments[p] is None else zero if arguments[p]._is_zerotensor() else given for p in positions]
         )
-        if pattern not in variants:
+        if pattern not in programs:
             with compiling:
-                if pattern not in variants:
-                    variants[pattern] = compile_graph(pruned(graph, pattern, gives_none))
-        return variants[pattern](arguments)
+                if pattern not in programs:
+                    programs[pattern] = compile_graph(pruned(graph, pattern, gives_none))
+        return programs[pattern](arguments)
 
     return run
+
+
+def _subclass_tangents(graph: Graph) -> list[tuple[int, list[Node]]]:
+    """For each gradient of a tensor subclass, the position of its first part among the arguments, and its parts."""
+    found: dict[Any, tuple[int, list[Node]]] = {}
+    for position, node in enumerate(graph.find_nodes(op="placeholder")):
+        whole = part = node.meta.get("desc")
+        while isinstance(whole, SubclassGetAttrAOTInput):
+            whole = whole.base
+        if whole is not part and node.name.startswith("tangents_"):
+            found.setdefault(whole, (position, []))[1].append(node)
+    return list(found.values())
+
+
+def _absent_parts(parts: Sequence[Node]) -> list[Any]:
+    """None for each tensor. Any other part, such as a DTensor's mesh, is the object that was traced."""
+    if len({repr((tensor.dtype, tensor.shape)) for part in parts for tensor in examples(part)}) > 1:
+        # Some of them are offsets or scales, which the other gradients may need.
+        raise Error("an output of a tensor subclass got no gradient: detach it inside the compiled function")
+    return [None if examples(part) else getattr(example(part), "real_obj", example(part)) for part in parts]
+
+
+def _stand_in(zeros: Tensor) -> Tensor:
+    _STAND_INS[zeros] = True
+    return zeros
+
+
+def _drop_stand_ins(results: Sequence[Tensor | None], _: object) -> tuple[Tensor | None, ...]:
+    def is_absent(result: Tensor | None) -> bool:
+        return result is None or any(inner in _STAND_INS for inner in get_plain_tensors(result, out=[]))
+
+    return tuple(None if is_absent(result) else result for result in results)
 
 
 def pruned(backward: Graph, pattern: Pattern, gives_none: bool) -> Graph:
     """A copy without the work that only absent or zero gradients lead to.
 
-    A result of absent ones alone is None if `gives_none`, and else zeros.
+    A result of absent ones alone is None if `gives_none`, and else zeros that stand in for None.
     """
     graph = copy.deepcopy(backward)
     states = dict(zip(_tangents(graph), pattern, strict=True))
@@ -84,9 +123,15 @@ def pruned(backward: Graph, pattern: Pattern, gives_none: bool) -> Graph:
             states[node] = _state(node, states)
             if term := _only_term(node, states):
                 node.replace_all_uses_with(term)
-    if gives_none:
-        output: Any = graph.output_node()
-        output.args = (tuple(None if states.get(result) is Gradient.ABSENT else result for result in output.args[0]),)
+    output: Any = graph.output_node()
+
+    def absent(result: Node) -> Node | None:
+        if gives_none:
+            return None
+        return graph.call_function(_stand_in, (result,)) if examples(result) else result
+
+    with graph.inserting_before(output):
+        output.args = (tuple(absent(each) if states.get(each) is Gradient.ABSENT else each for each in output.args[0]),)
     skipped = [node for node, state in states.items() if state is not Gradient.GIVEN]
     for node in skipped:
         if isinstance(example(node), Tensor) and any(
@@ -207,24 +252,23 @@ def _node_of(tensor: Any) -> Node | None:
     return node
 
 
-def without_zeros(forward: Callable[..., Any], written: Sequence[int]) -> Callable[..., Any]:
+def without_zeros(forward: Callable[..., Any], written: Sequence[int], gives_none: bool) -> Callable[..., Any]:
     """Has autograd pass None for a gradient that it lacks. `written` has the positions of the arguments that change."""
     sequence_number = torch._C._autograd._get_sequence_nr
 
     def run(*arguments: Any) -> Any:
         first = sequence_number()
         outputs = forward(*arguments)
-        for output in outputs:
-            # An older step belongs to an argument that is passed through.
-            if isinstance(step := getattr(output, "grad_fn", None), BackwardCFunction) and step._sequence_nr() >= first:
-                step.set_materialize_grads(False)
-                return outputs
-        # The results are views of what the graph gave, or it was copied into arguments.
-        steps = [getattr(each, "grad_fn", None) for each in (*outputs, *(arguments[p] for p in written))]
+        # The graph's step in autograd made an output, or the base of one, or a value copied into an argument.
+        steps = [getattr(each, "grad_fn", None) for each in outputs]
+        for position in written:
+            steps.append(getattr(arguments[position], "grad_fn", None))
         for step in steps:
-            if step is not None and step._sequence_nr() >= first:
+            if step is not None and step._sequence_nr() >= first:  # an older one made an argument
                 if isinstance(step, BackwardCFunction):
                     step.set_materialize_grads(False)
+                    if not gives_none:
+                        step.register_hook(_drop_stand_ins)
                     break
                 steps += [following for following, _ in step.next_functions]
         return outputs

@@ -3,6 +3,7 @@ from contextlib import suppress
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.torch_version import TorchVersion
 
 import egfuse as eg
@@ -59,3 +60,22 @@ def test_a_bad_index_that_is_reported_later_changes_no_argument(writer, dynamic,
         with suppress(IndexError):
             forward(state, table, torch.tensor([1, last]))
         assert (state == expected).all()
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_float64_total_is_updated_by_a_compiled_graph(dynamic):
+    def step(total, x, chance):
+        total += F.leaky_relu(x, chance).sum()  # a float that must be a constant makes Dynamo trace again
+
+    forward, (mine, eager) = compiled(step, dynamic), (torch.tensor(1.5, dtype=torch.float64) for _ in range(2))
+    for chance in 0.5, 0.25, 0.125, *[0.125] * 10:  # more calls than Dynamo would compile
+        forward(mine, x := torch.arange(-2.0, 4), chance)
+        step(eager, x, chance)
+        assert mine == eager
+
+
+def test_an_update_that_is_scaled_by_a_tensor_is_compiled():
+    def step(x, y, rate):
+        x.add_(y, alpha=rate).addcmul_(y, y, value=rate)
+
+    agrees(step, lambda: [torch.ones(4), torch.arange(4.0), torch.tensor(0.5)])

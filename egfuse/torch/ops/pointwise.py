@@ -205,6 +205,7 @@ def _lerp(start: Tensor, end: Tensor, weight: Tensor) -> Tensor:
 
 _formula("addcmul", 3)(lambda x, a, b, value=1: x + (a if _is(value, 1) else convert(value, x.dtype) * a) * b)
 _formula("addcdiv", 3)(lambda x, a, b, value=1: x + (a if _is(value, 1) else convert(value, x.dtype) * a) / b)
+_formula("prims::fma", 3)(lambda a, b, c: a * b + c)  # Dynamo writes an optimizer's updates with it
 _formula("fmax", 2)(lambda a, b: eg.where((b != b) | (a > b), a, b))
 _formula("fmin", 2)(lambda a, b: eg.where((b != b) | (a < b), a, b))
 _formula("angle")(lambda x: eg.where(x < 0, math.pi, eg.where(x != x, x, 0)))

@@ -1,0 +1,64 @@
+"""Unused outputs, where a gradient is of a tensor subclass or compiled autograd runs the backward pass."""
+
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+from torch.testing._internal.two_tensor import TwoTensor
+
+import egfuse.torch
+from tests.torch.compiling import compiled
+
+
+def values():
+    return torch.tensor([0.0, 1.0, 4.0])
+
+
+def heads(x, y, plain):
+    return x * 2, x.sqrt() * y, plain.sqrt()
+
+
+@pytest.fixture(params=["TwoTensor", "DTensor"])
+def subclass(request):
+    if request.param == "TwoTensor":
+        yield lambda x: TwoTensor(x, x * 4)
+        return
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    mesh = init_device_mesh("cpu", (1,))
+    yield lambda x: DTensor.from_local(x, mesh, [Shard(0)])
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_unused_outputs_beside_a_tensor_subclass(subclass, dynamic):
+    def gradients(forward, used):
+        leaves = [each.requires_grad_() for each in (subclass(values()), subclass(values() + 1), values())]
+        result = forward(*leaves)[used]
+        result.backward(torch.ones_like(result))
+        return [repr(leaf.grad) for leaf in leaves]
+
+    forward = compiled(heads, dynamic)
+    for used in range(3):
+        assert gradients(forward, used) == gradients(heads, used)
+
+
+def test_compiled_autograd_gives_eager_s_gradients_and_the_report_says_how():
+    def step(x, y, plain):
+        heads(x, y, plain)[0].sum().backward()
+
+    def with_a_break(x, y, plain):
+        results = heads(x, y, plain)
+        torch._dynamo.graph_break()
+        results[0].sum().backward()
+
+    for function, left in (step, 0), (with_a_break, 1):
+        torch._dynamo.reset()
+        x, y, plain = (values().requires_grad_() for _ in range(3))
+        before = sum(egfuse.torch.report().uncompiled.values())
+        with torch._dynamo.config.patch(compiled_autograd=True), warnings.catch_warnings(action="ignore"):
+            torch.compile(function, backend="egfuse")(x, y, plain)
+        assert (x.grad.tolist(), y.grad, plain.grad) == ([2] * 3, None, None)
+        assert sum(egfuse.torch.report().uncompiled.values()) - before == left
+    assert "whole graphs: it has several outputs" in str(egfuse.torch.report())
