@@ -4,7 +4,6 @@ While AOTAutograd traces, each call of the graph goes through `_Corrector.call`.
 and aliases, or raises `Untraceable`, and the graph then runs uncompiled.
 """
 
-import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -23,9 +22,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
-from egfuse.torch.nodes import is_plain
-from egfuse.torch.passes.editing import traced
-from egfuse.torch.probing import eager_layouts, hint, layout_of
+from egfuse.torch.nodes import is_plain, storage_id, traced, with_subgraphs
+from egfuse.torch.probes import eager_layouts, hint, layout_of
 from egfuse.torch.tangents import link_gradients
 
 # The modules whose functions have no effect but on their operands, so that a probe may call them.
@@ -45,7 +43,7 @@ class Untraceable(Exception):
 @contextmanager
 def corrected(root: GraphModule) -> Iterator[None]:
     """Edits the graph and its subgraphs, and restores them at the end."""
-    corrector, modules = _Corrector(), [module for module in root.modules() if isinstance(module, GraphModule)]
+    corrector, modules = _Corrector(), with_subgraphs(root)
     calls = {node: (node.op, node.target) for module in modules for node in module.graph.nodes if _is_tensor_call(node)}
     for node, (_, target) in calls.items():
         node.op, node.target = "call_function", corrector.around(target)
@@ -60,7 +58,7 @@ def corrected(root: GraphModule) -> Iterator[None]:
         settings = {"guess_tangent_strides_as_outputs": False} if has_windows else {}
         with config.patch(settings), _keeping_writes(root):
             yield
-        TensorifyState.clear()  # else the floats that became constants here would also in the graph after a break
+        TensorifyState.clear()  # or floats that became constants here would stay so after a graph break
     finally:
         root.graph.erase_node(link)
         for node, call in calls.items():
@@ -100,13 +98,13 @@ def check_changed_arguments(arguments: Sequence[Any], metadata: Any) -> None:
     changes, copied = [each.mutates_data for each in metadata.input_info], metadata.mutated_inp_runtime_indices
     returned = {each.base_idx for each in metadata.output_info if each.output_type is OutputType.is_input}
     if copied and any(changes[position] and position not in copied for position in returned):
-        # It puts that argument in the place of another result.
+        # AOTAutograd would return that argument in the place of another result.
         raise Untraceable("it returns an argument that it changes, and changes another that needs a gradient")
-    if any(changes) and len(changes) < len(arguments):  # it has merged the arguments that overlap into their base
+    if any(changes) and len(changes) < len(arguments):  # overlapping arguments were merged into their base
         if metadata.num_outputs_aliased or copied:
             raise Untraceable("it changes one of two arguments that overlap, and returns a view or needs a gradient")
     elif len(changes) == len(arguments):
-        # With symbolic sizes it takes such a view at the offset that it has in the new value, which starts at 0.
+        # With symbolic sizes, AOTAutograd would take such a view as if the argument had a storage offset of 0.
         viewed = {each.base_idx for each in metadata.output_info if each.output_type is OutputType.alias_of_input}
         is_dynamic = any(isinstance(argument, torch.SymInt) for argument in arguments)
         if is_dynamic and any(changes[position] and hint(arguments[position].storage_offset()) for position in viewed):
@@ -118,9 +116,7 @@ def check_changed_arguments(arguments: Sequence[Any], metadata: Any) -> None:
 
 def _is_like_its_copy(argument: Tensor) -> bool:
     """AOTAutograd traces a clone of such an argument, and afterwards calls `copy_` on the argument."""
-    layout = layout_of(argument)
-    span = 1 + sum((extent - 1) * stride for extent, stride in zip(layout.shape, layout.strides, strict=True))
-    is_whole = span <= math.prod(layout.shape) and hint(argument.storage_offset()) == 0
+    is_whole = layout_of(argument).span <= hint(argument.numel()) and hint(argument.storage_offset()) == 0
     return is_whole and (argument._base is None or not argument._base.is_leaf)
 
 
@@ -147,10 +143,6 @@ def _is_ordinary(tensor: Tensor) -> bool:
     """Whether it stands for a strided tensor of no subclass, with no pending negation and no `torch.func` transform."""
     is_strided = type(tensor) is FunctionalTensor and tensor.layout is torch.strided and not tensor.is_nested
     return is_strided and not tensor.is_conj() and not tensor.is_neg()
-
-
-def _memory(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
 
 
 def _write_count(tensor: Any) -> Any:
@@ -200,20 +192,20 @@ class _Corrector:
                 self.call(target, tuple(_element(argument, position) for argument in args), kwargs)
             return args[0]
         unwritable = [each for each in operands if each in self._unwritable or _repeats_elements(each)]
-        writes = [*map(_write_count, operands)]
+        before = [*map(_write_count, operands)]
         result = function(*args, **kwargs)
-        written = {_memory(each) for each, count in zip(operands, writes, strict=True) if _write_count(each) != count}
-        if not written.isdisjoint(map(_memory, unwritable)):
+        written = {storage_id(each) for each, old in zip(operands, before, strict=True) if _write_count(each) != old}
+        if not written.isdisjoint(map(storage_id, unwritable)):
             raise Untraceable(f"{name} writes through a view from unfold, expand or as_strided")
         for each in operands:
-            if _memory(each) in written:
+            if storage_id(each) in written:
                 _keep_strides(each if each._base is None else each._base)
         if not (results := _tensors(result)) or not all(map(_is_ordinary, results)):
             return result
         if name == "interpolate":
             _check_scales(operands[0], results[0], kwargs.get("scale_factor", args[2] if len(args) > 2 else None))
-        inherited = {*map(_memory, operands if name in _WINDOWS else unwritable)}
-        self._unwritable.update({each: True for each in results if _memory(each) in inherited})
+        inherited = {*map(storage_id, operands if name in _WINDOWS else unwritable)}
+        self._unwritable.update({each: True for each in results if storage_id(each) in inherited})
         is_probed = is_method or getattr(target, "__module__", None) in _PROBED_MODULES
         if written or not is_probed or _UNPROBED.fullmatch(name):
             return result
@@ -224,9 +216,9 @@ def _shares_written_memory(args: Sequence[Any]) -> bool:
     """Whether a step of an in-place `_foreach_` op writes to memory that another step uses."""
     if len(args[0]) < 2:
         return False
-    writers = {_memory(tensor): position for position, tensor in enumerate(args[0])}
+    writers = {storage_id(tensor): position for position, tensor in enumerate(args[0])}
     uses = [(step, each) for step in range(len(args[0])) for arg in args for each in _tensors(_element(arg, step))]
-    return any(writers.get(_memory(tensor), step) != step for step, tensor in uses)
+    return any(writers.get(storage_id(tensor), step) != step for step, tensor in uses)
 
 
 def _element(argument: Any, position: int) -> Any:
@@ -236,15 +228,15 @@ def _element(argument: Any, position: int) -> Any:
 
 
 def _end_of_graph(results: Any, arguments: Any) -> None:
-    changed = {_memory(each) for each in _tensors(arguments) if _is_ordinary(each) and _write_count(each)}
+    changed = {storage_id(each) for each in _tensors(arguments) if _is_ordinary(each) and _write_count(each)}
     parts = [each for each in _tensors(results) if _is_ordinary(each) and _is_one_of_several_views(each)]
-    if not changed.isdisjoint(map(_memory, parts)):
+    if not changed.isdisjoint(map(storage_id, parts)):
         raise Untraceable("it changes an argument, and returns a part of it from split, chunk or unbind")
     link_gradients(results, arguments)
 
 
 def _is_one_of_several_views(tensor: Tensor) -> bool:
-    """Such a result, as of `split`, AOTAutograd does not take for a view if it needs a gradient."""
+    """As from `split`. AOTAutograd does not see that such a result is a view, if it needs a gradient."""
     several = torch._C._autograd.CreationMeta.MULTI_OUTPUT_NODE
     return tensor.requires_grad and tensor._is_view() and torch._C._autograd._get_creation_meta(tensor) == several
 
@@ -259,8 +251,8 @@ def _check_scales(x: Tensor, result: Tensor, factors: Any) -> None:
 
 def _as_in_eager(function: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> Any:
     operands, results = _tensors((args, kwargs)), _tensors(result)
-    memories = {*map(_memory, operands)}
-    if any(_memory(each) in memories for each in results) or not (
+    memories = {*map(storage_id, operands)}
+    if any(storage_id(each) in memories for each in results) or not (
         found := eager_layouts(function, args, kwargs, results)
     ):
         return result

@@ -20,7 +20,7 @@ from egfuse.torch.corrections import Untraceable, check_changed_arguments, corre
 from egfuse.torch.counts import count
 from egfuse.torch.decompositions import decompositions
 from egfuse.torch.guards import differentiable_once, guarded, uncompiled
-from egfuse.torch.indices import guard_writes
+from egfuse.torch.index_checks import guard_writes
 from egfuse.torch.nodes import (
     drop_assertions,
     examples,
@@ -34,15 +34,15 @@ from egfuse.torch.nodes import (
 from egfuse.torch.passes.attention import drop_known_masks
 from egfuse.torch.passes.convolutions import multiply_patches
 from egfuse.torch.passes.layouts import put_channels_last, reshape_for_as_strided
+from egfuse.torch.passes.partition import partition
 from egfuse.torch.passes.products import pad_products, widen_products
-from egfuse.torch.passes.saving import partition
 from egfuse.torch.programs import Batch
 from egfuse.torch.regions import Region, cut
 from egfuse.torch.seeds import add_seeds, drop_seeds
 from egfuse.torch.sizes import Sizes
 from egfuse.torch.streams import run_on_streams, uses_streams
-from egfuse.torch.tangents import by_pattern, likely_pattern, pruned, without_zeros
-from egfuse.torch.translation import Judge
+from egfuse.torch.tangents import Boxed, by_pattern, likely_pattern, pruned, without_zeros
+from egfuse.torch.translation import SupportCheck
 from egfuse.torch.wrapper import wrap
 
 _FEWEST_WORKERS, _MOST_WORKERS = 3, 16
@@ -100,7 +100,7 @@ def _worker_count(module: GraphModule) -> int:
 
 @dataclass(frozen=True)
 class _Prepared:
-    """A graph that is cut, with its fusions under way."""
+    """A graph that is cut into regions, whose fusions may still be compiling."""
 
     sizes: Sizes
     steps: list[Region | Node]
@@ -108,7 +108,7 @@ class _Prepared:
     compiled: int
     refused: dict[Node, str]
 
-    def finish(self, module: GraphModule) -> Callable[[list[Any]], Any]:
+    def finish(self, module: GraphModule) -> Boxed:
         programs = self.batch.finish()
         count(self.compiled, [(op_name(node), reason) for node, reason in self.refused.items()])
         return wrap(module, self.steps, programs, self.sizes)
@@ -116,13 +116,13 @@ class _Prepared:
 
 @dataclass
 class _Compilation:
-    """Of one graph from Dynamo."""
+    """The callbacks that AOTAutograd makes for one graph from Dynamo, and what they learn of it."""
 
     options: Mapping[str, Any]
     fallback: bool
     workers: Workers
     arguments: Sequence[Any]  # of the call that is traced
-    gives_none: bool  # for a gradient; AOTAutograd cannot make a tensor of a subclass from None
+    gives_none: bool  # whether an absent gradient may be None, which it may not for a tensor subclass
     backward: GraphModule | None = None  # until the forward graph is compiled
     trains: bool = False
     changes: Sequence[bool] = ()  # for each argument of the forward graph, whether it is written to
@@ -140,12 +140,12 @@ class _Compilation:
             return set(range(len(self.arguments)))
         return {position for position, changes in enumerate(self.changes) if changes}
 
-    def compile_inference(self, module: GraphModule, inputs: object) -> Callable[[list[Any]], Any]:
+    def compile_inference(self, module: GraphModule, inputs: object) -> Boxed:
         pad_products(module.graph)
         put_channels_last(module.graph)
         return self.compile_forward(module, inputs)
 
-    def compile_forward(self, module: GraphModule, _: object) -> Callable[[list[Any]], Any]:
+    def compile_forward(self, module: GraphModule, _: object) -> Boxed:
         copied: dict[int, Node] = {}
         if (context := TracingContext.try_get()) and (metadata := context.fw_metadata):
             self.changes = [argument.mutates_data for argument in metadata.input_info]
@@ -161,8 +161,8 @@ class _Compilation:
                 self._prepare(pruned(backward.graph, likely_pattern(backward.graph), self.gives_none))
         return prepared.finish(module)
 
-    def compile_backward(self, module: GraphModule, _: object) -> Callable[[list[Any]], Any]:
-        def compile_pruned(graph: Graph) -> Callable[[list[Any]], Any]:
+    def compile_backward(self, module: GraphModule, _: object) -> Boxed:
+        def compile_pruned(graph: Graph) -> Boxed:
             return self._prepare(graph).finish(GraphModule(module, graph))
 
         return differentiable_once(by_pattern(module.graph, compile_pruned, self.gives_none))
@@ -173,7 +173,7 @@ class _Compilation:
         if self.options.get("numerics") != "strict":
             widen_products(graph)
         sizes, seeding = Sizes(graph), add_seeds(graph)
-        fusible, refused = _classify(graph, Judge(sizes), seeding)
+        fusible, refused = _classify(graph, SupportCheck(sizes), seeding)
         drop_seeds(refused, seeding)
         if refused and not self.fallback:
             node, reason = next(iter(refused.items()))
@@ -199,7 +199,7 @@ def _copied_results(graph: Graph, metadata: Any) -> dict[int, Node]:
     }
 
 
-def _classify(graph: Graph, judge: Judge, seeding: set[Node]) -> tuple[set[Node], dict[Node, str]]:
+def _classify(graph: Graph, support: SupportCheck, seeding: set[Node]) -> tuple[set[Node], dict[Node, str]]:
     """The nodes that egfuse takes, and those that it should and cannot, with the reason."""
     fusible: set[Node] = set()
     refused: dict[Node, str] = {}
@@ -207,7 +207,7 @@ def _classify(graph: Graph, judge: Judge, seeding: set[Node]) -> tuple[set[Node]
         if is_item(node) and node.args[0] in fusible:
             fusible.add(node)
         elif is_tensor_work(node) and not is_library_call(node) and node not in seeding:
-            if (reason := judge.refusal(node)) is None:
+            if (reason := support.refusal(node)) is None:
                 fusible.add(node)
             else:
                 refused[node] = reason

@@ -8,6 +8,7 @@ harmless, but for a value that meets its own maximum. `y == y.amax()` could then
 import torch
 from torch.fx import Graph, Node
 
+from egfuse.ir.terms import postorder
 from egfuse.torch.nodes import examples, family_of, is_item, is_view
 
 aten = torch.ops.aten
@@ -53,14 +54,12 @@ def products_under_maxima(graph: Graph) -> set[Node]:
 
 def _rounded_sources(nodes: list[Node]) -> set[Node]:
     """The nearest nodes that compute floats, from which `nodes` follow exactly."""
-    sources, seen, pending = set[Node](), set[Node](), list(nodes)
-    while pending:
-        node = pending.pop()
-        if node in seen or not any(tensor.is_floating_point() for tensor in examples(node)):
-            continue
-        seen.add(node)
-        if is_view(node) or is_item(node) or family_of(node) in _EXACT:
-            pending += node.all_input_nodes
-        elif node.op == "call_function":
-            sources.add(node)
-    return sources
+
+    def is_float(node: Node) -> bool:
+        return any(tensor.is_floating_point() for tensor in examples(node))
+
+    def is_exact(node: Node) -> bool:
+        return is_view(node) or is_item(node) or family_of(node) in _EXACT
+
+    reached = postorder(nodes, lambda node: node.all_input_nodes if is_float(node) and is_exact(node) else ())
+    return {node for node in reached if node.op == "call_function" and is_float(node) and not is_exact(node)}

@@ -1,4 +1,4 @@
-"""Calls for which a compiled graph would be wrong, and which neither Dynamo nor AOTAutograd tells from the others."""
+"""Checks made at each call, for the cases that neither Dynamo nor AOTAutograd guards against."""
 
 import warnings
 from collections.abc import Callable, Collection, Sequence
@@ -12,8 +12,8 @@ from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from egfuse.support.errors import Error
 from egfuse.torch.counts import count
-from egfuse.torch.nodes import is_plain
-from egfuse.torch.probing import hint
+from egfuse.torch.nodes import is_plain, storage_id, traced
+from egfuse.torch.probes import hint
 
 Function = Callable[..., Any]
 
@@ -28,13 +28,13 @@ def uncompiled(eager: Function, reason: str, fallback: bool) -> Function:
 
 
 def guarded(
-    compiled: Function, eager: GraphModule, traced: Sequence[Any], written: Collection[int], fallback: bool
+    compiled: Function, eager: GraphModule, example_inputs: Sequence[Any], written: Collection[int], fallback: bool
 ) -> Function:
-    """`compiled`, for arguments like those that it was `traced` with, and `eager` for the others.
+    """`compiled`, for arguments like `example_inputs`, and `eager` for the others.
 
     `written` has the positions of the arguments that the graph changes.
     """
-    overlaps_otherwise = _OverlapGuard(eager.graph, traced, written).fails if written else None
+    overlaps_otherwise = _OverlapGuard(eager.graph, example_inputs, written).fails if written else None
 
     def run(*arguments: Any) -> Any:
         if forward_ad._current_level >= 0 and any(map(_has_tangent, arguments)):
@@ -57,15 +57,15 @@ def _has_tangent(argument: Any) -> bool:
 class _OverlapGuard:
     """Tracing sees that two arguments overlap only if they have one storage, and Dynamo does not guard even that."""
 
-    def __init__(self, graph: Graph, traced: Sequence[Any], written: Collection[int]) -> None:
+    def __init__(self, graph: Graph, example_inputs: Sequence[Any], written: Collection[int]) -> None:
         self._written = written
-        self._positions = [position for position, argument in enumerate(traced) if is_plain(argument)]
-        examples = [node.meta.get("example_value") for node in graph.find_nodes(op="placeholder")]
+        self._positions = [position for position, argument in enumerate(example_inputs) if is_plain(argument)]
+        examples = [traced(node) for node in graph.find_nodes(op="placeholder")]
         symbolic = {p for p in self._positions if examples[p] is not None and has_free_symbols(examples[p])}
-        self._lengths = [(p, 0 if p in symbolic else _length(traced[p])) for p in self._positions]
+        self._lengths = [(p, 0 if p in symbolic else _length(example_inputs[p])) for p in self._positions]
         self._fixed = [] if symbolic else [length for _, length in self._lengths]
         self._disjoint: list[int] | None = None  # addresses at which tensors of those fixed lengths do not overlap
-        self._expected = self._overlaps(traced, _place_in_storage)
+        self._expected = self._overlaps(example_inputs, _place_in_storage)
 
     def fails(self, arguments: Sequence[Any]) -> bool:
         if self._positions and type(arguments[self._positions[0]]) is FakeTensor:  # Dynamo's DDP optimizer runs it so
@@ -106,7 +106,7 @@ def _place_in_memory(tensor: torch.Tensor) -> tuple[int, int]:
 
 
 def _place_in_storage(tensor: torch.Tensor) -> tuple[int, int]:
-    return tensor.untyped_storage()._cdata, hint(tensor.storage_offset()) * tensor.itemsize
+    return storage_id(tensor), hint(tensor.storage_offset()) * tensor.itemsize
 
 
 def _length(tensor: torch.Tensor) -> int:

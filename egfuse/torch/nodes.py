@@ -1,4 +1,4 @@
-"""What kind of work a node of an ATen graph is."""
+"""Queries on PyTorch's graphs: the fake value of a node, and what kind of work it is."""
 
 import operator
 import re
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 
 _LIBRARY = re.compile(
     r"aten\.(_(scaled_|int_|grouped_|scaled_grouped_))?(add|badd)?(mm|bmm|mv|dot|vdot|mm_v2)\..*"
@@ -23,10 +23,25 @@ def example(node: Node) -> Any:
     return node.meta.get("val")
 
 
+def traced(node: object) -> Any:
+    """The fake value of a node of Dynamo's graph."""
+    return node.meta.get("example_value") if isinstance(node, Node) else None
+
+
 def examples(node: Node) -> list[torch.Tensor]:
     """The tensors among the node's results."""
     value = example(node)
     return [each for each in (value if isinstance(value, list | tuple) else [value]) if isinstance(each, torch.Tensor)]
+
+
+def with_subgraphs(root: GraphModule) -> list[GraphModule]:
+    """The module, and the bodies of its checkpoints, conditionals and custom autograd functions."""
+    return [module for module in root.modules() if isinstance(module, GraphModule)]
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """Equal for tensors of one storage, fake or real."""
+    return int(tensor.untyped_storage()._cdata)
 
 
 def device_of(node: Node) -> torch.device:

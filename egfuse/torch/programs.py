@@ -7,7 +7,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -31,7 +31,13 @@ from egfuse.torch.translation import Translation, structure, translate
 @dataclass(frozen=True)
 class Compiled:
     program: Program
-    witnesses: tuple[str | int, ...]
+    size_carriers: tuple[str | int, ...]
+
+
+class _New(NamedTuple):
+    region: Region
+    translation: Translation
+    job: Job
 
 
 _KNOWN: Memo[Hashable, Compiled] = Memo(4096)
@@ -47,27 +53,30 @@ class Batch:
         self._sizes = {region: LocalSizes(sizes) for region in regions}
         self._keys: dict[Region, Hashable] = {r: (structure(r, local), settings) for r, local in self._sizes.items()}
         self._found = {key: known for key in self._keys.values() if (known := _KNOWN.get(key)) is not None}
-        self._new: dict[Hashable, tuple[Region, Translation, Job]] = {}
+        self._new: dict[Hashable, _New] = {}
         for region, key in self._keys.items():
             if key not in self._found and key not in self._new:
                 translation = translate(region, local := self._sizes[region])
-                self._new[key] = region, translation, _job(translation.fusion, region.device, local, options)
-        for _, _, job in sorted(self._new.values(), key=lambda new: -len(new[0].nodes)):
+                self._new[key] = _New(region, translation, _job(translation.fusion, region.device, local, options))
+        for _, _, job in sorted(self._new.values(), key=lambda new: -len(new.region.nodes)):
             workers.submit(job)
 
     def finish(self) -> dict[Region, Compiled]:
         folder = os.environ.get("EGFUSE_DUMP", "")
-        for _, _, job in self._new.values() if folder else ():
-            _save(job.fusion, Path(folder))  # first, in case compiling it crashes
+        if folder:
+            for new in self._new.values():
+                _save(new.job.fusion, Path(folder))  # first, in case compiling it crashes
         made = map_distinct(lambda key: _KNOWN.keep(key, _compile(*self._new[key])), list(self._new))
         compiled = self._found | dict(zip(self._new, made, strict=True))
-        for program in (each.program for each in compiled.values()) if folder else ():
-            program._on_call = Calls(program.fusion, _save(program.fusion, Path(folder)))
+        if folder:
+            for program in (each.program for each in compiled.values()):
+                program._on_call = Calls(program.fusion, _save(program.fusion, Path(folder)))
         return {region: _for_region(compiled[key], self._sizes[region]) for region, key in self._keys.items()}
 
 
 def _for_region(shared: Compiled, sizes: LocalSizes) -> Compiled:
-    return Compiled(shared.program, tuple(sizes.original(w) if isinstance(w, str) else w for w in shared.witnesses))
+    lengths = [sizes.original(length) if isinstance(length, str) else length for length in shared.size_carriers]
+    return Compiled(shared.program, tuple(lengths))
 
 
 def _job(fusion: Fusion, device: torch.device, sizes: LocalSizes, options: Mapping[str, Any]) -> Job:
@@ -82,7 +91,7 @@ def _compile(region: Region, translation: Translation, job: Job) -> Compiled:
         job.wait()
         # A new thread has no current GPU, and would compile for the first.
         with driver.on_device(job.target.ordinal):
-            return Compiled(eg.compile(job.fusion, **job.options), translation.witnesses)
+            return Compiled(eg.compile(job.fusion, **job.options), translation.size_carriers)
     except Exception as error:
         raise failure(error, job.fusion, describe(region)) from error
 

@@ -106,7 +106,8 @@ class _Cutter:
                 self.work.append(node)
             else:
                 self.slot[node] = len(self.calls)
-                self.writes += [len(self.calls)] * writes_in_place(node)
+                if writes_in_place(node):
+                    self.writes.append(len(self.calls))
                 self.calls.append(node)
         self._place()
         self._join_siblings()
@@ -182,7 +183,7 @@ class _Cutter:
                 self.slot.update(dict.fromkeys(group, best))
 
     def _delay_updates(self) -> None:
-        """Until after the last read of the old value. A region's own reads see that anyway."""
+        """Moves each write of an argument after the last read of its old value. Reads in the same region come first."""
         pending = list(self.updates.items())
         for argument, update in pending:
             for reader in self.users[argument]:

@@ -10,12 +10,11 @@ import torch
 from torch._dynamo.graph_bytecode_inputs import get_external_object_by_index
 from torch.fx import GraphModule, Interpreter, Node
 
-from egfuse.torch.passes.editing import traced
+from egfuse.torch.nodes import traced, with_subgraphs
 
 
 def uses_streams(root: GraphModule) -> bool:
-    modules = [module for module in root.modules() if isinstance(module, GraphModule)]
-    return any(_is_stream_work(node) for module in modules for node in module.graph.nodes)
+    return any(_is_stream_work(node) for module in with_subgraphs(root) for node in module.graph.nodes)
 
 
 def _chosen_stream(node: Node) -> int | None:

@@ -21,6 +21,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
+from egfuse.ir.terms import postorder
 from egfuse.support.errors import Error
 from egfuse.torch.nodes import example, examples, family_of, is_view, op_name, writes_in_place
 from egfuse.torch.sizes import Sizes
@@ -50,7 +51,7 @@ def _tangents(graph: Graph) -> list[Node]:
 
 
 def likely_pattern(graph: Graph) -> Pattern:
-    """Beside a scalar, which is likely the loss, other outputs are likely unused."""
+    """A guess: where one output is a scalar, that is the loss, and the larger outputs are unused."""
     ranks = [example(node).dim() for node in _tangents(graph)]
     return tuple(Gradient.ABSENT if rank and 0 in ranks else Gradient.GIVEN for rank in ranks)
 
@@ -60,13 +61,13 @@ def by_pattern(graph: Graph, compile_graph: Callable[[Graph], Boxed], gives_none
     placeholders = graph.find_nodes(op="placeholder")
     positions = [placeholders.index(node) for node in _tangents(graph)]
     programs: dict[Pattern, Boxed] = {}
-    compiling, (absent, zero, given) = Lock(), Gradient
-    subclasses = _subclass_tangents(graph)
+    absent, zero, given = Gradient
+    subclasses, compiling = _subclass_tangents(graph), Lock()
 
     def run(arguments: list[Any]) -> Any:
-        for first, inner in subclasses:
+        for first, parts in subclasses:
             if arguments[first] is None:  # AOTAutograd passes one None for all the parts
-                arguments[first : first + 1] = _absent_parts(inner)
+                arguments[first : first + 1] = _absent_parts(parts)
         pattern = tuple(
             [absent if arguments[p] is None else zero if arguments[p]._is_zerotensor() else given for p in positions]
         )
@@ -132,13 +133,11 @@ def pruned(backward: Graph, pattern: Pattern, gives_none: bool) -> Graph:
 
     with graph.inserting_before(output):
         output.args = (tuple(absent(each) if states.get(each) is Gradient.ABSENT else each for each in output.args[0]),)
-    skipped = [node for node, state in states.items() if state is not Gradient.GIVEN]
+    skipped = {node: state for node, state in states.items() if state is not Gradient.GIVEN}
     for node in skipped:
-        if isinstance(example(node), Tensor) and any(
-            states.get(user, Gradient.GIVEN) is Gradient.GIVEN for user in node.users
-        ):
+        if isinstance(example(node), Tensor) and not all(user in skipped for user in node.users):
             _replace_by_zeros(node)
-    for node in reversed(skipped):  # a random op among them would pass for one with an effect
+    for node in reversed(skipped):  # dead code elimination would keep the random ops among them
         if node.op != "placeholder" and not node.users:
             graph.erase_node(node)
     graph.eliminate_dead_code()
@@ -199,15 +198,15 @@ def link_gradients(*results: Any) -> None:
     """
     if get_proxy_mode() is None:
         return
-    pending: list[Any] = [each.grad_fn for each in tree_leaves(results) if isinstance(each, Tensor)]
-    seen: set[Any] = {None}
-    while pending:
-        if (step := pending.pop()) not in seen:
-            seen.add(step)
-            pending += [following for following, _ in step.next_functions]
-            step.register_hook(_link_constants)
-            if isinstance(step, BackwardCFunction) and len(step._input_metadata) > 1:  # type: ignore[attr-defined]
-                step.register_prehook(lambda gradients: tuple(_linked(each, gradients) for each in gradients))
+    last = [each.grad_fn for each in tree_leaves(results) if isinstance(each, Tensor) and each.grad_fn]
+    for step in postorder(last, _next_steps):
+        step.register_hook(_link_constants)
+        if isinstance(step, BackwardCFunction) and len(step._input_metadata) > 1:
+            step.register_prehook(lambda gradients: tuple(_linked(each, gradients) for each in gradients))
+
+
+def _next_steps(step: Any) -> list[Any]:
+    return [following for following, _ in step.next_functions if following is not None]
 
 
 def _linked(gradient: Tensor | None, sources: Sequence[Tensor | None]) -> Tensor | None:
@@ -234,14 +233,8 @@ def _link_constants(results: Sequence[Tensor | None], gradients: Sequence[Tensor
 
 def _follows(node: Node, sources: Any) -> bool:
     """Whether the node is computed from one of `sources`. Nothing older than they are is searched."""
-    oldest, pending, seen = min(sources), [node], set[Node]()
-    while pending:
-        if (node := pending.pop()) in sources:
-            return True
-        if node not in seen and node > oldest:
-            seen.add(node)
-            pending += node.all_input_nodes
-    return False
+    oldest = min(sources)
+    return any(each in sources for each in postorder([node], lambda n: n.all_input_nodes if n > oldest else ()))
 
 
 def _node_of(tensor: Any) -> Node | None:
@@ -270,7 +263,7 @@ def without_zeros(forward: Callable[..., Any], written: Sequence[int], gives_non
                     if not gives_none:
                         step.register_hook(_drop_stand_ins)
                     break
-                steps += [following for following, _ in step.next_functions]
+                steps += _next_steps(step)
         return outputs
 
     return run

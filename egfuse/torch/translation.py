@@ -18,7 +18,7 @@ from egfuse.ir.terms import Term, coordinates
 from egfuse.support.errors import Error
 from egfuse.torch.nodes import device_of, example, examples, is_item, is_update, is_view, op_name
 from egfuse.torch.ops import Result, dtype_of, row_for
-from egfuse.torch.ops.scattering import origin
+from egfuse.torch.ops.scatter import origin
 from egfuse.torch.ops.table import convert, viewed
 from egfuse.torch.regions import Region, is_size, update_refusal
 from egfuse.torch.sizes import Sizes
@@ -29,13 +29,13 @@ _NUMBERS = {torch.SymInt: eg.int64, torch.SymFloat: eg.float64, torch.SymBool: e
 
 @dataclass(frozen=True)
 class Translation:
-    """The fusion takes the region's inputs, then one unread bool vector for each of `witnesses`, of that length.
+    """The fusion takes the region's inputs, then one unread bool vector for each of `size_carriers`, of that length.
 
-    A witness gives a symbol that is no whole axis of an input its value, or a fusion with no tensor its device.
+    Such a vector passes the value of a symbol that is no whole axis of an input, or the device if no input is a tensor.
     """
 
     fusion: Fusion
-    witnesses: tuple[str | int, ...]  # the name of a symbol, or 1
+    size_carriers: tuple[str | int, ...]  # the name of a symbol, or 1
 
 
 def is_number(node: Node, device: torch.device) -> bool:
@@ -72,15 +72,15 @@ def translate(region: Region, sizes: Sizes) -> Translation:
     for node in region.outputs:
         builder.output(node)
     whole_axes = {atom_of(extent) for tensor in builder.fusion.inputs for extent in tensor.shape}
-    witnesses: list[str | int] = [name for name in names_in(*builder.indices) if Symbol(name) not in whole_axes]
-    if not witnesses and all(is_number(node, region.device) for node in region.inputs):
-        witnesses = [1]
-    for extent in witnesses:
+    size_carriers: list[str | int] = [name for name in names_in(*builder.indices) if Symbol(name) not in whole_axes]
+    if not size_carriers and all(is_number(node, region.device) for node in region.inputs):
+        size_carriers = [1]
+    for extent in size_carriers:
         builder.fusion.input((Symbol(extent).expr if isinstance(extent, str) else extent,), eg.bool, strides=(0,))
-    return Translation(builder.fusion, tuple(witnesses))
+    return Translation(builder.fusion, tuple(size_carriers))
 
 
-class Judge:
+class SupportCheck:
     """Tells which nodes egfuse can compile, by translating each kind of node once, alone."""
 
     def __init__(self, sizes: Sizes) -> None:
@@ -105,7 +105,8 @@ class Judge:
         is_put_back = all(user.target in _PUT_BACK and user.args[0] is not node for user in node.users)
         if is_new and not is_put_back and any(self._sizes.convert(t.storage_offset()) != 0 for t in examples(node)):
             return "its result starts inside its storage"
-        region = Region(device, tuple(inputs), (node,), (node,) * (is_new and isinstance(example(node), torch.Tensor)))
+        outputs = (node,) if is_new and isinstance(example(node), torch.Tensor) else ()
+        region = Region(device, tuple(inputs), (node,), outputs)
         if (key := structure(region, self._sizes)) not in self._verdicts:
             try:
                 translate(region, self._sizes)

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import GraphModule, Node
 
+from egfuse.ir.terms import postorder
 from egfuse.torch.nodes import example, is_item, is_view
 from egfuse.torch.programs import Compiled, describe, failure
 from egfuse.torch.regions import Region, is_size
@@ -29,7 +30,7 @@ def _one_element(device: torch.device) -> torch.Tensor:
     return torch.empty(1, dtype=torch.bool, device=device)
 
 
-def _witness(length: int, device: torch.device) -> Any:
+def _size_carrier(length: int, device: torch.device) -> Any:
     return _reinterpret(_one_element(device), (length,), (0,), 0)
 
 
@@ -56,19 +57,10 @@ def wrap(
     return function
 
 
-def _returned_or_viewed(graph: Graph) -> set[Node]:
-    """The graph's results, and all that they are views of."""
-    found = set(graph.output_node().all_input_nodes)
-    for node in reversed(graph.nodes):
-        if node in found and is_view(node):
-            found.add(node.all_input_nodes[0])
-    return found
-
-
 class _Writer:
     def __init__(self, module: GraphModule, sizes: Sizes) -> None:
         self.module, self.sizes = module, sizes
-        helpers = (_lasting_view, _restride, _witness)
+        helpers = (_lasting_view, _restride, _size_carrier)
         self.scope: dict[str, Any] = {helper.__name__: helper for helper in helpers}
         self.scope |= {"_reinterpret": _reinterpret, "_OutOfMemory": torch.OutOfMemoryError}
         lines: list[str] = []
@@ -76,7 +68,9 @@ class _Writer:
         self.names: dict[Node, str] = {}
         self.last_use: dict[Node, int] = {}
         self.laid_out: set[Node] = set()  # the values that surely have their traced strides
-        self.lasting = _returned_or_viewed(module.graph)
+        results = module.graph.output_node().all_input_nodes
+        # The results, and all that they are views of.
+        self.lasting = set(postorder(results, lambda node: node.all_input_nodes[:1] if is_view(node) else ()))
         lines += [f"[{self._define(module.graph.find_nodes(op='placeholder'))}] = arguments", "arguments.clear()"]
         lines += [f"{name} = {self.names[node]}{access}" for name, (node, access) in sizes.sources.items()]
 
@@ -162,7 +156,7 @@ class _Writer:
     def region(self, region: Region, compiled: Compiled) -> None:
         self.statements.append(lines := [])
         arguments = [self._argument(node, region.device) for node in region.inputs]
-        arguments += [f"_witness({length}, {self._constant(region.device)})" for length in compiled.witnesses]
+        arguments += [f"_size_carrier({length}, {self._constant(region.device)})" for length in compiled.size_carriers]
         fail = self._constant(partial(failure, fusion=compiled.program.fusion, description=describe(region)))
         call = f"{self._constant(compiled.program.__call__)}({', '.join(arguments)})"
         lines += [f"try: {self._define(region.outputs) or '_'} = {call}", "except _OutOfMemory: raise"]
@@ -176,5 +170,7 @@ class _Writer:
             dead[position].append(self.names[node])
         lines = ["def run(arguments):"]
         for statement, names in zip(self.statements, [*dead[:-1], []], strict=True):
-            lines += [*statement, *([f"del {', '.join(names)}"] if names else [])]
+            lines += statement
+            if names:
+                lines.append(f"del {', '.join(names)}")
         return "\n    ".join(lines) + "\n"

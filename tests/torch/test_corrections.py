@@ -9,7 +9,7 @@ from torch.torch_version import TorchVersion
 import egfuse as eg
 import egfuse.torch
 from egfuse.runtime.memo import Memo
-from egfuse.torch import indices, programs
+from egfuse.torch import index_checks, programs
 from egfuse.torch.ops.table import ROWS
 from tests.fuzz.compiled.check import outcome
 from tests.torch.compiling import compiled
@@ -50,7 +50,7 @@ def test_a_bad_index_that_is_reported_later_changes_no_argument(writer, dynamic,
     def function(state, table, i):
         state.add_(table[i] @ table)
 
-    monkeypatch.setattr(indices, "REPORT_LATER", ("cpu",))
+    monkeypatch.setattr(index_checks, "REPORT_LATER", ("cpu",))
     monkeypatch.setitem(ROWS, "index.Tensor", lambda out, x, picks: eg.broadcast_to(x[:1], out.shape))
     monkeypatch.setattr(programs, "_KNOWN", Memo(100))
     forward, table = compiled(function, dynamic, fallback=True), torch.ones(4, 4)

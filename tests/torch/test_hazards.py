@@ -3,7 +3,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import Graph
 
-from egfuse.torch.passes.editing import emit
+from egfuse.torch.passes.common import emit
 from egfuse.torch.regions import Region, cut
 from egfuse.torch.sizes import Sizes
 from tests.torch.compiling import assert_like_eager, compiled

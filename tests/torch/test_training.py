@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from egfuse.compiler.pipeline import Pipeline
 from egfuse.torch import dynamo
 from egfuse.torch.nodes import example, is_library_call, op_name
-from egfuse.torch.passes import editing, products
+from egfuse.torch.passes import common, products
 from tests.torch.compiling import assert_like_eager, compiled, rnd
 
 
@@ -91,7 +91,7 @@ def calls(monkeypatch):
         return wrap(module, steps, *rest)
 
     monkeypatch.setattr(dynamo, "wrap", spy)
-    monkeypatch.setattr(editing, "TENSOR_CORES", ("cpu",))
+    monkeypatch.setattr(common, "TENSOR_CORES", ("cpu",))
     with torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("mm.dtype", lambda a, b, dtype: a.to(dtype) @ b.to(dtype), "CPU")
         yield found

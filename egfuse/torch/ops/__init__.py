@@ -10,7 +10,7 @@ from egfuse.torch.ops import (  # noqa: F401 - they fill the table
     pooling,
     random,
     reductions,
-    scattering,
+    scatter,
     special,
 )
 from egfuse.torch.ops.table import Result, dtype_of, row_for

@@ -10,7 +10,7 @@ from egfuse.ir.builders import replaced
 from egfuse.ir.index import Expr, Index
 from egfuse.ir.terms import coordinates
 from egfuse.support.errors import Error
-from egfuse.torch.ops.scattering import overwritten
+from egfuse.torch.ops.scatter import overwritten
 from egfuse.torch.ops.table import Result, axis_of, convert, row, viewed
 
 

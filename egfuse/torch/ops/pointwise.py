@@ -242,7 +242,7 @@ def _gelu_backward(dy: Tensor, x: Tensor, approximate: str = "none") -> Tensor:
     return dy * (0.5 * (1 + curve) + x * slope)
 
 
-def _namesakes(op: Op) -> list[str]:
+def _overloads_named_as(op: Op) -> list[str]:
     """The overloads of ATen's op of the same name that take `op`'s operands and nothing else, and give a tensor."""
     schemas = torch._C._jit_get_schemas_for_operator(f"aten::{op.name}")
     return [
@@ -255,4 +255,4 @@ def _namesakes(op: Op) -> list[str]:
 _translated = {name.partition(".")[0] for name in ROWS}  # among them those whose meanings differ, such as `sign`
 for _op in PUBLIC_OPS:
     if _op.name not in _translated:
-        row(" ".join(_namesakes(_op)))(functools.partial(_compare if _op.predicate else _apply, _op.name))
+        row(" ".join(_overloads_named_as(_op)))(functools.partial(_compare if _op.predicate else _apply, _op.name))

@@ -11,7 +11,9 @@ from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.fx import Graph, Node, map_arg
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from egfuse.torch.passes.editing import named_arguments, traced
+from egfuse.ir.terms import postorder
+from egfuse.torch.nodes import storage_id, traced
+from egfuse.torch.passes.common import named_arguments
 
 _ATTENTION = torch.nn.functional.scaled_dot_product_attention
 _NAMES = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
@@ -21,14 +23,14 @@ _LAYOUT_BLIND = ("transpose", "permute", "reshape", "contiguous")  # methods tha
 def drop_known_masks(graph: Graph) -> None:
     """A constant mask that allows everything goes, and a causal one becomes `is_causal`."""
     calls = graph.find_nodes(op="call_function", target=_ATTENTION)
-    constants = _constants(graph) if calls else {}
+    constants = _constants(graph) if calls else set()
     causal: dict[Node, bool | None] = {}
     for call in calls:
         given = named_arguments(call, _NAMES)
         if (mask := given.get("attn_mask")) not in constants or given.get("is_causal", False) is not False:
             continue
         if mask not in causal:
-            causal[mask] = _is_causal(mask, constants)
+            causal[mask] = _is_causal(mask)
         given |= {"attn_mask": None, "is_causal": causal[mask]}
         if causal[mask] is not None and all(isinstance(stride, int) for stride in traced(call).stride()):
             call.args, call.kwargs = (), given
@@ -36,16 +38,16 @@ def drop_known_masks(graph: Graph) -> None:
                 _keep_layout(call)
 
 
-def _constants(graph: Graph) -> dict[Node, None]:
+def _constants(graph: Graph) -> set[Node]:
     """The nodes that depend on no argument and are never written to. Floats are left out: autocast may change them."""
     values = {node: value for node in graph.nodes if isinstance(value := traced(node), torch.Tensor)}
-    memory = {node: t.untyped_storage()._cdata for node, t in values.items() if torch._C._has_storage(t)}
+    memory = {node: storage_id(t) for node, t in values.items() if torch._C._has_storage(t)}
     written = {memory[node] for node in memory if _is_written(values[node]) or any(map(_is_opaque, node.users))}
-    constants: dict[Node, None] = {}
+    constants: set[Node] = set()
     for node in memory:
         is_pure = node.op in ("call_function", "call_method") and memory[node] not in written
         if is_pure and not values[node].is_floating_point() and all(n in constants for n in node.all_input_nodes):
-            constants[node] = None
+            constants.add(node)
     return constants
 
 
@@ -69,15 +71,12 @@ class _Repeatable(TorchDispatchMode):  # type: ignore[no-untyped-call]
         return op(*args, **(kwargs or {}))
 
 
-def _is_causal(mask: Node, constants: dict[Node, None]) -> bool | None:
+def _is_causal(mask: Node) -> bool | None:
     """False if the mask allows everything, and None if it is of another kind."""
-    needed = {mask}
-    for node in reversed(constants):
-        needed.update(node.all_input_nodes if node in needed else ())
     values: dict[Node, Any] = {}
     try:
         with _Repeatable():  # type: ignore[no-untyped-call]
-            for node in filter(needed.__contains__, constants):
+            for node in postorder([mask], lambda node: node.all_input_nodes):
                 args: Any
                 args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
                 function = getattr(torch.Tensor, node.target) if isinstance(node.target, str) else node.target

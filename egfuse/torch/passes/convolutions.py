@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.fx import Graph
 
-from egfuse.torch.passes.editing import named_arguments, traced, uses_tensor_cores
+from egfuse.torch.nodes import traced
+from egfuse.torch.passes.common import named_arguments, uses_tensor_cores
 
 _NAMES = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 _ALIGNED = 8  # channels

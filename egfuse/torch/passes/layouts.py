@@ -4,7 +4,7 @@ import torch
 from torch.fx import Graph, Node
 
 from egfuse.torch.nodes import example, examples, is_item, is_view
-from egfuse.torch.passes.editing import emit, is_fused, uses_tensor_cores
+from egfuse.torch.passes.common import emit, is_fused, uses_tensor_cores
 
 aten = torch.ops.aten
 

@@ -6,7 +6,7 @@ import torch
 from torch.fx import Graph, Node
 
 from egfuse.torch.nodes import example, is_view, with_views
-from egfuse.torch.passes.editing import emit, recomputed, uses_tensor_cores
+from egfuse.torch.passes.common import emit, recomputed, uses_tensor_cores
 from egfuse.torch.sizes import Sizes
 
 aten = torch.ops.aten
@@ -43,7 +43,7 @@ def pad_products(graph: Graph) -> None:
         more_m = _padding(m) * _is_column_major(a)
         more_k = _padding(k) * (not _is_column_major(a) or _is_column_major(b))
         more_n = _padding(n)
-        copied = [a] * bool(more_m or more_k) + [b] * bool(more_k or more_n) + [call] * bool(more_n)
+        copied = [each for each, more in ((a, more_m or more_k), (b, more_k or more_n), (call, more_n)) if more]
         traffic = sum(2 * sizes.bytes(each) + _LAUNCH_BYTES for each in copied)
         products = math.prod(map(sizes.typical, (*example(call).shape, k)))
         if not copied or products < _PRODUCTS_A_BYTE * traffic:
@@ -66,12 +66,8 @@ def pad_products(graph: Graph) -> None:
 def _share_column_sums(matrix: Node, wide: Node) -> None:
     """A bias's gradient sums the padded matrix, so that one loop gives both."""
     for total in list(matrix.users):
-        if (
-            total.target is aten.sum.dim_IntList
-            and example(matrix).dim() == 2
-            and total.args[1] == [0]
-            and total > wide
-        ):
+        is_column_sum = total.target is aten.sum.dim_IntList and example(matrix).dim() == 2 and total.args[1] == [0]
+        if is_column_sum and total > wide:
             sums = emit(total, total.target, wide, *total.args[1:], **total.kwargs)
             total.replace_all_uses_with(emit(total, aten.slice.Tensor, sums, -1, 0, example(matrix).shape[1]))
             total.graph.erase_node(total)

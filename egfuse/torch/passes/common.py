@@ -43,10 +43,5 @@ def recomputed(node: Node) -> Node:
     return node
 
 
-def traced(node: object) -> Any:
-    """The fake value of a node of Dynamo's graph."""
-    return node.meta.get("example_value") if isinstance(node, Node) else None
-
-
 def named_arguments(node: Node, names: Sequence[str]) -> dict[str, Any]:
     return {**dict(zip(names, node.args, strict=False)), **node.kwargs}

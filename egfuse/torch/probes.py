@@ -40,6 +40,11 @@ class Layout:
         """Those of more than one element, in the same order. The strides of the others address nothing."""
         return [axis for axis in self.order if self.shape[axis] > 1]
 
+    @property
+    def span(self) -> int:
+        """The number of elements from its first to its last in memory, both included."""
+        return 1 + sum(max(0, extent - 1) * stride for extent, stride in zip(self.shape, self.strides, strict=True))
+
     def shrunk(self, limit: int) -> "Layout":
         """With no axis longer than `limit`, in the same order, and with a gap wherever this layout has one."""
         shape, strides = tuple(min(extent, limit) for extent in self.shape), {0: 0}  # each stride, and its new value
@@ -89,23 +94,22 @@ def eager_layouts(function: Callable[..., Any], args: Any, kwargs: Any, traced: 
     for limit in _SHORT, longest:
         shrunk = [each.shrunk(limit) if isinstance(each, Layout) else each for each in operands]
         found = _probe(function, structure, on_device, *shrunk)
-        if [*map(_long_axes, found)] != [*map(_long_axes, results)]:
+        if [*map(_which_axes_are_long, found)] != [*map(_which_axes_are_long, results)]:
             found = []
         elif all(a.operand is None and a.long_axes == b.long_axes for a, b in zip(found, results, strict=True)):
             return []
     return found
 
 
-def _long_axes(layout: Layout) -> list[bool]:
+def _which_axes_are_long(layout: Layout) -> list[bool]:
     return [extent > 1 for extent in layout.shape]
 
 
 @lru_cache(4096, typed=True)
 def _probe(function: Callable[..., Any], structure: TreeSpec, on_device: bool, *operands: Any) -> list[Layout]:
     """The CPU goes first: it raises for an index that is out of range, where a GPU would lose its context."""
-    gpus = [
-        *{each.device for each in operands if isinstance(each, Layout) and each.device.type == "cuda" and on_device}
-    ]
+    devices = {each.device for each in operands if isinstance(each, Layout)}
+    gpus = [device for device in devices if device.type == "cuda" and on_device]
     with _disable_current_modes(), no_python_dispatcher(), torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for value in 0, 1:  # 0 is an index into any axis, and 1 is a divisor
@@ -117,8 +121,7 @@ def _probe(function: Callable[..., Any], structure: TreeSpec, on_device: bool, *
 
 def _call(function: Callable[..., Any], structure: TreeSpec, operands: Any, value: int, device: Any) -> list[Layout]:
     def filled(like: Layout) -> torch.Tensor:
-        length = 1 + sum(max(0, extent - 1) * stride for extent, stride in zip(like.shape, like.strides, strict=True))
-        memory = torch.full((length,), value, dtype=like.dtype, device=device or like.device)
+        memory = torch.full((like.span,), value, dtype=like.dtype, device=device or like.device)
         return memory.as_strided(like.shape, like.strides)
 
     leaves = [filled(each) if isinstance(each, Layout) else each for each in operands]

@@ -15,7 +15,7 @@ import torch
 from torch.fx import Graph, Node
 
 from egfuse.torch.nodes import device_of, example, examples, family_of, is_update
-from egfuse.torch.passes.editing import emit
+from egfuse.torch.passes.common import emit
 from egfuse.torch.regions import Region
 
 aten = torch.ops.aten

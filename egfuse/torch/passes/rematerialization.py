@@ -5,6 +5,7 @@ the input itself, and read an activation where the value before it is being read
 """
 
 from collections import defaultdict
+from typing import NamedTuple
 
 import torch
 from torch._functorch.partitioners import must_recompute
@@ -13,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
 from egfuse.torch.nodes import example, is_random, is_view, writes_in_place
-from egfuse.torch.passes.editing import is_fused, recomputed
+from egfuse.torch.passes.common import is_fused, recomputed
 from egfuse.torch.sizes import Sizes
 
 aten = torch.ops.aten
@@ -30,6 +31,11 @@ def _is_pointwise(node: Node) -> bool:
     is_listed = torch.Tag.pointwise in getattr(node.target, "tags", ()) or node.target is aten._to_copy.default
     is_kept = node.meta.get("recompute") is CheckpointPolicy.MUST_SAVE
     return is_listed and not is_kept and not is_random(node) and is_fused(node)
+
+
+class _Recipe(NamedTuple):
+    ops: set[Node]
+    stored: set[Node]  # the values that they read
 
 
 class _Recomputer:
@@ -62,8 +68,8 @@ class _Recomputer:
                     self.stored.update(() if is_fused(node) else [operand])
         self.stored -= {node for node in self.nodes if must_recompute(node)}
 
-    def _sources(self, value: Node) -> tuple[set[Node], set[Node]] | None:
-        """The ops that give `value` from stored values and small ones, and those stored values."""
+    def _sources(self, value: Node) -> _Recipe | None:
+        """How `value` follows from stored values and small ones, if it does."""
         ops, sources, pending = set[Node](), set[Node](), [value]
         while pending:
             if (node := pending.pop()) in self.changed:
@@ -77,7 +83,7 @@ class _Recomputer:
                 pending += self.operands[node]
             else:
                 return None
-        return (ops, sources) if sources else None
+        return _Recipe(ops, sources) if sources else None
 
     def run(self) -> None:
         uses = [
@@ -91,7 +97,7 @@ class _Recomputer:
         read: dict[int, set[Node]] = defaultdict(set)  # by each fusion of the backward pass, in any case
         for user, _, value in uses:
             way = ways[value]
-            read[self.slot[user]] |= way[1] if way and value not in self.stored else {value}
+            read[self.slot[user]] |= way.stored if way and value not in self.stored else {value}
         copies: dict[Node, dict[Node, Node]] = defaultdict(dict)
         for user, operand, value in reversed(uses):
             if way := ways[value]:

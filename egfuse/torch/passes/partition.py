@@ -14,10 +14,10 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from egfuse.torch.extremes import compared_with_their_extremes, products_under_maxima
 from egfuse.torch.nodes import example, is_library_call, is_random, is_tensor_work, is_update, op_name, with_views
-from egfuse.torch.passes.editing import emit, recomputed
+from egfuse.torch.passes.common import emit, recomputed
 from egfuse.torch.passes.layouts import put_channels_last
 from egfuse.torch.passes.products import pad_products
-from egfuse.torch.passes.recomputing import recompute_from_stored
+from egfuse.torch.passes.rematerialization import recompute_from_stored
 
 aten = torch.ops.aten
 
@@ -27,7 +27,7 @@ def partition(joint: GraphModule, inputs: Any, num_fwd_outputs: int, **settings:
     joint.graph.eliminate_dead_code()
     pad_products(joint.graph)
     if config.cse:
-        joint.graph = _merge_repeats(joint.graph)
+        joint.graph = _eliminate_common_subexpressions(joint.graph)
     put_channels_last(joint.graph)  # from here on, nodes that read alike may differ in layout, and must not be merged
     _keep_copies_of_inputs(joint.graph)
     _keep_bits(joint.graph)
@@ -39,8 +39,8 @@ def partition(joint: GraphModule, inputs: Any, num_fwd_outputs: int, **settings:
     return forward, backward
 
 
-def _merge_repeats(graph: Graph) -> Graph:
-    """PyTorch's pass, as its cut would run it. A keyword of their own keeps apart the nodes that it mistakes."""
+def _eliminate_common_subexpressions(graph: Graph) -> Graph:
+    """PyTorch's common subexpression elimination. Nodes that it would wrongly merge get a unique keyword meanwhile."""
     for node in filter(_only_looks_repeated, graph.nodes):
         node.update_kwarg("distinct", node.name)
     merged: Graph = fx_graph_cse(graph)
@@ -50,7 +50,7 @@ def _merge_repeats(graph: Graph) -> Graph:
 
 
 def _only_looks_repeated(node: Node) -> bool:
-    """It does not know that `randn_like` is random, or that a custom op may be, and it takes -0.0 for 0.0."""
+    """That pass does not know that `randn_like` is random, or that a custom op may be, and it takes -0.0 for 0.0."""
     if not is_tensor_work(node):
         return False
     is_custom = not op_name(node).startswith(("aten.", "prims.")) and not is_library_call(node)
@@ -90,7 +90,7 @@ def _trace_replays(graph: Graph) -> None:
 
 
 def _keep_bits(graph: Graph) -> None:
-    """A checkpoint repeats a maximum along with its product, so that product can stay as the user has marked it."""
+    """Saves the values that must not be computed twice. A checkpointed product is recomputed along with its maximum."""
     products = {node for node in products_under_maxima(graph) if not must_recompute(node)}
     for node in compared_with_their_extremes(graph) | products:
         if isinstance(example(node), torch.Tensor) and node.meta.get("partitioner_tag") != "is_backward":
