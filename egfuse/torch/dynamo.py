@@ -41,7 +41,15 @@ from egfuse.torch.regions import Region, cut
 from egfuse.torch.seeds import add_seeds, drop_seeds
 from egfuse.torch.sizes import Sizes
 from egfuse.torch.streams import run_on_streams, uses_streams
-from egfuse.torch.tangents import Boxed, by_pattern, likely_pattern, pruned, without_zeros
+from egfuse.torch.tangents import (
+    Boxed,
+    by_pattern,
+    likely_pattern,
+    pruned,
+    pruning_refusal,
+    require_gradients,
+    without_zeros,
+)
 from egfuse.torch.translation import SupportCheck
 from egfuse.torch.wrapper import wrap
 
@@ -129,8 +137,9 @@ class _Compilation:
 
     def partition(self, joint: GraphModule, inputs: Any, **settings: Any) -> tuple[GraphModule, GraphModule]:
         forward, backward = partition(joint, inputs, **settings)
-        if torch._dynamo.config.compiled_autograd and len(likely_pattern(backward.graph)) > 1:
-            raise Untraceable("it has several outputs, and compiled autograd would take an unused one's gradient for 0")
+        if reason := pruning_refusal(backward.graph):
+            raise Untraceable(reason)
+        require_gradients(backward.graph)
         self.backward, self.trains = backward, True
         return forward, backward
 

@@ -29,7 +29,10 @@ class Sizes:
                         self._offer(value.stride(axis), node, f".stride({axis})")
 
     def _offer(self, value: int | torch.SymInt, node: Node, access: str) -> None:
-        if not isinstance(value, torch.SymInt) or value.node.hint is None or not (symbol := value.node.expr).is_Symbol:
+        # The hint of a jagged axis is no number.
+        if not isinstance(value, torch.SymInt) or not isinstance(value.node.hint, int):
+            return
+        if not (symbol := value.node.expr).is_Symbol:
             return
         # An int argument may be negative, which an index symbol may not.
         if value.node.shape_env.bound_sympy(symbol).lower >= 0:

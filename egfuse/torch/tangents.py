@@ -56,6 +56,34 @@ def likely_pattern(graph: Graph) -> Pattern:
     return tuple(Gradient.ABSENT if rank and 0 in ranks else Gradient.GIVEN for rank in ranks)
 
 
+def pruning_refusal(backward: Graph) -> str | None:
+    """Why the backward graph could not skip one of several outputs, if that were unused."""
+    subclasses = [parts for _, parts in _subclass_tangents(backward)]
+    plain = set(_tangents(backward)).difference(*subclasses)
+    if len(plain) + len(subclasses) < 2:
+        return None
+    if torch._dynamo.config.compiled_autograd:
+        return "it has several outputs, and compiled autograd cannot skip one that is unused"
+    if any(map(_has_unlike_parts, subclasses)):
+        return "it has several outputs, and one is a tensor subclass whose inner tensors differ in shape or dtype"
+    return None
+
+
+@torch.fx.node.has_side_effect
+def _require_gradients(*tangents: Tensor | None) -> None:
+    if any(tangent is None for tangent in tangents):
+        raise Error(
+            "compiled autograd cannot skip an output of a compiled graph that got no gradient: detach that output, or "
+            "set torch._dynamo.config.compiled_autograd before the forward pass is compiled"
+        )
+
+
+def require_gradients(backward: Graph) -> None:
+    """Compiled autograd runs the backward graph without pruning it, so there it must refuse an absent gradient."""
+    with backward.inserting_before(next(node for node in backward.nodes if node.op != "placeholder")):
+        backward.call_function(_require_gradients, tuple(_tangents(backward)))
+
+
 def by_pattern(graph: Graph, compile_graph: Callable[[Graph], Boxed], gives_none: bool) -> Boxed:
     """Runs a backward graph, which is compiled for each pattern of gradients when that first comes."""
     placeholders = graph.find_nodes(op="placeholder")
@@ -92,10 +120,14 @@ def _subclass_tangents(graph: Graph) -> list[tuple[int, list[Node]]]:
     return list(found.values())
 
 
+def _has_unlike_parts(parts: Sequence[Node]) -> bool:
+    """Some are then offsets or scales, as in a jagged tensor, which the other gradients may need."""
+    return len({repr((tensor.dtype, tensor.shape)) for part in parts for tensor in examples(part)}) > 1
+
+
 def _absent_parts(parts: Sequence[Node]) -> list[Any]:
     """None for each tensor. Any other part, such as a DTensor's mesh, is the object that was traced."""
-    if len({repr((tensor.dtype, tensor.shape)) for part in parts for tensor in examples(part)}) > 1:
-        # Some of them are offsets or scales, which the other gradients may need.
+    if _has_unlike_parts(parts):
         raise Error("an output of a tensor subclass got no gradient: detach it inside the compiled function")
     return [None if examples(part) else getattr(example(part), "real_obj", example(part)) for part in parts]
 
@@ -118,6 +150,8 @@ def pruned(backward: Graph, pattern: Pattern, gives_none: bool) -> Graph:
     A result of absent ones alone is None if `gives_none`, and else zeros that stand in for None.
     """
     graph = copy.deepcopy(backward)
+    for check in graph.find_nodes(op="call_function", target=_require_gradients):
+        graph.erase_node(check)
     states = dict(zip(_tangents(graph), pattern, strict=True))
     for node in graph.nodes:
         if node.op == "call_function" and examples(node) and any(each in states for each in node.all_input_nodes):

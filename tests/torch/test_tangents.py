@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 from torch.testing._internal.two_tensor import TwoTensor
 
+import egfuse as eg
 import egfuse.torch
 from tests.torch.compiling import compiled
 
@@ -62,3 +63,19 @@ def test_compiled_autograd_gives_eager_s_gradients_and_the_report_says_how():
         assert (x.grad.tolist(), y.grad, plain.grad) == ([2] * 3, None, None)
         assert sum(egfuse.torch.report().uncompiled.values()) - before == left
     assert "whole graphs: it has several outputs" in str(egfuse.torch.report())
+
+
+def test_compiled_autograd_that_is_turned_on_late_refuses_an_unused_output():
+    loss = compiled(heads)(*(values().requires_grad_() for _ in range(3)))[0].sum()
+    with torch._dynamo.config.patch(compiled_autograd=True), pytest.raises(eg.Error, match="got no gradient"):
+        torch.compile(lambda: loss.backward(), backend="egfuse")()
+
+
+def test_a_jagged_tensor_is_compiled_unless_its_gradient_may_be_absent_beside_another():
+    x = torch.nested.nested_tensor([torch.ones(2, 3), torch.ones(1, 3)], layout=torch.jagged, requires_grad=True)
+    y = values().requires_grad_()
+    with pytest.warns(UserWarning, match="inner tensors differ"):
+        compiled(lambda x, y: (x.sin(), y * 2), fallback=True)(x, y)[1].sum().backward()
+    assert (x.grad, y.grad.tolist()) == (None, [2] * 3)
+    compiled(lambda x: x * 3)(x).values().sum().backward()
+    assert x.grad.values().tolist() == [[3] * 3] * 3
