@@ -21,7 +21,7 @@ from cuda.bindings import driver as bindings
 import egfuse as eg
 from egfuse.extract.buffers import Buffer, Result
 from egfuse.ir.index import Symbol
-from egfuse.runtime import arrays, driver
+from egfuse.runtime import driver
 from egfuse.runtime.arguments import Operand, placement_of
 from egfuse.runtime.calls import MISS, prepare
 from egfuse.runtime.executable import Binary, Executable, Kernel
@@ -186,7 +186,7 @@ def gpu(monkeypatch):
     def forget():
         driver._CONTEXTS.clear()
         sys.modules.pop("egfuse.runtime.arrays.cupy", None)
-        for cached in (arrays.cupy_library, driver.attribute, driver.primary_context):
+        for cached in (driver.attribute, driver.primary_context):
             cached.cache_clear()
 
     forget()

@@ -1,7 +1,7 @@
 """The arrays that callers pass and get back. No library but NumPy is imported before the caller has."""
 
 import sys
-from functools import cache, lru_cache
+from functools import lru_cache
 
 import numpy as np
 
@@ -14,20 +14,19 @@ from egfuse.runtime.forks import holding_off_forks
 NUMPY, DLPACK, DEVICE = NumPy(), DLPack(), DeviceArrays()
 
 
-@cache
 @holding_off_forks()
 def torch_library() -> NativeLibrary:
-    from egfuse.runtime.arrays.torch import Torch
+    """Libraries are compared by identity. A module runs once even if two threads import it, and a cache may not."""
+    from egfuse.runtime.arrays.torch import TORCH
 
-    return Torch()
+    return TORCH
 
 
-@cache
 @holding_off_forks()
 def cupy_library() -> NativeLibrary:
-    from egfuse.runtime.arrays.cupy import CuPy
+    from egfuse.runtime.arrays.cupy import CUPY
 
-    return CuPy()
+    return CUPY
 
 
 @lru_cache(maxsize=256)

@@ -41,3 +41,6 @@ class CuPy(NativeLibrary):
     def stream(self, gpu: int) -> Callable[[], int]:
         current = cupy.cuda.get_current_stream
         return lambda: current().ptr
+
+
+CUPY = CuPy()

@@ -68,3 +68,6 @@ class Torch(NativeLibrary):
 
     def stream(self, gpu: int) -> Callable[[], int]:
         return partial(torch._C._cuda_getCurrentRawStream, gpu)
+
+
+TORCH = Torch()
