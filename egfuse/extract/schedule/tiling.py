@@ -5,10 +5,12 @@ A block takes one tile of the parallel loops, and sweeps the reduction loops in 
 
 from abc import ABC, abstractmethod
 from dataclasses import KW_ONLY, dataclass
+from typing import Self
 
 from egfuse.extract.decisions import Fields, FieldValue
 from egfuse.extract.loops.body import Body
 from egfuse.ir.index import Index, Loop
+from egfuse.support.lazy import cached_property
 
 _UNUSED = {"run": 1, "cluster": 1, "parts": "1", "strips": 1, "hold": "reread"}  # for other fields: false or 0
 
@@ -26,12 +28,18 @@ class Tiling(ABC):
     persistent: int = 0  # if not 0, only so many blocks run, and each takes many tiles
     prefetch: int = 0  # tiles that a block fetches ahead of the one that it works on
 
-    @property
+    def changed(self, **changes: object) -> Self:
+        """`dataclasses.replace` in a third of its time, since a search makes thousands of schedules."""
+        new, old = object.__new__(type(self)), vars(self)
+        vars(new).update({name: old[name] for name in self.__dataclass_fields__}, **changes)
+        return new
+
+    @cached_property
     def parallel_width(self) -> int:
         """The elements of a vector along the parallel loops."""
         return self.vector if self.columns else 1
 
-    @property
+    @cached_property
     def reduction_width(self) -> int:
         return 1 if self.columns else self.vector
 

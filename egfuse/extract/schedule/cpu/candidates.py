@@ -1,7 +1,6 @@
 """Lists the schedules of a body on the CPU."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import product
 
 from egfuse.extract.loops.body import Body, Scattered
@@ -40,7 +39,7 @@ def _schedules(nest: Nest, machine: Machine) -> Iterator[CpuSchedule]:
             plan = sweeps_of(nest, base.along, keeps)
             if keeps and not any(sweep.fetched for sweep in plan):
                 continue
-            for shaped in _shapes(nest, replace(base, keeps=keeps), machine):
+            for shaped in _shapes(nest, base.changed(keeps=keeps), machine):
                 schedule = _shared_out(nest, _prefetching(nest, shaped, machine), machine)
                 if scratch_bytes(nest, schedule, plan) <= machine.shared_bytes_per_block:
                     yield schedule
@@ -56,7 +55,7 @@ def _shapes(nest: Nest, base: CpuSchedule, machine: Machine) -> Iterator[CpuSche
     if is_transposing:  # each element is a stream of its own
         counts = (2, 1)
     for vector in dict.fromkeys(min(widest, count * register) for count in counts):
-        shaped = replace(base, vector=vector)
+        shaped = base.changed(vector=vector)
         steps, across = int(interval(shaped.steps)[1]), -(-int(interval(extent)[1]) // vector)
         unrolls = [max(1, min(n, steps)) for n in ((2, MOST_STREAMS) if base.columns else (1, 4))]
         if steps * vector <= 256 and isinstance(shaped.steps, int):
@@ -66,14 +65,14 @@ def _shapes(nest: Nest, base: CpuSchedule, machine: Machine) -> Iterator[CpuSche
         # Tiles of about one width, since the narrowest would otherwise leave its core idle.
         widths = [-(-across // -(-across // n)) for n in (1, 8, 32, 128)] if base.columns else [1]
         for unroll, strips in product(dict.fromkeys(unrolls), dict.fromkeys(widths)):
-            yield replace(shaped, unroll=unroll, strips=strips)
+            yield shaped.changed(unroll=unroll, strips=strips)
 
 
 def _prefetching(nest: Nest, s: CpuSchedule, machine: Machine) -> CpuSchedule:
     elements = s.unroll * s.tile if s.columns else nest.reduction_size
     each = elements * sum(access.itemsize for access in prefetched(nest, s.columns))
     fits = 0 < each * machine.multiprocessors <= machine.cache_bytes / 2
-    return replace(s, prefetch=-(-AHEAD_BYTES // each)) if fits else s
+    return s.changed(prefetch=-(-AHEAD_BYTES // each)) if fits else s
 
 
 def _shared_out(nest: Nest, s: CpuSchedule, machine: Machine) -> CpuSchedule:
@@ -85,14 +84,14 @@ def _shared_out(nest: Nest, s: CpuSchedule, machine: Machine) -> CpuSchedule:
 
     kinds = [write.value.kind for write in body.writes if write.value.dtype.is_float]
     if any(isinstance(kind, Scattered) and kind.add for kind in kinds):
-        return replace(s, chunks=chunks, persistent=1)  # one block, so that the floats are added in one order
+        return s.changed(chunks=chunks, persistent=1)  # one block, so that the floats are added in one order
     if body.carried:
         rows = typical(size_of(s.parallel))
-        return replace(s, chunks=chunks, persistent=shares(rows, rows, 1))
+        return s.changed(chunks=chunks, persistent=shares(rows, rows, 1))
     if not body.combines:
         each = min(max(1, BLOCK_ELEMENTS // (s.chunk * s.parallel_width)), int(interval(chunks)[1]))
-        return replace(s, chunks=each, parts=ceil_divide(chunks, each))
+        return s.changed(chunks=each, parts=ceil_divide(chunks, each))
     if not body.is_divisible:
-        return replace(s, chunks=chunks)
+        return s.changed(chunks=chunks)
     count = shares(typical(s.outer if s.has_outer_loops else chunks), typical(s.outer * s.steps), typical(s.tiles))
-    return replace(s, chunks=chunks if s.has_outer_loops else ceil_divide(chunks, count), parts=count)
+    return s.changed(chunks=chunks if s.has_outer_loops else ceil_divide(chunks, count), parts=count)

@@ -6,7 +6,6 @@ how a team sweeps (`_sweeps`), and last how many blocks share a reduction in par
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import product
 
 from egfuse.extract.loops.body import Body
@@ -68,7 +67,7 @@ def _spanned(nest: Nest, machine: Machine) -> Iterator[SimtSchedule]:
     for (columns, vector, team_size), threads in product(shapes, machine.block_sizes[2:4]):
         unroll = -(-row // team_size)
         base = SimtSchedule(nest.parallel, nest.reduction, columns, vector, team_size, threads // team_size)
-        s = replace(base, unroll=unroll, hold="registers", spans=True)
+        s = base.changed(unroll=unroll, hold="registers", spans=True)
         is_aligned = all(s.tile * row * span.itemsize % machine.vector_bytes == 0 for span in nest.spans)
         if is_aligned and team_size < row and unroll * vector <= most and s.tile <= nest.parallel_size:
             yield s
@@ -167,13 +166,13 @@ class _Sweeper:
             for chunks in (1, 8) if base.columns else (1,):
                 chunks = min(chunks, -(-self._most_steps // unroll))
                 parts = ceil_divide(self._steps, unroll * chunks)
-                yield replace(self._stepping(unroll), chunks=chunks, parts=parts, interleaved=False)
+                yield self._stepping(unroll).changed(chunks=chunks, parts=parts, interleaved=False)
             if base.columns and nest.crossing and base.team_size * unroll >= 16:
-                stepped = self._stepping(unroll) if base.vector > 1 else replace(base, unroll=unroll)
+                stepped = self._stepping(unroll) if base.vector > 1 else base.changed(unroll=unroll)
                 if multiple_of(self._size) % base.vector == stepped.chunk % base.vector == 0:
                     store = nest.ragged_store if base.vector == 1 and base.teams > self._machine.warp else None
                     parts, skew = ceil_divide(self._steps, unroll), store.offset if store else None
-                    yield replace(stepped, parts=parts, staged=True, skew=skew)
+                    yield stepped.changed(parts=parts, staged=True, skew=skew)
 
     def combining(self) -> Iterator[SimtSchedule]:
         machine, base, is_persistent = self._machine, self._base, self._is_persistent
@@ -186,7 +185,7 @@ class _Sweeper:
                 yield self.swept(each, cluster, "registers")
             if self._nest.held(is_persistent):
                 if is_persistent and each <= self._most_unroll:
-                    yield from (replace(self.swept(each, 1, "shared"), prefetch=ahead) for ahead in (1, 2))
+                    yield from (self.swept(each, 1, "shared").changed(prefetch=ahead) for ahead in (1, 2))
                 elif not is_persistent and each > 1:
                     unrolls = range(min(8, max(2, 32 // base.vector)), 1, -1)
                     yield self.swept(min(unrolls, key=lambda n: -each % n), cluster, "shared")  # the least padding
@@ -196,10 +195,10 @@ class _Sweeper:
     def swept(self, unroll: int, cluster: int = 1, hold: Hold = "reread") -> SimtSchedule:
         chunks = ceil_divide(self._steps if hold == "reread" else self._most_steps, unroll * cluster)
         chunks, persistent = 1 if interval(chunks)[1] <= 1 else chunks, int(self._is_persistent)
-        return replace(self._stepping(unroll), chunks=chunks, cluster=cluster, hold=hold, persistent=persistent)
+        return self._stepping(unroll).changed(chunks=chunks, cluster=cluster, hold=hold, persistent=persistent)
 
     def _stepping(self, unroll: int) -> SimtSchedule:
-        return replace(self._base, unroll=unroll, run=math.gcd(unroll, self._longest_run))
+        return self._base.changed(unroll=unroll, run=math.gcd(unroll, self._longest_run))
 
 
 def _longest_stream(nest: Nest, base: SimtSchedule) -> int:
@@ -231,9 +230,9 @@ def _shared_out(nest: Nest, schedule: SimtSchedule, slots: int) -> Iterator[Simt
         # Accumulators belong to fixed columns, so all the rows that a team peels must be misaligned alike.
         step = schedule.vector if schedule.peel else 1
         counts = [min(tiles, n) // step * step for n in (slots, max(1, slots // 2))]
-        yield from (replace(schedule, persistent=n) for n in dict.fromkeys(counts) if n and n % step == 0)
+        yield from (schedule.changed(persistent=n) for n in dict.fromkeys(counts) if n and n % step == 0)
         return
     counts = [min(chunks, max(1, int(slots * waves) // tiles)) for waves in (0.5, 0.75, 4)]
     for count in dict.fromkeys(counts):
         count = -(-chunks // -(-chunks // count))
-        yield replace(schedule, parts=count, chunks=ceil_divide(schedule.chunks, count))
+        yield schedule.changed(parts=count, chunks=ceil_divide(schedule.chunks, count))

@@ -2,12 +2,15 @@
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 
 from egfuse.extract.loops.accesses import Access
 from egfuse.extract.loops.nest import Nest
 from egfuse.extract.machines.description import Machine
 from egfuse.extract.schedule.simt.schedule import SimtSchedule
 from egfuse.ir.index import typical
+
+Spacing = tuple[tuple[int, int], tuple[int, int]]  # along each side of a warp: its threads, and the bytes between two
 
 
 @dataclass
@@ -50,22 +53,22 @@ def _add_access(total: Ports, a: Access, nest: Nest, s: SimtSchedule, m: Machine
         count, size = max(1, count // across), across * a.itemsize
     lanes = s.lanes(m.warp)
     teams = m.warp // lanes
-    apart = [
+    apart = (
         (lanes, a.reduction.stride * a.itemsize * (s.run if s.columns else s.vector)),
         (teams, a.parallel.stride * a.itemsize * s.parallel_width),
-    ]
+    )
     if is_staged := s.staged and a.scalar in nest.crossing:
         each, in_row = math.gcd(s.vector, a.reduction.width, m.vector_bytes // a.itemsize), s.chunk // s.vector
         count, size = steps * s.vector // each, each * a.itemsize
-        apart = [
+        apart = (
             (min(m.warp, in_row), s.vector * a.itemsize),
             (max(1, m.warp // in_row), a.parallel.stride * a.itemsize),
-        ]
+        )
     warps = s.threads / m.warp
     total.instructions += times * (steps * a.addressing * m.address_instructions + count * m.access_instructions)
     total.cycles += warps * count * times * _cycles(a, s, m, size, apart)
     if s.peel is not None and a.reduction.moves:
-        single = _cycles(a, s, m, a.itemsize, [(min(lanes, s.vector // 2), a.itemsize), apart[1]])
+        single = _cycles(a, s, m, a.itemsize, ((min(lanes, s.vector // 2), a.itemsize), apart[1]))
         total.instructions += s.end_turns * times * m.access_instructions
         total.cycles += (warps if size == a.itemsize else max(1, s.teams / teams)) * s.end_turns * times * single
     if is_held or is_staged:
@@ -74,14 +77,14 @@ def _add_access(total: Ports, a: Access, nest: Nest, s: SimtSchedule, m: Machine
         total.cycles += warps * count * through * max(1, size * m.warp / m.line_bytes) * m.shared_cycles
 
 
-def _cycles(a: Access, s: SimtSchedule, m: Machine, size: int, threads: list[tuple[int, int]]) -> float:
-    """Of one instruction of a warp, in which each thread takes `size` bytes, and they lie (count, bytes apart)."""
+def _cycles(a: Access, s: SimtSchedule, m: Machine, size: int, threads: Spacing) -> float:
+    """Of one instruction of a warp, in which each thread takes `size` bytes."""
     is_ragged = not a.is_aligned and size < m.vector_bytes and (s.skew is None or a.scalar is not None)
-    lines = _lines(threads, size, m.line_bytes) + is_ragged
-    useful = size * math.prod(count for count, bytes_apart in threads if bytes_apart)
+    lines, sectors, useful = _footprint(threads, size, m.line_bytes, m.sector_bytes)
+    lines += is_ragged
     # The rates are for the widest accesses. Narrow ones that leave as much out lose less.
     narrowness = (size + 2) / (m.vector_bytes + 2)
-    left_out = max(0, _lines(threads, size, m.sector_bytes) - useful / m.sector_bytes) * narrowness
+    left_out = max(0, sectors - useful / m.sector_bytes) * narrowness
     cycles = lines * (m.request_cycles if a.is_streamed else m.port_cycles)
     cycles += left_out * (m.sector_read_cycles if a.scalar else m.sector_write_cycles)
     if a.scalar and left_out and size == m.vector_bytes:  # the next load finds these sectors on their way
@@ -102,8 +105,15 @@ def _add_span(total: Ports, a: Access, nest: Nest, s: SimtSchedule, m: Machine) 
     total.cycles += length / m.line_bytes * (m.request_cycles + m.port_cycles) + through * m.shared_cycles
 
 
-def _lines(threads: list[tuple[int, int]], span: int, line: int) -> float:
-    """The lines that a warp touches, when each thread takes `span` bytes, and they lie (count, bytes apart)."""
+@lru_cache(maxsize=1 << 14)
+def _footprint(threads: Spacing, size: int, line: int, sector: int) -> tuple[float, float, int]:
+    """The lines and the sectors that a warp touches, and the bytes of them that it uses."""
+    useful = size * math.prod(count for count, bytes_apart in threads if bytes_apart)
+    return _lines(threads, size, line), _lines(threads, size, sector), useful
+
+
+def _lines(threads: Spacing, span: int, line: int) -> float:
+    """The lines that a warp touches, when each thread takes `span` bytes."""
     separate = 1
     for count, apart in threads if threads[0][1] <= threads[1][1] else threads[::-1]:
         if apart <= max(span, line):

@@ -40,7 +40,7 @@ class SimtSchedule(Tiling):
     interleaved: bool = True  # blocks that share a sweep or the tiles take turns; otherwise each takes one stretch
     peel: Index | None = None  # vectors start where this offset is aligned, and the elements at both ends go singly
 
-    @property
+    @cached_property
     def threads(self) -> int:
         return self.team_size * self.teams
 
@@ -49,11 +49,11 @@ class SimtSchedule(Tiling):
         """The blocks that share one sweep."""
         return self.cluster * self.parts
 
-    @property
+    @cached_property
     def tile(self) -> int:
         return self.teams * self.parallel_width
 
-    @property
+    @cached_property
     def chunk(self) -> int:
         return self.team_size * self.unroll * self.reduction_width
 
