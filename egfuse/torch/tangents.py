@@ -13,11 +13,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch._aot_autograd.descriptors import SubclassGetAttrAOTInput
+from torch._subclasses.fake_tensor import get_plain_tensors
 from torch.autograd.function import BackwardCFunction
 from torch.fx import Graph, Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
 
+from egfuse.ir.terms import postorder
 from egfuse.support.errors import Error
 from egfuse.torch.nodes import example, examples, family_of, is_view, op_name, writes_in_place
 from egfuse.torch.sizes import Sizes
@@ -33,6 +37,8 @@ class Gradient(IntEnum):
 
 
 Pattern = tuple[Gradient, ...]  # one for each tangent
+# AOTAutograd cannot make a tensor subclass of None. It is given these zeros, and a hook turns the result into None.
+_STAND_INS = WeakIdKeyDictionary()
 
 
 def _tangents(graph: Graph) -> list[Node]:
@@ -45,55 +51,127 @@ def _tangents(graph: Graph) -> list[Node]:
 
 
 def likely_pattern(graph: Graph) -> Pattern:
-    """Beside a scalar, which is likely the loss, other outputs are likely unused."""
+    """A guess: where one output is a scalar, that is the loss, and the larger outputs are unused."""
     ranks = [example(node).dim() for node in _tangents(graph)]
     return tuple(Gradient.ABSENT if rank and 0 in ranks else Gradient.GIVEN for rank in ranks)
+
+
+def pruning_refusal(backward: Graph) -> str | None:
+    """Why the backward graph could not skip one of several outputs, if that were unused."""
+    subclasses = [parts for _, parts in _subclass_tangents(backward)]
+    plain = set(_tangents(backward)).difference(*subclasses)
+    if len(plain) + len(subclasses) < 2:
+        return None
+    if torch._dynamo.config.compiled_autograd:
+        return "it has several outputs, and compiled autograd cannot skip one that is unused"
+    if any(map(_has_unlike_parts, subclasses)):
+        return "it has several outputs, and one is a tensor subclass whose inner tensors differ in shape or dtype"
+    return None
+
+
+@torch.fx.node.has_side_effect
+def _require_gradients(*tangents: Tensor | None) -> None:
+    if any(tangent is None for tangent in tangents):
+        raise Error(
+            "compiled autograd cannot skip an output of a compiled graph that got no gradient: detach that output, or "
+            "set torch._dynamo.config.compiled_autograd before the forward pass is compiled"
+        )
+
+
+def require_gradients(backward: Graph) -> None:
+    """Compiled autograd runs the backward graph without pruning it, so there it must refuse an absent gradient."""
+    with backward.inserting_before(next(node for node in backward.nodes if node.op != "placeholder")):
+        backward.call_function(_require_gradients, tuple(_tangents(backward)))
 
 
 def by_pattern(graph: Graph, compile_graph: Callable[[Graph], Boxed], gives_none: bool) -> Boxed:
     """Runs a backward graph, which is compiled for each pattern of gradients when that first comes."""
     placeholders = graph.find_nodes(op="placeholder")
     positions = [placeholders.index(node) for node in _tangents(graph)]
-    variants: dict[Pattern, Boxed] = {}
-    compiling, (absent, zero, given) = Lock(), Gradient
+    programs: dict[Pattern, Boxed] = {}
+    absent, zero, given = Gradient
+    subclasses, compiling = _subclass_tangents(graph), Lock()
 
     def run(arguments: list[Any]) -> Any:
-        if len(arguments) != len(placeholders):
-            raise Error("an output of a tensor subclass got no gradient: detach it inside the compiled function")
+        for first, parts in subclasses:
+            if arguments[first] is None:  # AOTAutograd passes one None for all the parts
+                arguments[first : first + 1] = _absent_parts(parts)
         pattern = tuple(
             [absent if arguments[p] is None else zero if arguments[p]._is_zerotensor() else given for p in positions]
         )
-        if pattern not in variants:
+        if pattern not in programs:
             with compiling:
-                if pattern not in variants:
-                    variants[pattern] = compile_graph(pruned(graph, pattern, gives_none))
-        return variants[pattern](arguments)
+                if pattern not in programs:
+                    programs[pattern] = compile_graph(pruned(graph, pattern, gives_none))
+        return programs[pattern](arguments)
 
     return run
+
+
+def _subclass_tangents(graph: Graph) -> list[tuple[int, list[Node]]]:
+    """For each gradient of a tensor subclass, the position of its first part among the arguments, and its parts."""
+    found: dict[Any, tuple[int, list[Node]]] = {}
+    for position, node in enumerate(graph.find_nodes(op="placeholder")):
+        whole = part = node.meta.get("desc")
+        while isinstance(whole, SubclassGetAttrAOTInput):
+            whole = whole.base
+        if whole is not part and node.name.startswith("tangents_"):
+            found.setdefault(whole, (position, []))[1].append(node)
+    return list(found.values())
+
+
+def _has_unlike_parts(parts: Sequence[Node]) -> bool:
+    """Some are then offsets or scales, as in a jagged tensor, which the other gradients may need."""
+    return len({repr((tensor.dtype, tensor.shape)) for part in parts for tensor in examples(part)}) > 1
+
+
+def _absent_parts(parts: Sequence[Node]) -> list[Any]:
+    """None for each tensor. Any other part, such as a DTensor's mesh, is the object that was traced."""
+    if _has_unlike_parts(parts):
+        raise Error("an output of a tensor subclass got no gradient: detach it inside the compiled function")
+    return [None if examples(part) else getattr(example(part), "real_obj", example(part)) for part in parts]
+
+
+def _stand_in(zeros: Tensor) -> Tensor:
+    _STAND_INS[zeros] = True
+    return zeros
+
+
+def _drop_stand_ins(results: Sequence[Tensor | None], _: object) -> tuple[Tensor | None, ...]:
+    def is_absent(result: Tensor | None) -> bool:
+        return result is None or any(inner in _STAND_INS for inner in get_plain_tensors(result, out=[]))
+
+    return tuple(None if is_absent(result) else result for result in results)
 
 
 def pruned(backward: Graph, pattern: Pattern, gives_none: bool) -> Graph:
     """A copy without the work that only absent or zero gradients lead to.
 
-    A result of absent ones alone is None if `gives_none`, and else zeros.
+    A result of absent ones alone is None if `gives_none`, and else zeros that stand in for None.
     """
     graph = copy.deepcopy(backward)
+    for check in graph.find_nodes(op="call_function", target=_require_gradients):
+        graph.erase_node(check)
     states = dict(zip(_tangents(graph), pattern, strict=True))
     for node in graph.nodes:
         if node.op == "call_function" and examples(node) and any(each in states for each in node.all_input_nodes):
             states[node] = _state(node, states)
             if term := _only_term(node, states):
                 node.replace_all_uses_with(term)
-    if gives_none:
-        output: Any = graph.output_node()
-        output.args = (tuple(None if states.get(result) is Gradient.ABSENT else result for result in output.args[0]),)
-    skipped = [node for node, state in states.items() if state is not Gradient.GIVEN]
+    output: Any = graph.output_node()
+
+    def absent(result: Node) -> Node | None:
+        if gives_none:
+            return None
+        return graph.call_function(_stand_in, (result,)) if examples(result) else result
+
+    with graph.inserting_before(output):
+        output.args = (tuple(absent(each) if states.get(each) is Gradient.ABSENT else each for each in output.args[0]),)
+    skipped = {node: state for node, state in states.items() if state is not Gradient.GIVEN}
     for node in skipped:
-        if isinstance(example(node), Tensor) and any(
-            states.get(user, Gradient.GIVEN) is Gradient.GIVEN for user in node.users
-        ):
+        if isinstance(example(node), Tensor) and not all(user in skipped for user in node.users):
             _replace_by_zeros(node)
-    for node in reversed(skipped):  # a random op among them would pass for one with an effect
+    for node in reversed(skipped):  # dead code elimination would keep the random ops among them
         if node.op != "placeholder" and not node.users:
             graph.erase_node(node)
     graph.eliminate_dead_code()
@@ -154,15 +232,15 @@ def link_gradients(*results: Any) -> None:
     """
     if get_proxy_mode() is None:
         return
-    pending: list[Any] = [each.grad_fn for each in tree_leaves(results) if isinstance(each, Tensor)]
-    seen: set[Any] = {None}
-    while pending:
-        if (step := pending.pop()) not in seen:
-            seen.add(step)
-            pending += [following for following, _ in step.next_functions]
-            step.register_hook(_link_constants)
-            if isinstance(step, BackwardCFunction) and len(step._input_metadata) > 1:  # type: ignore[attr-defined]
-                step.register_prehook(lambda gradients: tuple(_linked(each, gradients) for each in gradients))
+    last = [each.grad_fn for each in tree_leaves(results) if isinstance(each, Tensor) and each.grad_fn]
+    for step in postorder(last, _next_steps):
+        step.register_hook(_link_constants)
+        if isinstance(step, BackwardCFunction) and len(step._input_metadata) > 1:
+            step.register_prehook(lambda gradients: tuple(_linked(each, gradients) for each in gradients))
+
+
+def _next_steps(step: Any) -> list[Any]:
+    return [following for following, _ in step.next_functions if following is not None]
 
 
 def _linked(gradient: Tensor | None, sources: Sequence[Tensor | None]) -> Tensor | None:
@@ -189,14 +267,8 @@ def _link_constants(results: Sequence[Tensor | None], gradients: Sequence[Tensor
 
 def _follows(node: Node, sources: Any) -> bool:
     """Whether the node is computed from one of `sources`. Nothing older than they are is searched."""
-    oldest, pending, seen = min(sources), [node], set[Node]()
-    while pending:
-        if (node := pending.pop()) in sources:
-            return True
-        if node not in seen and node > oldest:
-            seen.add(node)
-            pending += node.all_input_nodes
-    return False
+    oldest = min(sources)
+    return any(each in sources for each in postorder([node], lambda n: n.all_input_nodes if n > oldest else ()))
 
 
 def _node_of(tensor: Any) -> Node | None:
@@ -207,26 +279,25 @@ def _node_of(tensor: Any) -> Node | None:
     return node
 
 
-def without_zeros(forward: Callable[..., Any], written: Sequence[int]) -> Callable[..., Any]:
+def without_zeros(forward: Callable[..., Any], written: Sequence[int], gives_none: bool) -> Callable[..., Any]:
     """Has autograd pass None for a gradient that it lacks. `written` has the positions of the arguments that change."""
     sequence_number = torch._C._autograd._get_sequence_nr
 
     def run(*arguments: Any) -> Any:
         first = sequence_number()
         outputs = forward(*arguments)
-        for output in outputs:
-            # An older step belongs to an argument that is passed through.
-            if isinstance(step := getattr(output, "grad_fn", None), BackwardCFunction) and step._sequence_nr() >= first:
-                step.set_materialize_grads(False)
-                return outputs
-        # The results are views of what the graph gave, or it was copied into arguments.
-        steps = [getattr(each, "grad_fn", None) for each in (*outputs, *(arguments[p] for p in written))]
+        # The graph's step in autograd made an output, or the base of one, or a value copied into an argument.
+        steps = [getattr(each, "grad_fn", None) for each in outputs]
+        for position in written:
+            steps.append(getattr(arguments[position], "grad_fn", None))
         for step in steps:
-            if step is not None and step._sequence_nr() >= first:
+            if step is not None and step._sequence_nr() >= first:  # an older one made an argument
                 if isinstance(step, BackwardCFunction):
                     step.set_materialize_grads(False)
+                    if not gives_none:
+                        step.register_hook(_drop_stand_ins)
                     break
-                steps += [following for following, _ in step.next_functions]
+                steps += _next_steps(step)
         return outputs
 
     return run

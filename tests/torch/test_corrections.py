@@ -3,12 +3,13 @@ from contextlib import suppress
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.torch_version import TorchVersion
 
 import egfuse as eg
 import egfuse.torch
 from egfuse.runtime.memo import Memo
-from egfuse.torch import indices, programs
+from egfuse.torch import index_checks, programs
 from egfuse.torch.ops.table import ROWS
 from tests.fuzz.compiled.check import outcome
 from tests.torch.compiling import compiled
@@ -49,7 +50,7 @@ def test_a_bad_index_that_is_reported_later_changes_no_argument(writer, dynamic,
     def function(state, table, i):
         state.add_(table[i] @ table)
 
-    monkeypatch.setattr(indices, "REPORT_LATER", ("cpu",))
+    monkeypatch.setattr(index_checks, "REPORT_LATER", ("cpu",))
     monkeypatch.setitem(ROWS, "index.Tensor", lambda out, x, picks: eg.broadcast_to(x[:1], out.shape))
     monkeypatch.setattr(programs, "_KNOWN", Memo(100))
     forward, table = compiled(function, dynamic, fallback=True), torch.ones(4, 4)
@@ -59,3 +60,22 @@ def test_a_bad_index_that_is_reported_later_changes_no_argument(writer, dynamic,
         with suppress(IndexError):
             forward(state, table, torch.tensor([1, last]))
         assert (state == expected).all()
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_float64_total_is_updated_by_a_compiled_graph(dynamic):
+    def step(total, x, chance):
+        total += F.leaky_relu(x, chance).sum()  # a float that must be a constant makes Dynamo trace again
+
+    forward, (mine, eager) = compiled(step, dynamic), (torch.tensor(1.5, dtype=torch.float64) for _ in range(2))
+    for chance in 0.5, 0.25, 0.125, *[0.125] * 10:  # more calls than Dynamo would compile
+        forward(mine, x := torch.arange(-2.0, 4), chance)
+        step(eager, x, chance)
+        assert mine == eager
+
+
+def test_an_update_that_is_scaled_by_a_tensor_is_compiled():
+    def step(x, y, rate):
+        x.add_(y, alpha=rate).addcmul_(y, y, value=rate)
+
+    agrees(step, lambda: [torch.ones(4), torch.arange(4.0), torch.tensor(0.5)])
