@@ -39,6 +39,7 @@ class Monoid:
     refine: Callable[[Apply, Values], Values] = lambda _, state: state  # once, after a kernel's last merge
     cost: float = 1  # machine instructions for one element
     cpu_cost: float | None = None  # the same on a CPU, where that is more
+    has_small_weights: bool = False  # its exponentials are at most 1 in a sum of at least 1, so a cheap one will do
 
     def merge(self, apply: Apply, states: Sequence[Values], fold: Callable[[str, Values], Any]) -> Values:
         """One state for all of `states`; `fold(op, values)` folds values with an associative op."""
@@ -86,12 +87,26 @@ def _about_nearest_mean(apply: Apply, state: Values) -> Values:
     return count, nearest, squares, _residual_about(apply, state, nearest)
 
 
-def _rescaled_sum(apply: Apply, state: Values, totals: Values) -> Any:
+def _below_maximum(apply: Apply, state: Values, totals: Values) -> Any:
     # While all elements so far are -inf, subtracting their maximum would make a NaN that later ones cannot undo.
-    shift = apply("where", apply("equal", totals[0], -math.inf), 0, totals[0])
-    return apply("multiply", state[1], apply("exp", apply("subtract", state[0], shift)))
+    return apply("subtract", state[0], apply("where", apply("equal", totals[0], -math.inf), 0, totals[0]))
 
 
+def _rescaled_sum(apply: Apply, state: Values, totals: Values) -> Any:
+    return apply("multiply", state[1], apply("exp", _below_maximum(apply, state, totals)))
+
+
+def _scaled_sum(position: int) -> Stage:
+    """Each state uses its own scale, which is its last value. The identity's is inf, so it adds 0 at any other."""
+
+    def value(apply: Apply, state: Values, totals: Values) -> Any:
+        factor = apply("exp", apply("multiply", _below_maximum(apply, state, totals), state[-1]))
+        return apply("fma", state[position], factor, -0.0)
+
+    return Stage("add", value, round=1)
+
+
+_SCALE = Stage("minimum", lambda _, state, totals: state[-1], round=1)
 _POSITION = Stage("minimum", _position_if_extreme, round=1)
 _ROWS = [
     Monoid("sum", lambda _: (0,), (_first("add"),)),
@@ -123,6 +138,25 @@ _ROWS = [
         (_first("maximum"), Stage("add", _rescaled_sum, round=1)),
         cost=7,
         cpu_cost=15,
+        has_small_weights=True,
+    ),
+    # (maximum, sum of exp((x - maximum) * scale), scale); an element is (x, 1, scale). All have one positive scale.
+    Monoid(
+        "scaled_exp_sum",
+        lambda _: (-math.inf, 0, math.inf),
+        (_first("maximum"), _scaled_sum(1), _SCALE),
+        cost=8,
+        cpu_cost=16,
+        has_small_weights=True,
+    ),
+    # (maximum, sum of f * exp((x - maximum) * scale), the same for g, scale); an element is (x, f, g, scale).
+    # All have one scale, of any sign.
+    Monoid(
+        "weighted_exp_sum",
+        lambda _: (-math.inf, 0, 0, math.inf),
+        (_first("maximum"), _scaled_sum(1), _scaled_sum(2), _SCALE),
+        cost=14,
+        cpu_cost=24,
     ),
 ]
 MONOIDS = {monoid.name: monoid for monoid in _ROWS}

@@ -73,13 +73,23 @@ def normalise(draft, x):
         return None
     if draft.chance(0.3):
         axes = draft.axes(x)
-        weights = eg.exp(x - eg.max(x, axis=axes, keepdims=True))
+        weights = eg.exp(x - eg.max(x, axis=axes, keepdims=True)) if draft.chance(0.4) else _weights(draft, x, axes)
         total = eg.sum(weights, axis=axes, keepdims=True)
         return weights / total if draft.chance(0.5) else eg.log(total)
     reduced = reduce(draft, x, keepdims=True)
     draft.pool.append(reduced)
     draft.used.add(reduced.term)
     return draft.rng.choice([eg.subtract, eg.multiply, eg.add, eg.divide])(x, reduced)
+
+
+def _weights(draft, x, axes):
+    """Exponentials about an extreme, with a scale and a factor."""
+    largest, least = eg.max(x, axis=axes, keepdims=True), eg.min(x, axis=axes, keepdims=True)
+    scale = draft.rng.choice([eg.multiply, eg.divide])
+    by = draft.partner(largest) if draft.chance(0.5) else draft.rng.choice([0.7, 3])
+    exponents = [scale(x - largest, by), scale(-(x - least), by), scale(x, by) - scale(largest, by), least - x]
+    powers = draft.rng.choice([eg.exp, eg.exp2])(draft.rng.choice([exponents[0], *exponents]))
+    return powers * draft.partner(x) if draft.chance(0.5) else powers
 
 
 def both_ways(draft, x):

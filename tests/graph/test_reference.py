@@ -59,12 +59,15 @@ def test_parts_of_every_monoid_merge_to_the_whole(parts):
     array = np.random.default_rng(0).standard_normal((2, 11))
     array[0, :4] = array[0].min()
     x, one, zero = Term(Input(0, (2, 11), eg.float64)), full((2, 11), 1, eg.float64), full((2, 11), 0, eg.float64)
-    top = array.max(1)
+    top, three = array.max(1), full((2, 11), 3, eg.float64)
+    weights = np.exp(3 * (array - top[:, None]))
     cases = {
         "sum": ([x], [array.sum(1)]),
         "argmin": ([x, Term(Iota((2, 11), coordinates(2)[1]))], [array.min(1), array.argmin(1)]),
         "moments": ([one, x, zero, zero], [[11, 11], array.mean(1), 11 * array.var(1), [0, 0]]),
         "exp_sum": ([x, one], [top, np.exp(array - top[:, None]).sum(1)]),
+        "scaled_exp_sum": ([x, one, three], [top, weights.sum(1), [3, 3]]),
+        "weighted_exp_sum": ([x, x, one, three], [top, (array * weights).sum(1), weights.sum(1), [3, 3]]),
     }
 
     def values(term):

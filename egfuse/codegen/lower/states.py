@@ -110,8 +110,8 @@ def _apply(context: Context, combine: Scalar, op: str, /, *operands: ir.Operand 
         op, operands = "add", operands[1:]
     if op == "add" and _is_constant(operands[1], -0.0) and isinstance(operands[0], ir.Value):
         return operands[0]
-    # A monoid's exponentials are weights of at most 1 in a sum of at least 1, where the cheap form loses nothing.
-    accuracy: Accuracy = "weight" if op == "exp" and combine.kind.accuracy != "exact" else combine.kind.accuracy
+    is_weight = op == "exp" and monoid_of(combine).has_small_weights and combine.kind.accuracy != "exact"
+    accuracy: Accuracy = "weight" if is_weight else combine.kind.accuracy
     return compute(context.builder, op, operands, accuracy, context.machine.is_gpu)
 
 

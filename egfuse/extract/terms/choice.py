@@ -33,7 +33,7 @@ class Chooser:
         self.neighbourhoods: Mapping[int, str] = {}  # the key for each class, once the first choice has shown them
         classes = egraph.classes
         self._sizes = [max(1, typical(product(eclass.type.shape))) for eclass in classes]
-        self._readers = Counter(o for eclass in classes for o in eclass.nodes[0].operands if not eclass.nodes[0].rule)
+        self._readers = Counter(o for each in classes for o in set(each.nodes[0].operands) if not each.nodes[0].rule)
         self._users: list[list[tuple[int, int]]] = [[] for _ in classes]
         self._work = [[self._own_work(n, node) for node in eclass.nodes] for n, eclass in enumerate(classes)]
         # How a reduction is done decides kernel boundaries, which counting work cannot judge.
@@ -100,7 +100,7 @@ class Chooser:
 
         def offer(number: int, position: int) -> None:
             node = classes[number].nodes[position]
-            work = self._work[number][position] + sum(shares[operand] for operand in node.operands)
+            work = self._work[number][position] + sum(shares[operand] for operand in dict.fromkeys(node.operands))
             alternative = self._alternative(number, node)
             rank = _PREFERRED if node.preferred else -ranks.get(alternative, -0.5) if alternative else 0
             rank, order = (rank, work) if not rng or node.preferred else (0, rng.random())

@@ -9,6 +9,7 @@ from typing import Literal, TypeAlias
 
 from egfuse.ir.discontinuities import before_discontinuities, exact_quotients, is_discontinuous
 from egfuse.ir.graph import Numerics
+from egfuse.ir.monoids import MONOIDS
 from egfuse.ir.ops import OPS
 from egfuse.ir.terms import Input, Pointwise, Reduce, Scan, Term, walk
 
@@ -106,5 +107,5 @@ def _copies_elements(term: Term) -> bool:
         case Pointwise(op):
             return not OPS[op].ulps and not is_discontinuous(term)
         case Reduce(monoid) | Scan(monoid=monoid):
-            return monoid in ("max", "min", "exp_sum")
+            return MONOIDS[monoid].stages[0].op in ("maximum", "minimum")
     return term.type.dtypes[0].is_float

@@ -88,6 +88,7 @@ class Comparison:
         self.changed = [term for term in terms if term not in shared]
         ops = [OPS[term.head.op] for term in self.changed if isinstance(term.head, Pointwise) and term.dtype.is_float]
         self.ulps = _FEW if numerics == "default" else _LAST_BITS * any(op.is_transcendental for op in ops)
+        self.rescales = any(getattr(term.head, "monoid", "") == "weighted_exp_sum" for term in self.changed)
         self.compared = 0
 
     def mismatch(
@@ -152,6 +153,8 @@ class Comparison:
         if self._accumulation_overflows(values):
             return np.zeros_like(wrong)
         allowed = allowed + self._sum_ulps(values) * self._sensitivity(position, a, inputs, sizes)
+        if self.rescales:
+            allowed = allowed + self._exponent_sensitivity(position, a, inputs, sizes)
         return wrong & ~(np.isfinite(a - b) & (abs(a - b) <= allowed))
 
     def _sum_ulps(self, values: dict[Term, Any]) -> float:
@@ -167,7 +170,8 @@ class Comparison:
         """Whether a sum or product, or what it is taken of, left the range though its own operands were in it."""
         for accumulation in filter(_accumulates, values):
             is_product = isinstance(accumulation.head, Reduce) and accumulation.head.monoid == "prod"
-            for term in (accumulation, *(operand for operand in accumulation.operands if operand.operands)):
+            taken = walk(accumulation.operands) if self.rescales else accumulation.operands
+            for term in (accumulation, *(operand for operand in taken if operand.operands)):
                 given = [abs(v.astype(np.float64)) for operand in term.operands for v in _each(values[operand])]
                 made = [abs(v.astype(np.float64)) for v in _each(values[term])]
                 info = finfo(accumulation.dtype)
@@ -190,6 +194,23 @@ class Comparison:
                     excused |= outside if outside.shape == shape else outside.any()
         return excused
 
+    def _exponent_sensitivity(
+        self, position: int, exact: Array, inputs: Mapping[int, Array], sizes: Mapping[str, int]
+    ) -> Any:
+        """How far the left side moves with the roundings of its exponents, and the underflow of their powers.
+
+        A large weight shows these errors of the left side, and a monoid that rescales makes others in their place.
+        """
+
+        def nudge(term: Term, value: Any, operands: Sequence[Any]) -> Any:
+            if term.head not in (Pointwise("exp"), Pointwise("exp2")):
+                return value
+            raised = operands[0] + 2 * np.nan_to_num(ulp(abs(operands[0]), term.dtype), posinf=0)
+            return np.nextafter(evaluate_term(term, [raised.astype(term.dtype.numpy)], sizes), np.inf)
+
+        moved = _each(_evaluate([self.left], inputs, sizes, nudge)[self.left])[position]
+        return np.nan_to_num(abs(moved.astype(np.float64) - exact), posinf=np.inf)
+
     def _sensitivity(self, position: int, exact: Array, inputs: Mapping[int, Array], sizes: Mapping[str, int]) -> Any:
         """How far the left side moves when each of its sums is off by an ulp of its terms' magnitudes, up or down."""
         spread = np.zeros(exact.shape)
@@ -201,8 +222,8 @@ class Comparison:
                     return value
                 sign, underflow = next(directions), float(ulp(0, term.dtype)) * (max(1, operands[0].size) - 1)
                 scales = _each(evaluate_term(term, [abs(operand) for operand in operands], sizes))
-                if term.head.monoid == "exp_sum":
-                    scales = _each(value)
+                if term.head.monoid.endswith("exp_sum"):  # only the sums' terms have magnitudes
+                    scales = _each(evaluate_term(term, [operands[0], *map(abs, operands[1:])], sizes))
                 elif term.head.monoid == "moments":  # a partial mean is rounded, and its distance squared
                     count, mean, _, residual = scales
                     squares = evaluate_term(term, [*operands[:3], np.zeros_like(operands[3])], sizes)[2]

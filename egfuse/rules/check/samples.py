@@ -53,12 +53,15 @@ SYMBOLS = (Symbol("m", 1, 4), Symbol("n", 2, 7))
 _MOST_ELEMENTS = 1 << 18
 RANGES = (ANYTHING, FINITE, NONNEGATIVE, POSITIVE, NONNEGATIVE & FINITE, POSITIVE & FINITE)
 _WEIGHT = POSITIVE & FINITE
+ONE_SCALE: Range = frozenset(["positive", "inf"])  # stands for a constant, which all states share
 # A monoid is associative only on states that could arise: the dtype, if it is fixed, and the range of each value.
 STATES: dict[str, tuple[tuple[DType | None, Range], ...]] = {
     "argmax": ((None, ANYTHING), (int64, NONNEGATIVE)),
     "argmin": ((None, ANYTHING), (int64, NONNEGATIVE)),
     "moments": ((None, frozenset()), (None, ANYTHING), (None, NONNEGATIVE & FINITE), (None, FINITE)),
     "exp_sum": ((None, ANYTHING), (None, frozenset())),
+    "scaled_exp_sum": ((None, ANYTHING), (None, frozenset()), (None, ONE_SCALE)),
+    "weighted_exp_sum": ((None, ANYTHING), (None, ANYTHING), (None, ANYTHING), (None, ONE_SCALE)),
 }
 
 
@@ -132,6 +135,8 @@ class _Generator:
             shape = self.shape() if shape is None else shape
             if isinstance(pattern, Constant):
                 self.bindings[pattern] = full(shape, self.sampler.constant(dtype), dtype)
+            elif values is ONE_SCALE:
+                self.bindings[pattern] = full(shape, 0.75, dtype)
             else:
                 values &= self.rng.choice(RANGES) if self.sampler.asks_ranges else ANYTHING
                 self.bindings[pattern] = Term(Input(len(self.inputs), shape, dtype))
@@ -187,7 +192,7 @@ class _Generator:
         if isinstance(node.head, HeadPattern) and isinstance(node.head.parts[0], str):
             monoids = [node.head.parts[0]]
         monoid, shape = self.rng.choice(monoids), None
-        dtype = float32 if monoid in ("moments", "exp_sum") and not dtype.is_float else dtype.computed
+        dtype = float32 if monoid.endswith(("moments", "exp_sum")) and not dtype.is_float else dtype.computed
         for operand, (fixed, values) in zip(node.operands, STATES.get(monoid, [(None, ANYTHING)]), strict=True):
             shape = self.term(operand, shape, fixed or dtype, values).shape
         heads = list(patterns_in(node.head))

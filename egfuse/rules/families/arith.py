@@ -11,8 +11,9 @@ from egfuse.ir.reference import evaluate
 from egfuse.ir.rounding import finfo
 from egfuse.ir.terms import Term, map_indices
 from egfuse.rules.definition import Rewrite, Rewrites, rule
-from egfuse.rules.language.attributes import ElementType, computed
+from egfuse.rules.language.attributes import ElementType, Map, computed
 from egfuse.rules.language.conditions import must_be_exact
+from egfuse.rules.language.primitives import view
 from egfuse.rules.language.variables import Argument, Binary, Constant, Unary
 
 
@@ -61,13 +62,44 @@ def where_decided(c: Constant, x: Tensor, y: Tensor) -> Rewrites:
 
 @rule
 def neutral_element(x: Tensor) -> Rewrites:
-    for work in x * 1, 1 * x, x / 1, x - 0, x + -0.0, x**1:  # x + 0.0 would turn -0.0 into 0.0
+    for work in x * 1, x / 1, x - 0, x + -0.0, x**1:  # x + 0.0 would turn -0.0 into 0.0
         yield work, x
 
 
 @rule
 def double_negation(x: Tensor) -> Rewrite:
     return eg.negative(-x), x
+
+
+@rule
+def plain_negation(x: Tensor) -> Rewrites:
+    for work in x * -1, x / -1, -0.0 - x:  # 0.0 - x would not turn 0.0 into -0.0
+        yield work, -x
+
+
+@rule
+def absorb_negation(x: Tensor, y: Tensor, c: Constant, m: Map) -> Rewrites:
+    for negated, plain in (-y, y), (view(-y, m), view(y, m)):
+        yield x + negated, x - plain
+        yield x - negated, x + plain
+    for scale in eg.multiply, eg.divide:
+        yield scale(-x, c), scale(x, -c.value), x.dtype.is_float
+
+
+@rule
+def negated_exponent(x: Tensor, y: Tensor, s: Tensor, c: Constant, m: Map) -> Rewrites:
+    """`-(x - y)` and `y - x` differ in the sign of a zero, which an exponential does not see."""
+    for power in eg.exp, eg.exp2:
+        yield power(-(x - y)), power(y - x)
+        yield power((x - y) * c), power((y - x) * -c.value), c.value < 0
+        yield power((x - y) * view(-s, m)), power((y - x) * view(s, m))
+        for scale in eg.multiply, eg.divide:
+            yield power(scale(-(x - y), s)), power(scale(y - x, s))
+
+
+@rule(both=True)
+def product_with_itself(x: Tensor) -> Rewrite:
+    return x * x, eg.square(x)
 
 
 @rule
@@ -116,7 +148,8 @@ def reciprocal_root(x: Tensor, y: Tensor) -> Rewrites:
 
 @rule(numerics="fast")
 def zero_element(x: Tensor) -> Rewrites:
-    yield from ((x + 0, x), (0 + x, x), (x * 0, 0), (0 * x, 0))
+    yield x + 0, x
+    yield x * 0, 0
 
 
 @rule(numerics="fast")

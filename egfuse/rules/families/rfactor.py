@@ -38,7 +38,7 @@ def _outer_and_inner(shape: Shape, axes: tuple[int, ...]) -> tuple[tuple[int, ..
 @rule
 def reduce_in_parts(fold: Reduction, a: Tensor, b: Tensor, c: Tensor, d: Tensor) -> Rewrites:
     """Many teams can then share one reduction. How many parts there are is the schedule's choice."""
-    for state in [a], [a, b], [a, b, c, d]:
+    for state in [a], [a, b], [a, b, c], [a, b, c, d]:
         partial = Node(HeadPattern(Reduce, fold.monoid, fold.axes, PARTS), *state)
         yield fold(*state), reduce(fold.monoid, (0,), *_values(partial, state)), ~_is_trivial(a.shape, fold.axes)
 
@@ -47,6 +47,6 @@ def reduce_in_parts(fold: Reduction, a: Tensor, b: Tensor, c: Tensor, d: Tensor)
 def reduce_inner_axes_first(fold: Reduction, a: Tensor, b: Tensor, c: Tensor, d: Tensor) -> Rewrites:
     """The inner reduction can share its loops, or its result, with others over the same rows."""
     axes = _outer_and_inner(a.shape, fold.axes)
-    for state in [a], [a, b], [a, b, c, d]:
+    for state in [a], [a, b], [a, b, c], [a, b, c, d]:
         inner = reduce(fold.monoid, axes[1], *state)
         yield fold(*state), reduce(fold.monoid, axes[0], *_values(inner, state))
