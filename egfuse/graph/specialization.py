@@ -180,10 +180,12 @@ def specialize(fusion: Fusion, specialization: Specialization) -> Graph:
         return substitute(index, values)
 
     new: dict[Term, Term] = {}
+    scans = []
     for term in walk([*(argument.term for argument in fusion.arguments), *fusion.roots]):
         new[term] = Term(map_indices(term.head, change), *(new[operand] for operand in term.operands))
         if isinstance(term.head, Scan):
-            new[term] = expand_scan(new[term].operands[0], term.head)
+            scans.append((new[term], expand_scan(new[term].operands[0], term.head)))
+            new[term] = scans[-1][1]
     arguments = tuple(
         Argument(argument.name, new[argument.term], tuple(map(change, strides)), alignment)
         for argument, strides, alignment in zip(
@@ -197,4 +199,4 @@ def specialize(fusion: Fusion, specialization: Specialization) -> Graph:
     checks = tuple(Check(new[check.failed], check.message) for check in fusion.checks.values())
     pins = {new[term]: pin(new[term], steps) for term, steps in fusion.schedules.items() if term in new}
     updates = tuple(Update(position, new[term]) for position, term in fusion.updates.items())
-    return Graph(arguments, outputs, checks, tuple(pins.values()), updates)
+    return Graph(arguments, outputs, checks, tuple(pins.values()), updates, tuple(scans))

@@ -68,6 +68,7 @@ class Graph:
     checks: tuple[Check, ...] = ()
     pins: tuple[Pin, ...] = ()
     updates: tuple[Update, ...] = ()
+    scans: tuple[tuple[Term, Term], ...] = ()  # each scan of the fusion, and the term that it was expanded into
 
     @property
     def roots(self) -> tuple[Term, ...]:

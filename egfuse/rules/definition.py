@@ -5,8 +5,10 @@ from itertools import islice
 from typing import Any, TypeAlias, overload
 
 from egfuse.ir.graph import Numerics
+from egfuse.rules.check.probing import require_matchable
 from egfuse.rules.check.samples import Sampler
 from egfuse.rules.language.rule import Rule
+from egfuse.support.errors import Error
 
 Rewrite: TypeAlias = tuple[Any, ...]  # the left side, the right side, then any conditions
 Rewrites: TypeAlias = Iterator[Rewrite]
@@ -49,6 +51,11 @@ def rule(
 def _require_same_type(made: Rule) -> None:
     """Builds both sides of each equation for a few generated terms."""
     for equation in made.equations:
+        try:
+            if not equation.slots:
+                require_matchable(equation)
+        except Error as error:
+            raise made.error(str(error)) from None
         attempts = islice(iter(Sampler(equation).at_random, ...), _ATTEMPTS)
         alike, unlike = 0, None
         for sample in filter(None, attempts):

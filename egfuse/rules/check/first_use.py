@@ -8,6 +8,7 @@ which holds on every generated shape, is refused where `x` has 4,096 elements.
 import itertools
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Protocol
 
 import numpy as np
@@ -47,7 +48,19 @@ _passed: set[str] = set()  # in this process
 def admits(
     rule: Rule, equation: Equation, matched: Sequence[Term], right: Term, facts: Sequence[bool], verdicts: Verdicts
 ) -> bool:
-    """Whether `right` may join the class of its match. Raises `UnsoundRule` if it is shown to be wrong."""
+    """Whether `right` may join the class of its match. Raises `UnsoundRule` if it is shown to be wrong.
+
+    An incidental match that fails is only left out: `sum(x + y) -> sum(x) + sum(y)` was not meant for a broadcast `y`.
+    """
+    if equation.is_incidental:
+        if rule.check:
+            _require_passed(rule, verdicts)
+        with suppress(Error, Unproved):
+            require_in_bounds(matched, right, equation.names_maps)
+            if rule.check:
+                _try_match(rule, equation, matched, right, facts)
+            return True
+        return False
     try:
         try:
             require_in_bounds(matched, right, equation.names_maps)
@@ -74,7 +87,7 @@ def _require_passed(rule: Rule, verdicts: Verdicts) -> None:
 
 def _try_match(rule: Rule, equation: Equation, matched: Sequence[Term], right: Term, facts: Sequence[bool]) -> None:
     sides = matched[equation.roots[0]], right
-    names = {term: repr(slot.pattern) for slot, term in zip(equation.slots, matched, strict=True)}
+    names = {term: repr(slot.pattern) for slot, term in zip(equation.slots, matched, strict=True) if not term.operands}
     ranges = _input_ranges(equation, matched, facts)
     inputs = {t.head.position: (names[t], ranges[t]) for t in ranges if isinstance(t.head, Input)}
     tried: set[tuple[Term, ...]] = set()

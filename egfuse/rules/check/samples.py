@@ -6,16 +6,21 @@ For `max(x + c, axis=axis)` one sample might take a float32[2, 3] for `x`, 0.5 f
 from __future__ import annotations
 
 import itertools
+import math
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+
 from egfuse.graph import functions
+from egfuse.graph.functions.calls import flattened
 from egfuse.graph.tensor import Tensor
 from egfuse.ir.builders import replaced
-from egfuse.ir.dtypes import DTYPES, DType, bool_, float32, int32, int64
+from egfuse.ir.dtypes import DTYPES, DType, bfloat16, bool_, float32, int32, int64
 from egfuse.ir.index import Coordinate, Index, Symbol, typical
 from egfuse.ir.monoids import MONOIDS
 from egfuse.ir.ops import OPS, PUBLIC_OPS
@@ -33,14 +38,36 @@ from egfuse.ir.terms import (
     View,
     coordinates,
     full,
+    walk,
 )
 from egfuse.rules.check.values import special_values
 from egfuse.rules.language import maps
-from egfuse.rules.language.attributes import Axes, Axis, Bindings, NoMatch, Variable, parts_of, patterns_in
+from egfuse.rules.language.attributes import (
+    Axes,
+    Axis,
+    Bindings,
+    ElementType,
+    Extent,
+    NoMatch,
+    Variable,
+    parts_of,
+    patterns_in,
+)
 from egfuse.rules.language.conditions import Within
-from egfuse.rules.language.equation import Equation, constructor_and_tag
-from egfuse.rules.language.patterns import HeadPattern, KeptAxes, Node, Operation, TensorPattern, bind
+from egfuse.rules.language.equation import MISSES, Equation, Miss, constructor_and_tag
+from egfuse.rules.language.patterns import (
+    AS_WRITTEN,
+    Call,
+    HeadPattern,
+    KeptAxes,
+    Node,
+    Operation,
+    TensorPattern,
+    bind,
+    call_of,
+)
 from egfuse.rules.language.ranges import ANYTHING, FINITE, NONNEGATIVE, POSITIVE, Range, range_of, widest
+from egfuse.rules.language.spelling import candidates
 from egfuse.rules.language.variables import Constant
 from egfuse.support.errors import Error
 
@@ -63,6 +90,8 @@ STATES: dict[str, tuple[tuple[DType | None, Range], ...]] = {
     "scaled_exp_sum": ((None, ANYTHING), (None, frozenset()), (None, ONE_SCALE)),
     "weighted_exp_sum": ((None, ANYTHING), (None, ANYTHING), (None, ANYTHING), (None, ONE_SCALE)),
 }
+_PARAMETER_DTYPES = {"condition": bool_, "indices": int64, "key": int64, "seed": int64, "counter": int64}
+_PATIENCE = 150  # failed attempts, after which tensors are generated in one more way
 
 
 @dataclass(frozen=True)
@@ -107,17 +136,42 @@ def views_of(shape: Shape) -> tuple[IndexMap, ...]:
 
 def _decides_shape(pattern: TensorPattern) -> bool:
     """Whether it decides its own shape, as a view does. It is then generated before the operands beside it."""
-    return any(isinstance(p, Node) and p.head.kind not in (Pointwise, Cast, Iota) for p in patterns_in(pattern))
+    parts = patterns_in(pattern)
+    return any(
+        isinstance(p, Call) or (isinstance(p, Node) and p.head.kind not in (Pointwise, Cast, Iota)) for p in parts
+    )
 
 
-class _Generator:
+def _written_shapes(equation: Equation) -> Iterator[Shape]:
+    """Shapes that fit a `reshape` or a condition that names all its extents."""
+    for part in patterns_in((equation.sides, equation.conditions)):
+        for value in part.parts[0] + part.parts[1] if isinstance(part, Call) else part.parts:
+            if isinstance(value, tuple | list) and value and all(type(n) is int and n > 0 for n in value):
+                yield from (tuple(value), (math.prod(value),))
+
+
+class Tensors(Enum):
+    """How the tensors of a left side are generated."""
+
+    DIRECT = auto()  # so that each pattern is one term
+    ALIKE = auto()  # for the array functions as written; the operands of an op have one shape and dtype
+    UNLIKE = auto()  # the same, with variables that are broadcast or promoted
+
+
+class Generator:
     """Gives every variable a value. `pick` chooses axes and maps, which can so be enumerated; the rest is random."""
 
     def __init__(
-        self, sampler: Sampler, pick: Callable[[Sequence[Any]], Any], shape: Callable[[], Shape], dtype: DType
+        self,
+        sampler: Sampler,
+        pick: Callable[[Sequence[Any]], Any],
+        shape: Callable[[], Shape],
+        dtype: DType,
+        tensors: Tensors,
     ) -> None:
         self.sampler, self.rng, self._choose, self.shape, self.dtype = sampler, sampler.rng, pick, shape, dtype
-        self.bindings: Bindings = {}
+        self.tensors = tensors
+        self.bindings: Bindings = {} if tensors is Tensors.DIRECT else {AS_WRITTEN: True}
         self.inputs: list[tuple[str, Term, Range]] = []
         self.sources: dict[Any, Shape] = {}
 
@@ -126,9 +180,16 @@ class _Generator:
             raise NoMatch
         return self._choose(options)
 
+    def sides(self) -> list[Term]:
+        """The left side, and then what must be present."""
+        return [self.term(side, None, None) for side in self.sampler.equation.sides[::-1]][::-1]
+
     def term(self, pattern: TensorPattern, shape: Shape | None, dtype: DType | None, values: Range = ANYTHING) -> Term:
         dtype = dtype or self.dtype
-        if isinstance(pattern, Node):
+        if (call := call_of(pattern)) is not None and self.tensors is not Tensors.DIRECT:
+            if pattern not in self.bindings:
+                self._call(call, shape, dtype)
+        elif isinstance(pattern, Node):
             if pattern not in self.bindings:
                 self._node(pattern, shape, dtype)
         elif isinstance(pattern, Variable) and pattern not in self.bindings:
@@ -138,10 +199,34 @@ class _Generator:
             elif values is ONE_SCALE:
                 self.bindings[pattern] = full(shape, 0.75, dtype)
             else:
+                if self.tensors is Tensors.UNLIKE:
+                    shape = self.rng.choice([shape, shape, shape, (), shape[-1:], (*shape[:-1], 1), (3, *shape)])
+                    dtype = self.rng.choice([*[dtype] * 12, float32, bfloat16, bool_])
                 values &= self.rng.choice(RANGES) if self.sampler.asks_ranges else ANYTHING
                 self.bindings[pattern] = Term(Input(len(self.inputs), shape, dtype))
                 self.inputs.append((repr(pattern), self.bindings[pattern], values & widest(dtype)))
         return pattern.build(self.bindings, shape, dtype)
+
+    def _call(self, call: Call, shape: Shape | None, dtype: DType) -> None:
+        is_pointwise, terms = call.name in OPS, []
+        if call.name in ("astype", "argmax", "argmin") or (is_pointwise and OPS[call.name].predicate):
+            dtype = self.dtype
+        shape = shape if is_pointwise else None
+        named = [(n, p) for n, value in call.arguments for p in flattened([value]) if isinstance(p, TensorPattern)]
+        for name, operand in sorted(named, key=lambda o: (o[1].scalar, not _decides_shape(o[1]))):
+            terms.append(self.term(operand, shape, _PARAMETER_DTYPES.get(name, dtype)))
+            if is_pointwise and not operand.scalar:
+                shape, dtype = terms[-1].shape, dtype if name in _PARAMETER_DTYPES else terms[-1].dtype
+        equation = self.sampler.equation
+        passed = dict.fromkeys(p for p in patterns_in(call.parts) if isinstance(p, Equation.SOLVABLE))
+        for variable in (v for v in passed if v not in self.bindings and v not in equation.defined):
+            if isinstance(variable, ElementType):
+                self.bindings[variable] = self.sampler.dtype()
+            else:
+                self.bindings[variable] = self.pick(
+                    [2, 3, 1] if isinstance(variable, Extent) else candidates(variable, terms)
+                )
+        equation.define(self.bindings)
 
     def _is_open(self, node: Node) -> bool:
         parts = [node.head] if isinstance(node.head, Operation) else patterns_in(node.head.parts)
@@ -230,6 +315,15 @@ class Sampler:
         written = (part for part in parts_of(equation.conditions) if type(part) in (int, float))
         self.numbers = list(dict.fromkeys(written))
         self.extents = [e for n in self.numbers if isinstance(n, int) and n > 1 for e in (n, n, n + 1, 2 * n, n - 1)]
+        self.shapes = list(_written_shapes(equation))
+        self._ways = [Tensors.DIRECT] if equation.slots else []
+        self._ways += [Tensors.ALIKE, Tensors.UNLIKE] if equation.calls_functions and not equation.symbolic else []
+        self._failures, self._has_succeeded = 0, False
+
+    def _tensors(self) -> Tensors:
+        """The plainest way that gives any sample. A match that it does not cover is checked when it is found."""
+        ways = self._ways[: 1 + self._failures // _PATIENCE]
+        return ways[0] if len(ways) == 1 else self.rng.choice(ways)
 
     def dtype(self) -> DType:
         return self.rng.choice([*DTYPES.values(), *[float32] * 4])
@@ -239,6 +333,9 @@ class Sampler:
         return self.rng.choice(self.rng.choice([pool for pool in pools if pool]))
 
     def _random_shape(self) -> Shape:
+        fitting = [shape for shape in self.shapes if maps.size(shape) <= _MOST_ELEMENTS]
+        if fitting and self.rng.random() < 0.3:
+            return self.rng.choice(fitting)
         extents: list[Index] = [0, 1, 1, 1, *[2, 3, 4, 5, 6, 7] * 2, *(symbol.expr for symbol in SYMBOLS)]
         rank = self.rng.choice([0, 1, 1, 2, 2, 2, 2, 3, 3, 4, *(n for n in self.numbers if n in range(7))])
         while True:
@@ -253,7 +350,10 @@ class Sampler:
         def some_shape() -> Shape:
             return usual if shape is not None or self.rng.random() < 0.9 else self._random_shape()
 
-        return self._attempt(_Generator(self, self.rng.choice, some_shape, self.dtype()))
+        sample = self._attempt(Generator(self, self.rng.choice, some_shape, self.dtype(), self._tensors()))
+        self._has_succeeded |= sample is not None
+        self._failures += not self._has_succeeded
+        return sample
 
     def in_order(self, shape: Shape) -> Iterator[Sample | None]:
         """One attempt for each choice of axes and maps over tensors of `shape`."""
@@ -266,19 +366,47 @@ class Sampler:
 
         while True:
             depth = itertools.count()
-            yield self._attempt(_Generator(self, pick, lambda: shape, float32))
+            yield self._attempt(Generator(self, pick, lambda: shape, float32, self._tensors()))
             while path and path[-1][0] + 1 >= path[-1][1]:
                 path.pop()
             if not path:
                 return
             path[-1][0] += 1
 
-    def _attempt(self, generator: _Generator) -> Sample | None:
-        equation, slots = self.equation, self.equation.slots
+    def _attempt(self, generator: Generator) -> Sample | None:
+        equation, bindings = self.equation, generator.bindings
         try:
-            placed = {root: generator.term(slots[root].pattern, None, None) for root in reversed(equation.roots)}
-        except (NoMatch, Error, IndexError, KeyError, ZeroDivisionError):
+            sides = generator.sides()
+        except (*MISSES, KeyError):
             return None
+        if generator.tensors is Tensors.DIRECT:
+            if (terms := self._slots(sides)) is None:
+                return None
+            asked = [terms[slot] for slot in equation.facts.values()]
+        else:
+            asked = [fact.tensor.build(bindings, (), sides[0].dtype) for fact in equation.facts]
+            terms = walk([*sides, *asked])
+        ranges = ranges_of(terms if self.asks_ranges else (), {t: kinds or _WEIGHT for _, t, kinds in generator.inputs})
+        facts = [
+            fact.holds_of(ranges[term]) if isinstance(fact, Within) else self.rng.random() < 0.5
+            for fact, term in zip(equation.facts, asked, strict=True)
+        ]
+        right: Term | Miss | None = None
+        if generator.tensors is Tensors.DIRECT:
+            right = (rewritten := equation.rewrite([term.head for term in terms], facts)) and rewritten[1]
+        elif equation.define(bindings):
+            bindings.update(zip(equation.facts, facts, strict=True))
+            with np.errstate(all="ignore"):
+                right = equation.unmet(bindings) or equation.conclude(bindings, sides[0])
+        if not isinstance(right, Term) or (generator.tensors is Tensors.UNLIKE and right.shape != sides[0].shape):
+            return None
+        named = [(repr(k), v) for k, v in bindings.items() if isinstance(k, Variable)]
+        attributes = tuple((name, value) for name, value in named if all(name != i[0] for i in generator.inputs))
+        return Sample(sides[0], right, tuple(generator.inputs), attributes)
+
+    def _slots(self, sides: Sequence[Term]) -> list[Term] | None:
+        """The term at each slot, if `sides` have the structure of the equation's query."""
+        slots, placed = self.equation.slots, dict(zip(self.equation.roots, sides, strict=True))
         for position in reversed(range(len(slots))):
             slot, term = slots[position], placed[position]
             if not slot.is_open and constructor_and_tag(term.head, len(term.operands))[0] != slot.constructor:
@@ -286,15 +414,4 @@ class Sampler:
             for operand, found in zip(slot.operands, term.operands, strict=False):
                 if placed.setdefault(operand, found) is not found:
                     return None
-        terms = [placed[position] for position in range(len(slots))]
-        ranges = ranges_of(terms if self.asks_ranges else (), {t: kinds or _WEIGHT for _, t, kinds in generator.inputs})
-        facts = [
-            fact.holds_of(ranges[terms[slot]]) if isinstance(fact, Within) else self.rng.random() < 0.5
-            for fact, slot in equation.facts.items()
-        ]
-        rewritten = equation.rewrite([term.head for term in terms], facts)
-        if rewritten is None:
-            return None
-        named = [(repr(k), v) for k, v in generator.bindings.items() if isinstance(k, Variable)]
-        attributes = tuple((name, value) for name, value in named if all(name != i[0] for i in generator.inputs))
-        return Sample(terms[equation.roots[0]], rewritten[1], tuple(generator.inputs), attributes)
+        return [placed[position] for position in range(len(slots))]

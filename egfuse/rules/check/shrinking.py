@@ -30,6 +30,7 @@ from egfuse.ir.terms import (
     Iota,
     Pointwise,
     Reduce,
+    Scan,
     Select,
     Term,
     View,
@@ -122,6 +123,9 @@ class _Axes:
                 self._reduced += [(source, axis) for axis in axes]
                 for axis, kept in enumerate(a for a in range(len(source.shape)) if a not in axes):
                     self._join((term, axis), (source, kept))
+            case Scan(axis):
+                self._align(term, *term.operands)
+                self._reduced.append((term, axis))
             case _:
                 self._fixed += [(t, axis) for t in (term, *term.operands) for axis in range(len(t.shape))]
 

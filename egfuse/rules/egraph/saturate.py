@@ -27,9 +27,12 @@ from typing import Any, NamedTuple
 
 from egfuse.ir.discontinuities import exact_quotients
 from egfuse.ir.graph import Graph
-from egfuse.ir.terms import Head, Input, Reduce, Term, walk
+from egfuse.ir.scans import expand_scan
+from egfuse.ir.terms import Head, Input, Reduce, Scan, Term, interpret, walk
 from egfuse.rules.check import first_use
+from egfuse.rules.check.probing import searched
 from egfuse.rules.egraph import EGraph, pool
+from egfuse.rules.egraph.engine import Row
 from egfuse.rules.egraph.insertion_log import InsertionLog
 from egfuse.rules.language.conditions import Fact, MustBeExact, Within
 from egfuse.rules.language.equation import Equation, Query
@@ -60,7 +63,7 @@ class Saturation:
         self.graph, self.verdicts, self.log = graph, verdicts, InsertionLog()
         self.equations: dict[Query, list[tuple[Rule, Equation]]] = {}
         for rule in rules:
-            for equation in rule.equations:
+            for equation in searched(rule):
                 self.equations.setdefault(equation.query, []).append((rule, equation))
         self.class_of: dict[Term, int] = {}
         self.uses: Counter[int] = Counter()
@@ -86,6 +89,10 @@ class Saturation:
             self.class_of[term] = entries[term].eclass
             self.uses.update(set(operands))
         self.uses.update(self.class_of[root] for root in graph.roots)
+        for scan, expanded in graph.scans:  # queries find it, and the log lacks it, so it is never extracted
+            if expanded in entries and (operand := scan.operands[0]) in entries:
+                numbers = log.heads(scan.head), self.class_of[expanded], log.types(scan.type), self.class_of[operand]
+                log.pending.append(Row("Scan1", "other", *numbers))
         for pin in graph.pins:
             log.merge(self.class_of[pin.term], self.class_of[pin.scheduled])
             under = set(walk([pin.term]))
@@ -118,7 +125,7 @@ class Saturation:
                     heads = [max(head, ~head) for head in columns[len(equation.slots) :]]
                     if self._apply(rule, equation, columns[: len(equation.slots)], heads):
                         growing[rule] = None
-                        self.applied.add(equation)
+                        self.applied.add(equation.source)
             if not log.pending:
                 break
         pool.release(egglog)
@@ -206,6 +213,14 @@ class Saturation:
         # A quotient that had to be exact still must be when a view or a gather has moved through it.
         exact = {log.heads.values[head] for head in match.heads if head is not None and head in log.exact_heads}
         places, nodes = {term: place for place, term in enumerate(found)}, []
+
+        def without_scans(term: Term, operands: list[Term]) -> Term:
+            if term in places:
+                return term
+            return expand_scan(operands[0], term.head) if isinstance(term.head, Scan) else Term(term.head, *operands)
+
+        if any(isinstance(term.head, Scan) for term in walk([right], stop=places.__contains__)):
+            (right,) = interpret([right], without_scans)
         for term in walk([right], stop=places.__contains__):
             if term not in places:
                 head = log.exact_head(term.head) if term.head in exact else log.heads(term.head)

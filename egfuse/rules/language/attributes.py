@@ -182,11 +182,11 @@ def patterns_in(value: Any) -> Iterator[Pattern]:
 
 
 class Axis(Variable, Attribute):
-    """One axis of a reduction, counted from 0."""
+    """One axis, counted from 0."""
 
 
 class Axes(Variable, Attribute):
-    """All the axes of a reduction, as a tuple."""
+    """Any number of axes, as a tuple."""
 
 
 class Extent(Variable, Attribute):

@@ -1,7 +1,8 @@
 """The tensors of a rule, and the patterns that operators and array functions make of them.
 
 A pattern means the term that `build` makes of it, on either side of a rule. So the left side matches a term exactly
-when building it, from the variables found there, gives that term back.
+when building it, from the variables found there, gives that term back. With `AS_WRITTEN` among the bindings, building
+runs the array functions that the author called. Without it, a `Node` is one term, with no cast or view around it.
 
 >>> from egfuse.ir.dtypes import float32
 >>> from egfuse.rules.language.variables import AnyTensor
@@ -22,10 +23,12 @@ from typing import Any
 import numpy as np
 
 from egfuse.graph import functions
+from egfuse.graph.functions.calls import flattened
 from egfuse.graph.tensor import Tensor
 from egfuse.ir import terms
 from egfuse.ir.builders import cast
 from egfuse.ir.dtypes import DType, bool_
+from egfuse.ir.graph import Check
 from egfuse.ir.index import Expr
 from egfuse.ir.ops import OPS
 from egfuse.ir.terms import Cast, Iota, Pointwise, Reduce, Shape, Term, View
@@ -43,6 +46,9 @@ from egfuse.rules.language.attributes import (
     parts_of,
 )
 from egfuse.support.errors import Error
+from egfuse.support.lazy import cached_property
+
+AS_WRITTEN = Pattern()
 
 
 def _operator(op: str, swapped: bool = False) -> Any:
@@ -76,6 +82,14 @@ class TensorPattern(Pattern):
     def size(self) -> Any:
         return maps.size(self.shape)
 
+    @property
+    def T(self) -> TensorPattern:
+        return Call("permute_dims", (self, (1, 0)), {})
+
+    @property
+    def mT(self) -> TensorPattern:
+        return Call("matrix_transpose", (self,), {})
+
     def __egfuse_function__(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> TensorPattern:
         return pattern_of(name, args, kwargs)
 
@@ -100,6 +114,9 @@ class TensorPattern(Pattern):
     __eq__, __ne__ = _operator("equal"), _operator("not_equal")
     __neg__, __abs__, __invert__ = _operator("negative"), _operator("abs"), _operator("bitwise_invert")
     __hash__ = Pattern.__hash__
+
+
+Attribute.__egfuse_function__ = TensorPattern.__egfuse_function__  # type: ignore[attr-defined]  # for `ones(x.shape)`
 
 
 class Number(TensorPattern):
@@ -164,6 +181,9 @@ class Node(TensorPattern):
         if self in bindings:
             known: Term = bindings[self]
             return known
+        if self.call is not None and AS_WRITTEN in bindings and not self.scalar:
+            written = bindings[self] = self.call.build(bindings)
+            return written
         head = self.head.evaluate(bindings)
         try:
             term = Term(head, *self._operands(head, bindings, shape, dtype))
@@ -224,34 +244,61 @@ _INFIX = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/"}
 
 
 class Call(TensorPattern):
-    """Any graph function. It can be built, and so stand on the right of a rule, but not be matched."""
+    """Any array function. It may make several terms, so on the left of a rule it is matched through a `Spelling`."""
 
     def __init__(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        if name == "assign":
+            raise Error("`assign` writes to an input, and a rule is an equation between values: use the value itself")
         self.name, self.keywords, self.parts = name, tuple(kwargs), (tuple(args), tuple(kwargs.values()))
+        self.operands = tuple(part for part in flattened((*args, *kwargs.values())) if isinstance(part, TensorPattern))
         for part in parts_of(self.parts):
             if isinstance(part, Tensor) and part.fusion is not None:
                 raise Error(f"a rule is made of its own variables and of numbers, and {part!r} belongs to a fusion")
 
     def build(self, bindings: Bindings, shape: Shape | None = None, dtype: DType | None = None) -> Term:
+        if self in bindings:
+            known: Term = bindings[self]
+            return known
+        is_written = AS_WRITTEN in bindings
+
         def wrap(value: Any) -> Any:
             match value:
                 case tuple() | list():
                     return tuple(map(wrap, value))
+                case TensorPattern(scalar=True) if is_written and isinstance(value, Variable):
+                    return bindings[value].head.value  # a user's code has a number there
                 case TensorPattern():
                     return Tensor(value.build(bindings, () if value.scalar else None))
             return evaluate(value, bindings)
 
         args, values = wrap(self.parts)
         result: Tensor = getattr(functions, self.name)(*args, **dict(zip(self.keywords, values, strict=True)))
-        if result.conditions:  # a check at the call, which the left side did not make
-            raise NoMatch
+        # A gather has a value at any index, so it needs no check of its own. The fusion keeps the checks that it has.
+        if not all(is_written and isinstance(condition, Check) for condition in result.conditions):
+            raise NoMatch(f"`{self}` would need a check at the call")
+        bindings[self] = result.term
         return result.term
+
+    @cached_property
+    def arguments(self) -> list[tuple[str, Any]]:
+        """Each with the name of its parameter."""
+        signature = inspect.signature(getattr(functions, self.name))
+        return list(
+            signature.bind(*self.parts[0], **dict(zip(self.keywords, self.parts[1], strict=True))).arguments.items()
+        )
 
     def __repr__(self) -> str:
         if self.name in _INFIX:
             return f"({f' {_INFIX[self.name]} '.join(map(repr, self.parts[0]))})"
         named = [f"{keyword}={value!r}" for keyword, value in zip(self.keywords, self.parts[1], strict=True)]
         return f"{self.name}({', '.join([*map(repr, self.parts[0]), *named])})"
+
+
+def call_of(pattern: Pattern) -> Call | None:
+    """The array function that a tensor was written with, unless it is work on constants alone."""
+    if isinstance(pattern, Node):
+        return None if pattern.scalar else pattern.call
+    return pattern if isinstance(pattern, Call) else None
 
 
 def bind(pattern: Any, value: Any, bindings: Bindings) -> None:
@@ -336,6 +383,8 @@ def pattern_of(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Ten
     call = Call(name, args, kwargs)
     bound = inspect.signature(getattr(functions, name)).bind(*args, **kwargs)
     match name, *bound.args:
+        case _ if any(isinstance(argument, Tensor) for argument in args):  # such as `arange(8)`
+            return call
         case op, *operands if op in OPS and len(operands) == OPS[op].arity:
             return _applied(HeadPattern(Pointwise, op), operands, call)
         case "astype", x, dtype:

@@ -23,7 +23,7 @@ import numpy as np
 from egfuse.graph.tensor import Tensor
 from egfuse.ir.dtypes import DType
 from egfuse.ir.graph import Numerics
-from egfuse.ir.terms import Scan, Term, walk
+from egfuse.ir.terms import Term
 from egfuse.rules.language.attributes import (
     Axes,
     Axis,
@@ -87,7 +87,7 @@ class Rule:
                 raise Error("it must return, or yield, its left side, its right side, and then any conditions")
             if self.both:
                 rewrites += [(right, left, *rest) for left, right, *rest in rewrites]
-            return tuple(equation for rewrite in rewrites for equation in Equation(*rewrite).spellings())
+            return tuple(equation for rewrite in rewrites for equation in Equation(*rewrite).for_each_count())
         except (Error, TypeError, AttributeError) as error:
             raise self.error(str(error)) from error
 
@@ -120,12 +120,10 @@ class Rule:
         return repr((self.name, self.numerics, self.preferred, self.check, self.equations, *kinds))
 
     def _parts(self) -> Iterator[Any]:
-        return parts_of([(e.right, e.conditions, [slot.pattern for slot in e.slots]) for e in self.equations])
+        return parts_of([(e.right, e.conditions, e.sides) for e in self.equations])
 
     def require_fit(self, left: Term, right: Term) -> None:
         """Raises if `right` cannot take the place of `left` in any dtype."""
-        if any(isinstance(term.head, Scan) for term in walk([right])):
-            raise self.error("a cumulative function cannot stand in a rule")
         if left.shape != right.shape:
             raise self.error(f"it changes the shape {list(left.shape)} to {list(right.shape)}")
 
@@ -138,5 +136,6 @@ class Rule:
         lines[0] += (", preferred" if self.preferred else "") + ("" if self.check else ", unchecked")
         lines.append(indent(f"{self.doc}\nat {self.line}".strip(), "  "))
         for number, equation in enumerate(self.equations):
-            lines.append(f"\n  {equation}\n\n{indent(equation.query.text(number), '    ')}")
+            query = equation.query.text(number) if equation.slots else "; a query for each way that a graph spells it"
+            lines.append(f"\n  {equation}\n\n{indent(query, '    ')}")
         return "\n".join(lines)

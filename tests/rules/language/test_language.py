@@ -118,8 +118,20 @@ def bare(x):
     return x, x * 1
 
 
-def unmatchable(x):
-    return eg.flip(eg.flip(x)), x
+def no_op(x):
+    return eg.positive(x), x * 1
+
+
+def never_built(x):
+    return eg.permute_dims(x, (0, 0)), x
+
+
+def hidden_extent(x, n: Extent):
+    return eg.roll(-x, n, axis=0), -eg.roll(x, n, axis=0)
+
+
+def shape_alone(x, y):
+    return eg.reshape(x, y.shape), x
 
 
 def one_side(x):
@@ -138,8 +150,8 @@ def elementwise_condition(x):
     return abs(x), x, x > 0
 
 
-def cumulative(x):
-    return eg.sum(x, axis=0), eg.cumulative_sum(x, axis=0)[-1]
+def writes(x, y):
+    return eg.assign(x, y), y
 
 
 def from_a_fusion(x):
@@ -155,12 +167,15 @@ def from_a_fusion(x):
         (changes_dtype, "changes the dtype"),
         (branches, "not known until the rule matches"),
         (bare, "must apply an op"),
-        (unmatchable, "only on the right"),
+        (no_op, "holds no op"),
+        (never_built, "could not be built"),
+        (hidden_extent, "cannot tell what `n` is"),
+        (shape_alone, "`y` is unbound"),
         (one_side, "must return"),
         (wrong_arity, "cannot take 1 operands"),
         (wrong_annotation, "annotation of `x`"),
         (elementwise_condition, "no condition"),
-        (cumulative, "cumulative function"),
+        (writes, "writes to an input"),
         (from_a_fusion, "belongs to a fusion"),
     ],
 )

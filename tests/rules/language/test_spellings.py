@@ -1,0 +1,151 @@
+"""A rule matches the code that it was written as, whatever array functions are on its left."""
+
+import numpy as np
+import pytest
+
+import egfuse as eg
+from egfuse.rules import Axes, Axis, Constant, Extent, finite, positive
+from tests.rules.graphs import proves
+
+CASES = []
+
+
+def case(*inputs, **attributes):
+    """An input is a shape, or a list of a shape and a dtype. The other variables take the values of `attributes`."""
+
+    def add(function):
+        CASES.append(pytest.param(eg.rule(numerics="fast"), function, inputs, attributes, id=function.__name__))
+        return function
+
+    return add
+
+
+@case((5,), (7,))
+def outer_sum(a, b):
+    return eg.sum(a[:, None] * b[None, :], axis=1), a * eg.sum(b), a.dtype.is_float, a.ndim == 1, b.ndim == 1
+
+
+@case((5, 3), (7, 3))
+def sum_of_concat(a, b):
+    return eg.sum(eg.concat([a, b])), eg.sum(a) + eg.sum(b)
+
+
+@case((9,))
+def argmax_of_negated(a):
+    return eg.argmax(-a), eg.argmin(a), a.dtype.is_float
+
+
+@case((3, 9, 4), axis=1)
+def variance_of_shift(a, axis: Axis):
+    return eg.var(a + 3, axis=axis, correction=1), eg.var(a, axis=axis, correction=1), a.dtype.is_float
+
+
+@case((5000,))
+def last_of_running_sum(a):
+    return eg.cumulative_sum(a)[-1], eg.sum(a)
+
+
+@case((4, 40), c=3)
+def scaled_running_sum(a, c: Constant):
+    return eg.cumulative_sum(a * c, axis=1), eg.cumulative_sum(a, axis=1) * c, a.dtype.is_float, finite(c)
+
+
+@case((4, 6), (4, 6))
+def product_of_transposes(a, b):
+    return a.T * b.T, (a * b).T
+
+
+@case((9,), (9,))
+def not_not(a, b):
+    return eg.logical_not(eg.logical_not(a < b)), a < b
+
+
+@case((4, 6, 5), axes=(0, 2))
+def sum_of_negated(a, axes: Axes):
+    return eg.sum(-a, axis=axes, keepdims=True), -eg.sum(a, axis=axes, keepdims=True), a.dtype.is_float
+
+
+@case((4, 6), axis=1)
+def log_softmax(x, axis: Axis):
+    shifted = x - eg.max(x, axis=axis, keepdims=True)
+    total = eg.sum(eg.exp(shifted), axis=axis, keepdims=True)
+    return eg.log(eg.exp(shifted) / total), shifted - eg.log(total), x.dtype.is_float
+
+
+@case((10, 6), [(3,), eg.int32])
+def take_before_work(table, rows):
+    return eg.take(eg.tanh(table), rows, axis=0), eg.tanh(eg.take(table, rows, axis=0))
+
+
+@case((4, 6, 5), axis=2)
+def flip_commutes(x, axis: Axis):
+    return eg.flip(eg.exp(x), axis=axis), eg.exp(eg.flip(x, axis=axis))
+
+
+@case((4, 6), (4, 1))
+def scale_leaves_mean(x, s):
+    return (
+        eg.mean(x * s, axis=-1, keepdims=True),
+        eg.mean(x, axis=-1, keepdims=True) * s,
+        s.shape[-1] == 1,
+        x.dtype.is_float,
+    )
+
+
+@case((4, 6), low=-1, high=2)
+def clip_twice(x, low: Constant, high: Constant):
+    return eg.clip(eg.clip(x, low, high), low, high), eg.clip(x, low, high)
+
+
+@case((4, 6))
+def zeros_add_nothing(x):
+    return eg.sum(eg.pad(x, 2)), eg.sum(x)
+
+
+@case((20, 3), n=8)
+def slice_before_work(x, n: Extent):
+    return eg.sin(x)[:n], eg.sin(x[:n])
+
+
+@case((4, 6), (4, 6))
+def mean_of_two(a, b):
+    return eg.mean(eg.stack([a, b]), axis=0), (a + b) / 2, a.dtype.is_float
+
+
+@case((12, 24))
+def pooled_maximum(x):
+    return eg.max(eg.max(eg.reshape(x, (12, 4, 6)), axis=2)), eg.max(x)
+
+
+@case([(4, 6), eg.bool], (4, 6))
+def masked_exponential(mask, x):
+    return eg.exp(eg.where(mask, x, -np.inf)).T, eg.where(mask, eg.exp(x), 0).T, x.dtype.is_float
+
+
+@case((4, 6), c=2.5)
+def scale_leaves_deviation(x, c: Constant):
+    return eg.std(x * c, axis=0), eg.std(x, axis=0) * c, x.dtype.is_float, positive(c), finite(c)
+
+
+@case((4, 6))
+def any_of_negated(x):
+    return eg.any(~(x > 0), axis=1), ~eg.all(x > 0, axis=1)
+
+
+@case((4, 6))
+def plus_ones(x):
+    return eg.sum(x + eg.ones_like(x)), eg.sum(x) + x.size, x.dtype.is_float
+
+
+@pytest.mark.parametrize(("define", "function", "inputs", "attributes"), CASES)
+def test_a_rule_matches_the_code_it_was_written_as(define, function, inputs, attributes):
+    rule = define(function)
+    for dtype in eg.float32, eg.bfloat16:
+        typed = [each if isinstance(each, list) else [each, dtype] for each in inputs]
+
+        def left(*tensors):
+            scope = {**function.__globals__, "finite": bool, "positive": bool}
+            return type(function)(function.__code__, scope)(*tensors, **attributes)[:2]
+
+        options = {"rules": [rule], "numerics": "fast", "without": ["domain", "gather", "reduce"]}
+        assert proves(left, *typed, **options), dtype
