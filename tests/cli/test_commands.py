@@ -89,7 +89,7 @@ def test_an_architecture_is_only_compiled_for(egfuse):
 
 def test_rules_come_from_a_file_and_can_be_left_out(egfuse):
     line = "explain f.py:rows --target sm_90 --numerics fast --rules mine.py"
-    assert "exp_product (user)\n    multiply(exp(a), exp(b)) -> exp(add(a, b))" in egfuse(line)
+    assert "exp_product (user)\n    (exp(a) * exp(b)) -> exp((a + b))" in egfuse(line)
     assert "exp_product" not in egfuse(f"{line} --without exp_product")
 
 
@@ -168,7 +168,7 @@ def test_rules_are_listed_and_shown(egfuse):
     listed = [line.split()[:3] for line in egfuse("rules list").splitlines()]
     assert listed == [[rule.family, rule.name, rule.numerics] for rule in all_rules()]
     shown = egfuse("rules show exp_product mine.py")
-    assert "mine.py:4" in shown and "-> exp(add(a, b))" in shown and "(rule (" in shown and "plus_zero" not in shown
+    assert "mine.py:4" in shown and "-> exp((a + b))" in shown and "(rule (" in shown and "plus_zero" not in shown
     assert egfuse("rules show gather").count("family gather") == sum(rule.family == "gather" for rule in all_rules())
 
 

@@ -92,17 +92,19 @@ def tuning_for_this_machine(version=2):
     return TUNINGS[version - 1].read_text(encoding="utf-8").replace("znver3", target_named("cpu").device)
 
 
-def sentence(s):
+def sentence(schedule):
     """A schedule as version 1 wrote it, but for the techniques that the sample does not use."""
-    rows, row = (" x ".join(str(loop.extent) for loop in loops) for loops in (s.parallel, s.reduction))
+    f = {"parts": "1", "hold": "", "prefetch": 0, "across_rows": False} | dict(schedule.fields())
+    rows, row = " x ".join(f["parallel_extents"]), " x ".join(f["reduction_extents"])
     facts = [
-        f"tiles {rows}, owns {row}; {s.blocks} blocks of {s.teams} x {s.team_size} threads",
-        f"vectors of {s.vector} along the {'tiled' if s.columns else 'owned'} loops; {s.chunks} x {s.unroll} steps",
+        f"tiles {rows}, owns {row}; {f['blocks']} blocks of {f['teams']} x {f['team_threads']} threads",
+        f"vectors of {f['vector']} along the {'tiled' if f['across_rows'] else 'owned'} loops",
+        f"{f['chunks']} x {f['unroll']} steps",
     ]
     optional = {
-        f"{s.parts} parts": s.parts != 1,
-        "held in registers": s.hold == "registers",
-        f"prefetching {s.prefetch}": s.prefetch,
+        f"{f['parts']} parts": f["parts"] != "1",
+        "held in registers": f["hold"] == "registers",
+        f"prefetching {f['prefetch']}": f["prefetch"],
     }
     return "; ".join([*facts, *(fact for fact, holds in optional.items() if holds)])
 
