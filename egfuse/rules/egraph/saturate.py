@@ -191,7 +191,7 @@ class Saturation:
             self.rewrites[rule, root] += 1
         return added > 0
 
-    def _template(self, rule: Rule, equation: Equation, match: Match, facts: Sequence[bool]) -> Template | None:
+    def _heads(self, match: Match) -> list[Head] | None:
         log = self.log
         given: list[Head] = []
         for head, type in zip(match.heads, (log.types.values[number] for number in match.types), strict=True):
@@ -201,7 +201,11 @@ class Saturation:
                 given.append(Input(-1 - len(given), type.shape, type.dtypes[0]))  # a placeholder for any tensor
             else:
                 return None
-        if (rewritten := equation.rewrite(given, facts)) is None:
+        return given
+
+    def _template(self, rule: Rule, equation: Equation, match: Match, facts: Sequence[bool]) -> Template | None:
+        log, given = self.log, self._heads(match)
+        if given is None or (rewritten := equation.rewrite(given, facts)) is None:
             return None
         found, right = rewritten
         left = found[equation.roots[0]]

@@ -111,6 +111,10 @@ class Slot:
     def constructor(self) -> str:
         return _pattern_constructor_and_tag(self.pattern)[0]
 
+    @property
+    def tag(self) -> str | None:
+        return _pattern_constructor_and_tag(self.pattern)[1]
+
     @cached_property
     def is_open(self) -> bool:
         """Whether it matches any tensor, whatever its head."""
