@@ -16,6 +16,7 @@ import numpy as np
 import egfuse as eg
 from egfuse import cli, nvfuser
 from egfuse.compiler import options
+from egfuse.compiler.inspection import Saturated
 from egfuse.explanation import Explanation
 from egfuse.export import export
 from egfuse.graph.schedules import Loops
@@ -45,6 +46,7 @@ def objects():
         "program": (program, "__call__ kernels estimate_us explain specialize fusion"),
         "kernel": (program.kernels[0], "name source schedule estimate_us traffic_bytes"),
         "explanation": (Explanation, "text html save"),
+        "egraph": (Saturated, "equal forms why_not save"),
         "validation": (eg.validate(program, np.ones(1, np.float32)), "verdict"),
         "mismatch": (eg.Mismatch("wrong", ""), "verdict"),
         "rule": (eg.rule(lambda x: (x * 1, x)), "show"),

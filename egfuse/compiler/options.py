@@ -9,7 +9,7 @@ from typing import Any, get_args
 from egfuse.compiler.tuning.entries import NO_TUNING, Tuning
 from egfuse.compiler.tuning.file import load_tuning
 from egfuse.ir.graph import Numerics
-from egfuse.rules.catalog import select_rules
+from egfuse.rules.catalog import all_rules, select_rules
 from egfuse.rules.language.rule import Rule
 from egfuse.runtime.forks import holding_off_forks
 from egfuse.runtime.targets import Emit
@@ -26,6 +26,7 @@ class Options:
     numerics: Numerics
     rules: tuple[Rule, ...]  # all that are in use
     tuning: Tuning
+    offered: tuple[Rule, ...]  # those too that `numerics` and `without` leave out
 
     @property
     def compiles_only(self) -> bool:
@@ -43,8 +44,9 @@ def parse_options(given: Mapping[str, Any]) -> Options:
     without = given.get("without", ())
     if not isinstance(without, Iterable):
         raise Error(f"without must be the names of rules or families, and is {without!r}")
-    rules = select_rules(numerics, given.get("rules", ()), without)
-    return Options(target, emit, numerics, rules, _tuning(given.get("tuning")))
+    offered = all_rules(given.get("rules", ()))
+    rules = select_rules(numerics, offered, without)
+    return Options(target, emit, numerics, rules, _tuning(given.get("tuning")), offered)
 
 
 def _tuning(given: object) -> Tuning:

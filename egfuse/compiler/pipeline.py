@@ -7,12 +7,13 @@ A `Program` asks its `Pipeline` for one executable for each `Request`: a class o
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from egfuse.compiler.options import Options, parse_options
 from egfuse.compiler.program import Program, Request, symbols_of
-from egfuse.compiler.stages import assemble, graph_for, planner_for, saturated
+from egfuse.compiler.stages import assemble, graph_for, inquiry, planner_for, saturated
 from egfuse.compiler.tuning.advice import Advice
 from egfuse.compiler.tuning.entries import Key, fusion_digest, layout_digest
 from egfuse.explanation import Explanation
@@ -27,6 +28,7 @@ from egfuse.support.errors import Error
 if TYPE_CHECKING:
     from egfuse.extract.plan import Plan
     from egfuse.extract.planner import Planner
+    from egfuse.extract.terms.choice import Choice
     from egfuse.rules.egraph import EGraph
 
 
@@ -91,7 +93,21 @@ class Pipeline:
         sources = [kernel.source for kernel in executable.kernels]
         tuned = advice.entry.describe() if advice.entry and not advice.is_stale else ""
         rules = {rule: [e for e in rule.equations if e in planner.egraph.applied] for rule in self.options.rules}
-        return Explanation(report(chosen, others, sources, rules, request.specialization, tuned))
+        outcomes = list(self._outcomes(planner.egraph, chosen.choice))
+        return Explanation(report(chosen, others, sources, rules, outcomes, request.specialization, tuned))
+
+    def _outcomes(self, egraph: EGraph, choice: Choice) -> Iterator[str]:
+        """What came of each of the user's rules. One may be needed for the chosen terms, and have made none."""
+        if not (rules := [rule for rule in self.options.offered if not rule.built_in]):
+            return
+        whole, roots = inquiry(egraph.graph, self.options), [choice.terms[root] for root in egraph.roots]
+        for rule in rules:
+            if not whole.has_fired(rule):
+                yield f"{rule.name}: not fired: {whole.obstacle(rule)}"
+            elif rule.name in choice.rules or not inquiry(egraph.graph, self.options, without=rule).holds(roots):
+                yield f"{rule.name}: fired and chosen"
+            else:
+                yield f"{rule.name}: fired and not chosen"
 
     def _advice(self, request: Request) -> Advice:
         if not (tuning := self.options.tuning).entries:

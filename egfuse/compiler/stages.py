@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from egfuse.compiler.options import Options
 from egfuse.compiler.program import Request
 from egfuse.extract.machines.description import Machine
 from egfuse.extract.random_choices import RandomChoices
@@ -20,6 +21,7 @@ from egfuse.runtime.executable import Executable, Kernel
 from egfuse.runtime.targets import Emit, Target, build
 
 if TYPE_CHECKING:
+    from egfuse.explanation.egraph.inquiry import Inquiry
     from egfuse.extract.plan import Plan
     from egfuse.extract.planner import Planner
     from egfuse.rules.egraph import EGraph
@@ -35,7 +37,7 @@ def graph_for(fusion: Fusion, request: Request) -> Graph:
     return with_guarded_updates(graph)
 
 
-class StoredVerdicts:
+class _StoredVerdicts:
     """The rules that have passed their check, each as an empty entry of the disk cache."""
 
     def __contains__(self, fingerprint: str) -> bool:
@@ -48,7 +50,14 @@ class StoredVerdicts:
 def saturated(graph: Graph, rules: Sequence[Rule]) -> EGraph:
     from egfuse.rules.egraph.saturate import saturate
 
-    return saturate(graph, rules, StoredVerdicts())
+    return saturate(graph, rules, _StoredVerdicts())
+
+
+def inquiry(graph: Graph, options: Options, without: Rule | None = None) -> Inquiry:
+    """`saturated`, for people to ask about."""
+    from egfuse.explanation.egraph.inquiry import Inquiry
+
+    return Inquiry(graph, [rule for rule in options.rules if rule is not without], options.numerics, _StoredVerdicts())
 
 
 def planner_for(egraph: EGraph, machine: Machine, numerics: Numerics, choices: RandomChoices | None) -> Planner:

@@ -46,6 +46,7 @@ def _parts(report: Report) -> Iterator[str]:
         ("boundaries", "Why kernels are not one", boundaries),
         ("variants", "Other variants of the graph", variants),
         ("rules", "Rules that shaped the graph", rules),
+        ("outcomes", "Your rules", [(escape(outcome),) for outcome in report.outcomes]),
     ):
         if rows:
             yield f'<section id="{name}"><h2>{heading}</h2>{_table(rows)}</section>'

@@ -41,6 +41,7 @@ class Report:
     views: Sequence[str]
     boundaries: Sequence[tuple[int, int, str]]
     rules: Sequence[tuple[str, Sequence[str]]]  # the name, and the equations
+    outcomes: Sequence[str]  # of each of the user's rules
     other_variants: Sequence[tuple[Plan, str]]  # each with how it differs
 
 
@@ -49,6 +50,7 @@ def report(
     others: Sequence[GraphVariant],
     sources: Sequence[str],
     rules: Mapping[Rule, Sequence[Equation]],  # each with its equations that were applied
+    outcomes: Sequence[str],
     specialization: Specialization,
     tuned: str,
 ) -> Report:
@@ -83,7 +85,8 @@ def report(
         if rule.name in plan.rules
     ]
     variants = sorted(_differences(chosen, others, ops), key=lambda other: other[0].estimate_us)
-    return Report(title, plan, nodes, inputs, kernels, notes, views, _once_each(plan, kernels), used, variants)
+    boundaries, outcomes = _once_each(plan, kernels), list(map(visible, outcomes))
+    return Report(title, plan, nodes, inputs, kernels, notes, views, boundaries, used, outcomes, variants)
 
 
 def kernel_name(number: int) -> str:

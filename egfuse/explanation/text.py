@@ -42,3 +42,6 @@ def _lines(report: Report, source: bool) -> Iterator[str]:
     for name, equations in report.rules:
         yield f"  {name}"
         yield from (indent(equation, "    ") for equation in equations)
+    if report.outcomes:
+        yield "\nyour rules:"
+        yield from (f"  {outcome}" for outcome in report.outcomes)

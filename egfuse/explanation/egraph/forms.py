@@ -5,9 +5,8 @@ from itertools import islice
 
 from egfuse.explanation.nodes import literal, spelling
 from egfuse.explanation.views import view_kinds
-from egfuse.ir.terms import Cast, Component, Full, Input, Iota, Pointwise, Reduce, Term, View, postorder
+from egfuse.ir.terms import Cast, Component, Full, Input, Iota, Pointwise, Reduce, Scan, Term, View, postorder
 from egfuse.rules.egraph import EGraph, ENode
-from egfuse.support.errors import visible
 
 _SIGNS = {
     "add": "+", "subtract": "-", "multiply": "*", "divide": "/", "floor_divide": "//", "remainder": "%", "pow": "**",
@@ -58,11 +57,10 @@ class Forms:
             others[number] = [form for form in forms[1:] if len(form) <= _OPERAND_CHARACTERS]
         return [_bare(form) for form in forms]
 
-    def first(self, number: int) -> str:
-        return self.whole(self.egraph.classes[number].nodes[0])
-
-    def whole(self, node: ENode) -> str:
-        return _bare(self._spell(node, [self._written[operand] for operand in node.operands]))
+    def quoted(self, what: ENode | int) -> str:
+        """A node, or the first of a class, for a sentence."""
+        node = what if isinstance(what, ENode) else self.egraph.classes[what].nodes[0]
+        return f"`{_bare(self._spell(node, [self._written[operand] for operand in node.operands]))}`"
 
     def shallow(self, node: ENode) -> str:
         """With each operand given by its class, unless it is an input or a constant."""
@@ -76,7 +74,7 @@ class Forms:
         match node.head:
             case Input(position):
                 name = self.egraph.graph.arguments[position].name
-                return name if name.isidentifier() else f"`{visible(name)}`"
+                return name if name.isidentifier() else repr(name)
             case Full():
                 return literal(node.head)
             case Pointwise(op) if op in _SIGNS:
@@ -92,6 +90,8 @@ class Forms:
             case Reduce(monoid, axes, parts):
                 name = monoid if parts is None else f"partial_{monoid}"
                 return f"{name}({listed}, axis={axes[0] if len(axes) == 1 else axes})"
+            case Scan(axis, monoid):
+                return f"cumulative_{monoid}({listed}, axis={axis})"
             case Component(position):
                 return f"component({listed}, {position})"
             case Iota(shape, value):

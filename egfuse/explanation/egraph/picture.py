@@ -44,7 +44,7 @@ def picture(forms: Forms) -> str:
         lines = [(kind, text[:_CHARACTERS] + "…" * (len(text) > _CHARACTERS), rule) for kind, text, rule in lines]
         width = 2 * _PADDING + _CHARACTER * max(len(text + rule) for _, text, rule in lines)
         height = _PADDING + _LINE * len(lines)
-        shapes = [f"<title>{escape(forms.first(number))}</title>"]
+        shapes = [f"<title>{escape(forms.quoted(number))}</title>"]
         shapes.append(f'<rect x="{-width / 2:.0f}" width="{width:.0f}" height="{height}" rx="6"/>')
         shapes += [
             f'<text class="{kind}" x="{_PADDING - width / 2:.0f}" y="{_LINE * line}">{escape(text)}'
