@@ -77,7 +77,7 @@ class Inquiry(Saturation):
         left, right = outcome[0][equation.roots[0]], outcome[1]
         if left.type != right.type:
             return _REWRITTEN, f"the right side would be {right.type}, and the left is {left.type}"
-        unproved = "the right side could be shown neither right nor wrong there, as a RuntimeWarning said"
+        unproved = "the check before use could not show that the sides are equal there"
         return None if left is right else (_REWRITTEN, unproved)
 
     def position(self, term: Term) -> int:
