@@ -29,6 +29,10 @@ def _rules_in(source: Any) -> list[Rule]:
     raise Error(f"{source!r} is not a rule, a module of rules or the path of one: make a rule with @egfuse.rule")
 
 
+# These only move views about. They move no kernel boundary, so extraction judges them by counting work.
+RESPELLINGS = frozenset(rule.name for rule in _rules_in((peel, view, domain, index)))
+
+
 def load_rules(path: str | os.PathLike[str]) -> list[Rule]:
     """Runs a Python file, and gives the rules at its top level."""
     if not os.path.isfile(path):

@@ -8,14 +8,18 @@ from dataclasses import dataclass
 
 from egfuse.extract.decisions import EVERYWHERE, Reductions, Rewrite
 from egfuse.extract.terms.duplicates import Duplicates, Nodes
+from egfuse.extract.terms.rewrites import is_as_written, rewrite_names
 from egfuse.ir.graph import Numerics
 from egfuse.ir.index import Expr, product, typical
 from egfuse.ir.monoids import MONOIDS
 from egfuse.ir.ops import OPS
-from egfuse.ir.terms import Cast, Component, Gather, Input, Pointwise, Reduce, Select, Term, View, postorder
+from egfuse.ir.terms import Cast, Gather, Input, Pointwise, Reduce, Select, Term, View, postorder
 from egfuse.rules.egraph import EGraph, ENode
+from egfuse.rules.families.domain import raise_rearrangement, sink_rearrangement
 
 _PREFERRED, _AVOIDED = -1e9, 1e6  # ranks, of which the least wins
+# Work for each element, as much as a view's: to move one past an op is worth it only if that removes another.
+_MOVING: dict[str | None, float] = {raise_rearrangement.name: 0.0015, sink_rearrangement.name: 0.0025}
 
 
 @dataclass(frozen=True)
@@ -34,13 +38,17 @@ class Chooser:
         classes = egraph.classes
         self._sizes = [max(1, typical(product(eclass.type.shape))) for eclass in classes]
         self._readers = Counter(o for each in classes for o in set(each.nodes[0].operands) if not each.nodes[0].rule)
+        self._readers.update(set(egraph.roots))
         self._users: list[list[tuple[int, int]]] = [[] for _ in classes]
-        self._work = [[self._own_work(n, node) for node in eclass.nodes] for n, eclass in enumerate(classes)]
-        # How a reduction is done decides kernel boundaries, which counting work cannot judge.
+        self._work = [
+            [self._own_work(n, node) + self._sizes[n] * _MOVING.get(node.rule, 0) for node in eclass.nodes]
+            for n, eclass in enumerate(classes)
+        ]
         self._reduced = [
             max((self._sizes[node.operands[0]] for node in eclass.nodes if isinstance(node.head, Reduce)), default=0)
             for eclass in classes
         ]
+        self._rewrite_names = [rewrite_names(eclass, classes, self._sizes) for eclass in classes]
         for number, eclass in enumerate(classes):
             for position, node in enumerate(eclass.nodes):
                 for operand in dict.fromkeys(node.operands):
@@ -77,13 +85,11 @@ class Chooser:
         return terms
 
     def _alternative(self, number: int, node: ENode) -> Rewrite | None:
-        eclass = self._egraph.classes[number]
-        is_structural = self._reduced[number] or isinstance(node.head, Component)
-        if not (node.rule and is_structural) or node is (first := eclass.nodes[0]):
+        """The rewrite that `node` stands for, if only partitioning can judge it."""
+        if (name := self._rewrite_names[number].get(node)) is None:
             return None
-        axes = first.head.axes if isinstance(first.head, Reduce) and isinstance(node.head, Reduce) else ()
-        neighbourhood = self.neighbourhoods.get(number, EVERYWHERE)
-        return Rewrite(node.rule, Reductions(neighbourhood, tuple(map(str, eclass.type.shape)), axes))
+        (rule, axes), shape = name, tuple(map(str, self._egraph.classes[number].type.shape))
+        return Rewrite(rule, Reductions(self.neighbourhoods.get(number, EVERYWHERE), shape, axes))
 
     def _cheapest(self, ranks: dict[Rewrite, int], avoided: Nodes, rng: random.Random | None) -> dict[int, ENode]:
         """Settles classes from the leaves up, so no choice makes a cycle.
@@ -102,7 +108,8 @@ class Chooser:
             node = classes[number].nodes[position]
             work = self._work[number][position] + sum(shares[operand] for operand in dict.fromkeys(node.operands))
             alternative = self._alternative(number, node)
-            rank = _PREFERRED if node.preferred else -ranks.get(alternative, -0.5) if alternative else 0
+            untaken = 0 if is_as_written(node) else -0.5
+            rank = _PREFERRED if node.preferred else -ranks.get(alternative, untaken) if alternative else 0
             rank, order = (rank, work) if not rng or node.preferred else (0, rng.random())
             offered = (rank + _AVOIDED * ((number, position) in avoided), order, position, work)
             best[number] = min(best.get(number, offered), offered)

@@ -241,7 +241,7 @@ class Generator:
         if kind is Iota:
             shape = self.shape() if shape is None else shape
             linear = sum(i * (axis + 2) for axis, i in enumerate(coordinates(len(shape))))
-            value = self.pick([3, SYMBOLS[1].expr, linear, linear % 4 - linear // 5])
+            value = self.pick([3, SYMBOLS[1].expr, linear, linear % 4 - linear // 5, *coordinates(len(shape))[:1]])
             return bind(node.head, Iota(shape, value), self.bindings)
         key = node.head.parts[0] if isinstance(node.head.parts[0], Variable) else node
         source = self.term(node.operands[0], self.sources.get(key), dtype)
