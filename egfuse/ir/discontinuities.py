@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 
 from egfuse.ir.monoids import MONOIDS
 from egfuse.ir.ops import OPS
-from egfuse.ir.terms import Cast, Component, Full, Gather, Input, Pointwise, Reduce, Scan, Scatter, Term, walk
+from egfuse.ir.terms import Cast, Component, Full, Gather, Input, Pointwise, Reduce, Scan, Scatter, Term, View, walk
 
 
 def is_discontinuous(term: Term) -> bool:
@@ -43,7 +43,19 @@ def exact_quotients(terms: Sequence[Term], roots: Sequence[Term]) -> set[Term]:
     # An output that is one such op of an input is bound by memory, so the exact op costs nothing.
     free = {root for root in wide if root.operands and isinstance(root.operands[-1].head, Input)}
     found = before_discontinuities(terms) | (_paths_to(wide) - inexact) | free
+    # `x / 3 - max(x) / 3` is 0 at the maximum only if both are exact, or neither is.
+    for term in terms:
+        if term.head in (Pointwise("subtract"), Pointwise("add")):
+            sides = [_source(operand) for operand in term.operands]
+            if all(side.head == Pointwise("divide") for side in sides) and not found.isdisjoint(sides):
+                found.update(sides)
     return {term for term in found if isinstance(term.head, Pointwise) and OPS[term.head.op].has_shortcut}
+
+
+def _source(term: Term) -> Term:
+    while isinstance(term.head, View | Cast) or term.head == Pointwise("negative"):
+        term = term.operands[0]
+    return term
 
 
 def _paths_to(ends: Iterable[Term]) -> set[Term]:

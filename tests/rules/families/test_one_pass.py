@@ -6,7 +6,12 @@ import numpy as np
 import pytest
 
 import egfuse as eg
+from egfuse.compiler.options import parse_options
+from egfuse.compiler.pipeline import Pipeline
+from egfuse.compiler.program import Request
+from egfuse.graph.specialization import bind, declared_layouts
 from egfuse.rules.families import reduce
+from egfuse.runtime.targets import target_named
 from tests.rules.graphs import proves
 
 
@@ -57,8 +62,10 @@ def fusion_of(function, rows, length):
 
 @pytest.mark.parametrize("name", SUMS | VARIANCES)
 def test_every_spelling_reads_long_rows_once(name):
-    program = eg.compile(fusion_of((SUMS | VARIANCES)[name], 16, 3 << 22), target="sm_90")
-    assert sum(kernel.traffic_bytes for kernel in program.kernels) < 1.1 * 4 * 16 * (3 << 22)
+    fusion = fusion_of((SUMS | VARIANCES)[name], 16, 3 << 22)
+    request = Request(bind(fusion, declared_layouts(fusion))[0], target_named("sm_90"))
+    plan = Pipeline(fusion, parse_options({})).plan(request)
+    assert sum(kernel.traffic_bytes for kernel in plan.kernels) < 1.1 * 4 * 16 * (3 << 22)
 
 
 def hard_rows(length):
@@ -87,6 +94,19 @@ def test_one_pass_gives_what_two_do(name, target):
     rows = np.arange(16) != 9 if "first" in name else slice(None)  # there the code as written loses its digits
     np.testing.assert_allclose(program(x, scales)[rows], eg.reference(fusion, x, scales)[rows], rtol=1e-5)
     eg.validate(program, x, scales)
+
+
+@pytest.mark.parametrize("target", ["cpu", "sim"])
+@pytest.mark.parametrize("returned", [0, 1])
+def test_a_masked_row_and_its_maximum_are_divided_alike(target, returned):
+    """A quotient that is returned is exact. At -1e30, an ulp between it and the other would be an exponent of 1e23."""
+
+    def function(x):
+        quotients = x / 0.7, largest(x) / 0.7
+        return eg.exp(quotients[0] - quotients[1]), quotients[returned]
+
+    x = np.repeat(np.arange(1, 9, dtype=np.float32)[:, None] * -1e30, 64, 1)
+    np.testing.assert_array_equal(eg.jit(function, target=target)(x)[0], 1)
 
 
 @pytest.mark.parametrize(
