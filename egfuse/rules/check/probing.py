@@ -10,8 +10,10 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from operator import itemgetter
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from egfuse.ir.dtypes import DType, bfloat16, bool_, float32, int32, int64
@@ -30,6 +32,7 @@ _M, _N = (48 * Symbol(name, 2, 1024).expr for name in "mn")
 _SHAPES: list[Shape] = [
     *((24, 48, 720, 5040, 40320)[5 - rank :] for rank in range(6)),
     *((extent,) * rank for extent in (1, 2, 48) for rank in (1, 2, 3)),
+    *((2,) * rank for rank in (6, 7, 8)),  # `pad` makes nodes for each axis
     *[(1, 48), (48, 1), (1, 24, 48), (24, 1, 48), (_N,), (_M, 48), (48, _N), (_M, _N), (24, _M, _N)],
 ]
 _DTYPES = (float32, bfloat16, int32, int64, bool_)
@@ -49,15 +52,18 @@ class _Prober(Sampler):
         numbers = [n for n in dict.fromkeys(n for n in written if type(n) is int) if n > 2]
         shapes = [*_SHAPES, *self.shapes, *(s for n in numbers for s in ((n,), (n, n), (2 * n, 3 * n)))]
         dtypes = dict.fromkeys([*_DTYPES, *(part for part in written if isinstance(part, DType))])
-        cases = list(itertools.product(dtypes, shapes))
+        picks: list[Callable[[Sequence[Any]], Any]] = [self.rng.choice]
+        if any(isinstance(variable, Equation.SOLVABLE) for variable in self.equation.variables):
+            picks += [itemgetter(0), itemgetter(-1)]
+        cases = list(itertools.product(dtypes, shapes, picks))
         if tensors is Tensors.UNLIKE:
             count = _UNLIKE_PROBES * (sum(isinstance(v, AnyTensor | Argument) for v in self.equation.variables) - 1)
-            cases = [(self.rng.choice(_DTYPES[:2] * 3 + _DTYPES), self.rng.choice(shapes)) for _ in range(count)]
-        elif any(isinstance(variable, Equation.SOLVABLE) for variable in self.equation.variables):
-            cases *= 3
-        for dtype, shape in cases:
+            cases = [
+                (self.rng.choice(_DTYPES[:2] * 3 + _DTYPES), self.rng.choice(shapes), picks[0]) for _ in range(count)
+            ]
+        for dtype, shape, pick in cases:
             self._constants = itertools.cycle(_CONSTANTS)
-            generator = Generator(self, self.rng.choice, lambda shape=shape: shape, dtype, tensors)  # type: ignore[misc]
+            generator = Generator(self, pick, lambda shape=shape: shape, dtype, tensors)  # type: ignore[misc]
             try:
                 generator.sides()
             except (*MISSES, KeyError) as error:

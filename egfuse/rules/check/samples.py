@@ -68,7 +68,7 @@ from egfuse.rules.language.patterns import (
 )
 from egfuse.rules.language.ranges import ANYTHING, FINITE, NONNEGATIVE, POSITIVE, Range, range_of, widest
 from egfuse.rules.language.spelling import candidates
-from egfuse.rules.language.variables import Constant
+from egfuse.rules.language.variables import AnyTensor, Constant
 from egfuse.support.errors import Error
 
 # A rule with several maps has so many cases that only the first shapes are reached, so the most useful come first.
@@ -217,6 +217,8 @@ class Generator:
             terms.append(self.term(operand, shape, _PARAMETER_DTYPES.get(name, dtype)))
             if is_pointwise and not operand.scalar:
                 shape, dtype = terms[-1].shape, dtype if name in _PARAMETER_DTYPES else terms[-1].dtype
+        for measured in (p for p in patterns_in(call.parts) if isinstance(p, AnyTensor)):  # as in `arange(x.size)`
+            self.term(measured, None, None)
         equation = self.sampler.equation
         passed = dict.fromkeys(p for p in patterns_in(call.parts) if isinstance(p, Equation.SOLVABLE))
         for variable in (v for v in passed if v not in self.bindings and v not in equation.defined):
@@ -398,8 +400,12 @@ class Sampler:
             bindings.update(zip(equation.facts, facts, strict=True))
             with np.errstate(all="ignore"):
                 right = equation.unmet(bindings) or equation.conclude(bindings, sides[0])
-        if not isinstance(right, Term) or (generator.tensors is Tensors.UNLIKE and right.shape != sides[0].shape):
+        if not isinstance(right, Term):
             return None
+        if right.shape != sides[0].shape and generator.tensors is not Tensors.DIRECT:
+            is_constant = all(isinstance(extent, int) for extent in (*right.shape, *sides[0].shape))
+            if generator.tensors is Tensors.UNLIKE or not is_constant:  # equal symbolic extents may be spelled apart
+                return None
         named = [(repr(k), v) for k, v in bindings.items() if isinstance(k, Variable)]
         attributes = tuple((name, value) for name, value in named if all(name != i[0] for i in generator.inputs))
         return Sample(sides[0], right, tuple(generator.inputs), attributes)

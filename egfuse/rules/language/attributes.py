@@ -70,7 +70,9 @@ def _holds(relation: Callable[[Any, Any], bool], a: Any, b: Any) -> bool:
 
 
 def _infix(sign: str, function: Callable[[Any, Any], Any], swapped: bool = False) -> Any:
-    def method(self: Attribute, other: Any) -> Attribute:
+    def method(self: Attribute, other: Any) -> Any:
+        if hasattr(type(other), "build"):  # a tensor, whose own operator makes `n * x`
+            return NotImplemented
         return Computed(f"({{}} {sign} {{}})", function, *((other, self) if swapped else (self, other)))
 
     return method

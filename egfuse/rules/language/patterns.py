@@ -18,7 +18,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -95,6 +95,12 @@ class TensorPattern(Pattern):
 
     def __getitem__(self, key: Any) -> TensorPattern:
         return Call("getitem", (self, key), {})
+
+    def __len__(self) -> NoReturn:
+        raise Error(f"the length of `{self}` is not known until the rule matches: write `{self}.shape[0]`")
+
+    def __pos__(self) -> TensorPattern:
+        return self
 
     __iter__ = None
     __add__, __radd__ = _operator("add"), _operator("add", True)
@@ -259,13 +265,12 @@ class Call(TensorPattern):
         if self in bindings:
             known: Term = bindings[self]
             return known
-        is_written = AS_WRITTEN in bindings
 
         def wrap(value: Any) -> Any:
             match value:
                 case tuple() | list():
                     return tuple(map(wrap, value))
-                case TensorPattern(scalar=True) if is_written and isinstance(value, Variable):
+                case TensorPattern(scalar=True) if AS_WRITTEN in bindings and isinstance(value, Variable):
                     return bindings[value].head.value  # a user's code has a number there
                 case TensorPattern():
                     return Tensor(value.build(bindings, () if value.scalar else None))
@@ -274,8 +279,8 @@ class Call(TensorPattern):
         args, values = wrap(self.parts)
         result: Tensor = getattr(functions, self.name)(*args, **dict(zip(self.keywords, values, strict=True)))
         # A gather has a value at any index, so it needs no check of its own. The fusion keeps the checks that it has.
-        if not all(is_written and isinstance(condition, Check) for condition in result.conditions):
-            raise NoMatch(f"`{self}` would need a check at the call")
+        if not all(isinstance(condition, Check) for condition in result.conditions):
+            raise NoMatch(f"`{self}` would need a check of sizes at the call")
         bindings[self] = result.term
         return result.term
 

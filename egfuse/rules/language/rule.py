@@ -38,6 +38,7 @@ from egfuse.rules.language.attributes import (
     parts_of,
 )
 from egfuse.rules.language.equation import Equation
+from egfuse.rules.language.patterns import TensorPattern
 from egfuse.rules.language.variables import AnyTensor, Argument, Binary, Constant, Reduction, Unary
 from egfuse.support.errors import Error
 from egfuse.support.lazy import cached_property
@@ -89,6 +90,8 @@ class Rule:
                 rewrites += [(right, left, *rest) for left, right, *rest in rewrites]
             return tuple(equation for rewrite in rewrites for equation in Equation(*rewrite).for_each_count())
         except (Error, TypeError, AttributeError) as error:
+            if isinstance(error, AttributeError) and isinstance(error.obj, TensorPattern):
+                raise self.error(f"a tensor has no methods: write `eg.{error.name}({error.obj})`") from error
             raise self.error(str(error)) from error
 
     def _variable(self, parameter: inspect.Parameter) -> Variable:

@@ -134,6 +134,10 @@ def shape_alone(x, y):
     return eg.reshape(x, y.shape), x
 
 
+def method(x):
+    return x.sum(), x
+
+
 def one_side(x):
     return -x
 
@@ -171,6 +175,7 @@ def from_a_fusion(x):
         (never_built, "could not be built"),
         (hidden_extent, "cannot tell what `n` is"),
         (shape_alone, "`y` is unbound"),
+        (method, r"write `eg.sum\(x\)`"),
         (one_side, "must return"),
         (wrong_arity, "cannot take 1 operands"),
         (wrong_annotation, "annotation of `x`"),

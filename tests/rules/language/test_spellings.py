@@ -5,16 +5,16 @@ import pytest
 
 import egfuse as eg
 from egfuse.rules import Axes, Axis, Constant, Extent, finite, positive
-from tests.rules.graphs import proves
+from tests.rules.graphs import proves, saturated
 
 CASES = []
 
 
-def case(*inputs, **attributes):
+def case(*inputs, slow=False, **attributes):
     """An input is a shape, or a list of a shape and a dtype. The other variables take the values of `attributes`."""
 
     def add(function):
-        CASES.append(pytest.param(eg.rule(numerics="fast"), function, inputs, attributes, id=function.__name__))
+        CASES.append(pytest.param(function, inputs, attributes, id=function.__name__, marks=[pytest.mark.slow] * slow))
         return function
 
     return add
@@ -35,7 +35,7 @@ def argmax_of_negated(a):
     return eg.argmax(-a), eg.argmin(a), a.dtype.is_float
 
 
-@case((3, 9, 4), axis=1)
+@case((3, 9, 4), axis=1, slow=True)
 def variance_of_shift(a, axis: Axis):
     return eg.var(a + 3, axis=axis, correction=1), eg.var(a, axis=axis, correction=1), a.dtype.is_float
 
@@ -60,7 +60,7 @@ def not_not(a, b):
     return eg.logical_not(eg.logical_not(a < b)), a < b
 
 
-@case((4, 6, 5), axes=(0, 2))
+@case((4, 6, 5), axes=(0, 2), slow=True)
 def sum_of_negated(a, axes: Axes):
     return eg.sum(-a, axis=axes, keepdims=True), -eg.sum(a, axis=axes, keepdims=True), a.dtype.is_float
 
@@ -107,7 +107,7 @@ def slice_before_work(x, n: Extent):
     return eg.sin(x)[:n], eg.sin(x[:n])
 
 
-@case((4, 6), (4, 6))
+@case((4, 6), (4, 6), slow=True)
 def mean_of_two(a, b):
     return eg.mean(eg.stack([a, b]), axis=0), (a + b) / 2, a.dtype.is_float
 
@@ -122,7 +122,7 @@ def masked_exponential(mask, x):
     return eg.exp(eg.where(mask, x, -np.inf)).T, eg.where(mask, eg.exp(x), 0).T, x.dtype.is_float
 
 
-@case((4, 6), c=2.5)
+@case((4, 6), c=2.5, slow=True)
 def scale_leaves_deviation(x, c: Constant):
     return eg.std(x * c, axis=0), eg.std(x, axis=0) * c, x.dtype.is_float, positive(c), finite(c)
 
@@ -137,9 +137,24 @@ def plus_ones(x):
     return eg.sum(x + eg.ones_like(x)), eg.sum(x) + x.size, x.dtype.is_float
 
 
-@pytest.mark.parametrize(("define", "function", "inputs", "attributes"), CASES)
-def test_a_rule_matches_the_code_it_was_written_as(define, function, inputs, attributes):
-    rule = define(function)
+@case((50,))
+def masked_sum(x):
+    return eg.sum(eg.where(eg.arange(x.shape[0]) < 3, x, 0)), eg.sum(x[:3]), x.ndim == 1
+
+
+@case((5, 8))
+def count_of_the_rest(x):
+    return eg.sum(~(x > 0)), x.size - eg.sum(x > 0)
+
+
+@case((3, 64), n=64)
+def halves_rejoin(x, n: Extent):
+    return eg.concat([x[..., : n // 2], x[..., n // 2 :]], axis=-1), x, x.shape[-1] == n
+
+
+@pytest.mark.parametrize(("function", "inputs", "attributes"), CASES)
+def test_a_rule_matches_the_code_it_was_written_as(function, inputs, attributes):
+    rule = eg.rule(numerics="fast")(function)
     for dtype in eg.float32, eg.bfloat16:
         typed = [each if isinstance(each, list) else [each, dtype] for each in inputs]
 
@@ -149,3 +164,46 @@ def test_a_rule_matches_the_code_it_was_written_as(define, function, inputs, att
 
         options = {"rules": [rule], "numerics": "fast", "without": ["domain", "gather", "reduce"]}
         assert proves(left, *typed, **options), dtype
+
+
+def test_symbolic_extents_match():
+    rule = eg.rule(numerics="fast")(lambda x: (eg.var(-x, axis=-1), eg.var(x, axis=-1), x.dtype.is_float))
+    x = [("m", "n"), eg.float16]
+    assert proves(lambda x: (eg.var(-x, axis=1), eg.var(x, axis=1)), x, rules=[rule], numerics="fast", m=5, n=100)
+
+
+def test_the_same_ops_with_another_axis_or_map_are_no_match():
+    rule = eg.rule(lambda x: (eg.max(eg.flip(x, axis=0), axis=0), eg.max(x, axis=0)))
+    for other in lambda x: eg.max(eg.flip(x, axis=1), axis=0), lambda x: eg.max(x.T, axis=0):
+        assert "<lambda>" not in dict(saturated(other, (4, 4), rules=[rule], without="domain").fired)
+    assert ("<lambda>", 1) in saturated(lambda x: eg.max(x[::-1], axis=0), (4, 4), rules=[rule], without="domain").fired
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (eg.flip(x), x),
+        lambda x: (eg.cumulative_sum(x)[-2], eg.sum(x)),
+        lambda x: (eg.sum(eg.flip(x)), eg.sum(x[:100])),  # right on every generated case
+    ],
+)
+def test_a_false_rule_is_refused_at_its_first_use(function):
+    with pytest.raises(eg.UnsoundRule):
+        saturated(lambda x: function(x)[0], (400,), rules=[eg.rule(numerics="fast")(function)], numerics="fast")
+
+
+@pytest.mark.parametrize("check", [True, False])
+def test_a_rule_that_is_false_for_a_broadcast_operand_is_not_used_for_one(check):
+    @eg.rule(numerics="fast", check=check)
+    def split(x, y):
+        return eg.sum(x + y), eg.sum(x) + eg.sum(y), x.dtype.is_float
+
+    options = {"rules": [split], "numerics": "fast"}
+    assert not proves(lambda x, y: (eg.sum(x + y), eg.sum(x) + eg.sum(y)), (4, 6), (6,), **options)
+
+
+def test_a_rule_about_a_scan_gives_the_right_numbers():
+    rule = eg.rule(numerics="fast", preferred=True)(scaled_running_sum)
+    x = np.linspace(0, 1, 600, dtype=np.float32).reshape(2, 300)
+    result = eg.jit(lambda x: eg.cumulative_sum(x * 3, axis=1), numerics="fast", rules=[rule])(x)
+    np.testing.assert_allclose(result, np.cumsum(x * 3, axis=1), rtol=1e-5)
