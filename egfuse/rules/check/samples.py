@@ -353,7 +353,7 @@ class Sampler:
             return usual if shape is not None or self.rng.random() < 0.9 else self._random_shape()
 
         sample = self._attempt(Generator(self, self.rng.choice, some_shape, self.dtype(), self._tensors()))
-        self._has_succeeded |= sample is not None
+        self._has_succeeded |= sample is not None and sample.left.type == sample.right.type
         self._failures += not self._has_succeeded
         return sample
 

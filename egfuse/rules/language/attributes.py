@@ -5,20 +5,21 @@ A rule's function runs once, on variables, so it can only record what to compute
 >>> n = Extent("n")
 >>> condition = n % 4 == 0
 >>> condition, evaluate(condition, {n: 768})
-(((n % 4) == 0), True)
+(n % 4 == 0, True)
 """
 
 from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, TypeAlias
 
 from egfuse.ir.index import Expr, is_nonnegative
 from egfuse.support.errors import Error
 
 Bindings: TypeAlias = "dict[Pattern, Any]"
+_LEVELS = ("== != < <= > >=", "|", "^", "&", "<< >>", "+ -", "* / // %", "unary", "**")  # Python's, from the loosest
 
 
 class NoMatch(Exception):
@@ -29,6 +30,7 @@ class Pattern:
     """Something that is known only at a match. `==` builds a condition, so compare patterns with `is`."""
 
     parts: tuple[Any, ...] = ()
+    sign: str | None = None  # the operator that it is printed with, if any
     __array_ufunc__ = None  # so that a NumPy scalar on the left leaves the operator to the pattern
 
     def evaluate(self, bindings: Bindings) -> Any:
@@ -42,6 +44,25 @@ class Pattern:
             f"`{self}` is not known until the rule matches, so `if`, `and`, `or`, `not` and `in` cannot test it: "
             "return it as a condition after the two sides, and combine conditions with &, | and ~"
         )
+
+
+def operand_text(value: Any, level: int = len(_LEVELS)) -> str:
+    """`value`, in parentheses if its operator binds less tightly than those of `level`."""
+    sign = value.sign if isinstance(value, Pattern) else "unary" if repr(value).startswith("-") else None
+    return f"({value!r})" if sign is not None and _level(sign) < level else repr(value)
+
+
+def operator_text(sign: str, operands: Sequence[Any]) -> str:
+    """An operator and its operands, with the parentheses that Python needs."""
+    if len(operands) == 1:
+        return sign + operand_text(operands[0], _level("unary"))
+    level = _level(sign)
+    left, right = level + (sign == "**" or level == 0), level + (sign != "**")
+    return f"{operand_text(operands[0], left)} {sign} {operand_text(operands[1], right)}"
+
+
+def _level(sign: str) -> int:
+    return next(level for level, signs in enumerate(_LEVELS) if sign in signs.split())
 
 
 class Variable(Pattern):
@@ -73,7 +94,7 @@ def _infix(sign: str, function: Callable[[Any, Any], Any], swapped: bool = False
     def method(self: Attribute, other: Any) -> Any:
         if hasattr(type(other), "build"):  # a tensor, whose own operator makes `n * x`
             return NotImplemented
-        return Computed(f"({{}} {sign} {{}})", function, *((other, self) if swapped else (self, other)))
+        return Computed(f"({{}} {sign} {{}})", function, *((other, self) if swapped else (self, other)), sign=sign)
 
     return method
 
@@ -101,13 +122,13 @@ class Attribute(Pattern):
     __hash__ = Pattern.__hash__
 
     def __neg__(self) -> Any:
-        return Computed("-{}", operator.neg, self)
+        return Computed("-{}", operator.neg, self, sign="unary")
 
     def __abs__(self) -> Any:
         return Computed("abs({})", abs, self)
 
     def __invert__(self) -> Any:
-        return Computed("~{}", operator.not_, self)
+        return Computed("~{}", operator.not_, self, sign="unary")
 
     def __getitem__(self, key: Any) -> Any:
         return Computed("{}[{}]", operator.getitem, self, key)
@@ -122,8 +143,8 @@ class Attribute(Pattern):
 
 
 class Computed(Attribute):
-    def __init__(self, notation: str, function: Callable[..., Any], *parts: Any) -> None:
-        self.notation, self.function, self.parts = notation, function, parts
+    def __init__(self, notation: str, function: Callable[..., Any], *parts: Any, sign: str | None = None) -> None:
+        self.notation, self.function, self.parts, self.sign = notation, function, parts, sign
 
     def evaluate(self, bindings: Bindings) -> Any:
         if self not in bindings:
@@ -131,7 +152,10 @@ class Computed(Attribute):
         return bindings[self]
 
     def __repr__(self) -> str:
-        return self.notation.format(*map(repr, self.parts))
+        if self.sign is not None:
+            return operator_text(self.notation[0] if self.sign == "unary" else self.sign, self.parts)
+        first = operand_text if self.notation.startswith("{}") else repr  # as in `(x + y).shape`
+        return self.notation.format(*map(first, self.parts[:1]), *map(repr, self.parts[1:]))
 
 
 class Opaque(Computed):

@@ -7,7 +7,7 @@ The left side is flattened into slots, operands first. A match gives a head for 
 >>> x = AnyTensor("x")
 >>> equation = Equation(abs(-x), abs(x))
 >>> [slot.pattern for slot in equation.slots]
-[x, negative(x), abs(negative(x))]
+[x, -x, abs(-x)]
 >>> _, right = equation.rewrite([Input(0, (8,), float32), Pointwise("negative"), Pointwise("abs")], facts=[])
 >>> right.head.op, right.operands[0].head.position
 ('abs', 0)
@@ -23,6 +23,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from egfuse.ir.dtypes import int64
 from egfuse.ir.terms import Cast, Full, Gather, Head, Pointwise, Reduce, Select, Term, View
 from egfuse.rules.language.attributes import (
     EQUALITY,
@@ -41,6 +42,7 @@ from egfuse.rules.language.attributes import (
 )
 from egfuse.rules.language.conditions import Fact, Present
 from egfuse.rules.language.patterns import (
+    AS_WRITTEN,
     Call,
     Count,
     HeadPattern,
@@ -293,7 +295,11 @@ class Equation:
     def conclude(self, bindings: Bindings, left: Term) -> Term | Miss:
         """The right side."""
         try:
-            return self.right.build(bindings, left.shape, left.dtype)
+            right = self.right.build(bindings, left.shape, left.dtype)
+            if left.dtype is int64 and right.dtype.itemsize < 8 and not right.dtype.is_float:  # `sum` would widen it
+                given: Bindings = {part: value for part, value in bindings.items() if isinstance(part, Variable | Fact)}
+                return self.right.build({**given, AS_WRITTEN: True}, left.shape, left.dtype)
+            return right
         except MISSES as error:
             return Miss(2 + len(self.conditions), f"the right side cannot be built: {error}".removesuffix(": "))
 

@@ -8,7 +8,7 @@ runs the array functions that the author called. Without it, a `Node` is one ter
 >>> from egfuse.rules.language.variables import AnyTensor
 >>> x = AnyTensor("x")
 >>> (pattern := functions.sum(x * 2, axis=1))
-sum((x * 2), axis=1)
+sum(x * 2, axis=1)
 >>> pattern.build({x: Term(terms.Input(0, (4, 6), float32))})
 <Reduce(monoid='sum', axes=(1,), parts=None) -> float32[4]>
 """
@@ -43,6 +43,8 @@ from egfuse.rules.language.attributes import (
     Pattern,
     Variable,
     evaluate,
+    operand_text,
+    operator_text,
     parts_of,
 )
 from egfuse.support.errors import Error
@@ -134,6 +136,7 @@ class Number(TensorPattern):
         if not isinstance(value, int | float | np.number | np.bool_ | Attribute):
             raise Error(f"a rule is made of its own variables and of numbers, and {value!r} is neither")
         self.parts = (value.item() if isinstance(value, np.generic) else value,)
+        self.sign = value.sign if isinstance(value, Attribute) else "unary" if repr(self).startswith("-") else None
 
     def build(self, bindings: Bindings, shape: Shape | None = None, dtype: DType | None = None) -> Term:
         if dtype is None:
@@ -180,7 +183,7 @@ class Node(TensorPattern):
 
     def __init__(self, head: HeadPattern | Operation, *operands: Any, call: Call | None = None) -> None:
         self.head, self.operands, self.call = head, tuple(map(as_tensor, operands)), call
-        self.parts = (head, *self.operands)
+        self.parts, self.sign = (head, *self.operands), None if call is None else call.sign
         self.scalar = head.kind in (Pointwise, Cast) and all(operand.scalar for operand in self.operands)
 
     def build(self, bindings: Bindings, shape: Shape | None = None, dtype: DType | None = None) -> Term:
@@ -246,7 +249,22 @@ def _broadcast(term: Term, shape: Shape) -> Term:
     return Term(View(outer), term)
 
 
-_INFIX = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/"}
+_SIGNS = {
+    "add": "+", "subtract": "-", "multiply": "*", "divide": "/", "floor_divide": "//", "remainder": "%", "pow": "**",
+    "bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^", "bitwise_left_shift": "<<", "bitwise_right_shift": ">>",
+    "less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">=", "equal": "==", "not_equal": "!=",
+    "negative": "-", "bitwise_invert": "~",
+}  # fmt: skip
+
+
+def _key_text(key: Any) -> str:
+    match key:
+        case tuple() if key:
+            return ", ".join(map(_key_text, key))
+        case slice():
+            ends = ("" if end is None else repr(end) for end in (key.start, key.stop, key.step))
+            return ":".join(ends).removesuffix(":")
+    return "..." if key is ... else repr(key)
 
 
 class Call(TensorPattern):
@@ -256,6 +274,7 @@ class Call(TensorPattern):
         if name == "assign":
             raise Error("`assign` writes to an input, and a rule is an equation between values: use the value itself")
         self.name, self.keywords, self.parts = name, tuple(kwargs), (tuple(args), tuple(kwargs.values()))
+        self.sign = "unary" if name in _SIGNS and len(args) == 1 else _SIGNS.get(name)
         self.operands = tuple(part for part in flattened((*args, *kwargs.values())) if isinstance(part, TensorPattern))
         for part in parts_of(self.parts):
             if isinstance(part, Tensor) and part.fusion is not None:
@@ -293,8 +312,10 @@ class Call(TensorPattern):
         )
 
     def __repr__(self) -> str:
-        if self.name in _INFIX:
-            return f"({f' {_INFIX[self.name]} '.join(map(repr, self.parts[0]))})"
+        if self.name in _SIGNS:
+            return operator_text(_SIGNS[self.name], self.parts[0])
+        if self.name == "getitem":
+            return f"{operand_text(self.parts[0][0])}[{_key_text(self.parts[0][1])}]"
         named = [f"{keyword}={value!r}" for keyword, value in zip(self.keywords, self.parts[1], strict=True)]
         return f"{self.name}({', '.join([*map(repr, self.parts[0]), *named])})"
 
@@ -340,7 +361,7 @@ class Broadcast(Node):
     """The broadcast of a reduction to the tensor that it came from, as in `x - mean(x)`. A match must find it."""
 
     def __repr__(self) -> str:
-        return repr(self.operands[0])
+        return operand_text(self.operands[0])
 
 
 def _pointwise_leaves(pattern: Any) -> list[TensorPattern]:
@@ -376,11 +397,16 @@ def _reduction(call: Call, x: TensorPattern, axis: Any, keepdims: bool) -> Tenso
     axes: Any = axis if isinstance(axis, Axes) else (axis,)
     if not isinstance(axis, Axis | Axes):
         axes = Computed("axes({}, {})", _ascending, axis, x.ndim)
-    folded = Call("sum" if call.name == "mean" else call.name, [x], {"axis": axis})
+    folded = Call("sum" if call.name == "mean" else call.name, [x], {} if axis is None else {"axis": axis})
     result: TensorPattern = Node(HeadPattern(Reduce, folded.name, axes), x, call=folded)
     if call.name == "mean":
         count = Count(maps.count(x.shape, axes), result)
-        result = Node(HeadPattern(Pointwise, "divide"), result, count, call=Call("mean", [x], {"axis": axis}))
+        result = Node(
+            HeadPattern(Pointwise, "divide"),
+            result,
+            count,
+            call=Call("mean", [x], {} if axis is None else {"axis": axis}),
+        )
     return KeptAxes(HeadPattern(View, maps.keeping(x.shape, axes)), result, call=call) if keepdims else result
 
 

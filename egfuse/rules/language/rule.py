@@ -5,7 +5,7 @@
 ... def doubling(x):
 ...     return x + x, x * 2, x.dtype.is_float
 >>> doubling.equations
-((x + x) -> (x * 2) if x.dtype.is_float, (x * 2) -> (x + x) if x.dtype.is_float)
+(x + x -> x * 2 if x.dtype.is_float, x * 2 -> x + x if x.dtype.is_float)
 """
 
 from __future__ import annotations

@@ -1,4 +1,6 @@
+import ast
 import os
+import re
 import subprocess
 import sys
 
@@ -13,6 +15,7 @@ from egfuse.rules import Axis, Binary, Constant, Extent, positive, used_once
 from egfuse.rules.catalog import select_rules
 from egfuse.rules.check.values import special_values
 from egfuse.rules.language.ranges import kind_of, range_of
+from egfuse.rules.language.variables import AnyTensor
 from tests.rules.graphs import assert_sound, heads, proves, saturated
 
 
@@ -243,8 +246,17 @@ def test_fingerprint_follows_meaning():
 
 
 def test_show_gives_the_equation_and_its_query():
-    assert "(exp(a) * exp(b)) -> exp((a + b))" in exp_product.show()
+    assert "exp(a) * exp(b) -> exp(a + b)" in exp_product.show()
     assert '(Pointwise2 "multiply"' in exp_product.show()
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["x - (y - x) * 2", "(-x) ** 2 + -x ** -y.size", "(x < y) == (y > 1)", "(x + y)[..., 1:, ::2] / (x.size - 1)"],
+)
+def test_a_pattern_prints_as_python(text):
+    printed = repr(eval(text, {"x": AnyTensor("x"), "y": AnyTensor("y")}))
+    assert ast.dump(ast.parse(printed)) == ast.dump(ast.parse(re.sub(r"(.)\.size", r"size(\1.shape)", text)))
 
 
 SOURCE = "import egfuse as eg\n\n@eg.rule\ndef twice(x: eg.Tensor):\n    return x + x, x * 2\n"

@@ -207,3 +207,10 @@ def test_a_rule_about_a_scan_gives_the_right_numbers():
     x = np.linspace(0, 1, 600, dtype=np.float32).reshape(2, 300)
     result = eg.jit(lambda x: eg.cumulative_sum(x * 3, axis=1), numerics="fast", rules=[rule])(x)
     np.testing.assert_allclose(result, np.cumsum(x * 3, axis=1), rtol=1e-5)
+
+
+def test_a_sum_of_bools_on_the_right_is_widened():
+    def counted(x):
+        return eg.sum(eg.where(x > 0, 1, eg.astype(x > 0, eg.int64))), eg.sum(x > 0)
+
+    assert proves(counted, (5,), rules=[eg.rule(counted)])
