@@ -168,7 +168,7 @@ def test_rules_are_listed_and_shown(egfuse):
     listed = [line.split()[:3] for line in egfuse("rules list").splitlines()]
     assert listed == [[rule.family, rule.name, rule.numerics] for rule in all_rules()]
     shown = egfuse("rules show exp_product mine.py")
-    assert "mine.py:4" in shown and "-> exp((a + b))" in shown and "(rule (" in shown and "plus_zero" not in shown
+    assert "mine.py:4" in shown and "-> exp(a + b)" in shown and "(rule (" in shown and "plus_zero" not in shown
     assert egfuse("rules show gather").count("family gather") == sum(rule.family == "gather" for rule in all_rules())
 
 

@@ -200,6 +200,9 @@ class Node(TensorPattern):
             if self.call is None:
                 raise
             term = self.call.build(bindings)  # the array function promotes unlike dtypes
+        is_extreme = self.call is not None and isinstance(head, Reduce) and head.monoid in ("max", "min")
+        if is_extreme and any(self.operands[0].build(bindings).shape[axis] == 0 for axis in head.axes):
+            raise NoMatch("an empty axis has no maximum and no minimum")
         if not self.scalar:
             bindings[self] = term
         return term

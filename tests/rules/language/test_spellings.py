@@ -214,3 +214,10 @@ def test_a_sum_of_bools_on_the_right_is_widened():
         return eg.sum(eg.where(x > 0, 1, eg.astype(x > 0, eg.int64))), eg.sum(x > 0)
 
     assert proves(counted, (5,), rules=[eg.rule(counted)])
+
+
+def test_a_rule_need_not_hold_where_its_functions_refuse_to_run():
+    def clipped(x):
+        return eg.max(eg.maximum(x, 0), axis=0), eg.maximum(eg.max(x, axis=0), 0)  # they differ if `x` is empty
+
+    assert proves(clipped, (4, 8), rules=[eg.rule(clipped)])
