@@ -15,7 +15,7 @@ def add_to(commands: Any) -> None:
     actions = commands.add_parser("rules", help="list, show or check rules").add_subparsers(required=True)
     listing = actions.add_parser("list", help="each rule's family, name and numerics")
     showing = actions.add_parser("show", help="a rule's equations, and the egglog that they become")
-    checking = actions.add_parser("check", help="try rules on generated tensors")
+    checking = actions.add_parser("check", help="test rules on generated tensors, and try to prove them")
     showing.add_argument("name", metavar="NAME", help="a rule or a family")
     checking.add_argument("--only", dest="name", metavar="NAME", help="a rule or a family")
     for parser, action in ((listing, _list), (showing, _show), (checking, _check)):

@@ -173,7 +173,9 @@ def test_rules_are_listed_and_shown(egfuse):
 
 
 def test_rules_are_checked(egfuse, capsys):
-    assert "exp_product holds under fast" in egfuse("rules check mine.py --only exp_product")
+    checked = egfuse("rules check mine.py --only exp_product")
+    assert "exp_product holds under fast" in checked and "\n  proved over the reals" in checked
+    assert "\n  tested, not proved: " in egfuse("rules check --only simplify_iota")
     assert main(["rules", "check", "mine.py"]) == 1
     printed = capsys.readouterr()
     assert "-0.0" in printed.out and printed.err == "egfuse: 1 of 2 rules failed: plus_zero\n"

@@ -13,6 +13,7 @@ the left side is 0.0 and the right side is -0.0
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ from egfuse.rules.check.samples import SMALL_SHAPES, SYMBOLS, Sample, Sampler
 from egfuse.rules.check.shrinking import POINTWISE_ELEMENTS, is_pointwise
 from egfuse.rules.check.values import REAL_STYLES, STYLES, draw
 from egfuse.rules.language.equation import Equation
+from egfuse.rules.language.ranges import ANYTHING
 from egfuse.rules.language.rule import Rule
 from egfuse.support.errors import Error
 
@@ -46,23 +48,51 @@ class Checked:
     rule: Rule
     samples: int  # pairs of terms
     elements: int  # that were compared
+    proved: bool
+    proof: str  # what it covers, or why there is none
 
     def __str__(self) -> str:
         found = f"{self.elements} elements of {self.samples} generated terms"
-        return f"{self.rule.name} holds under {self.rule.numerics} numerics on {found}"
+        verdict = "proved" if self.proved else "tested, not proved:"
+        return f"{self.rule.name} holds under {self.rule.numerics} numerics on {found}\n  {verdict} {self.proof}"
 
 
 def check_rule(rule: Rule, /) -> Checked:
-    """Raises `UnsoundRule`, with a counterexample, if the sides of `rule` differ by more than its numerics allow."""
+    """Raises `UnsoundRule`, with a counterexample, if the sides of `rule` differ by more than its numerics allow.
+
+    With the extra `prove`, it also tries to prove the rule: see `.proved` and `.proof` of the result.
+    """
     if not isinstance(rule, Rule):
         raise Error(f"check_rule needs a rule, made with @egfuse.rule, and got {rule!r}")
+    return Checked(rule, *try_thoroughly(rule), *try_proof(rule))
+
+
+def try_thoroughly(rule: Rule) -> tuple[int, int]:
+    """How many generated cases, and how many elements, were compared."""
     samples = elements = 0
     for equation in rule.equations:
         counts = try_generated(rule, equation, is_thorough=True)
         if not any(counts) and not equation.symbolic:  # its conditions may rule symbolic extents out
             raise unsound(rule, equation, "is unchecked: no generated tensors fit both its sides and its conditions")
         samples, elements = samples + len(counts), elements + sum(counts)
-    return Checked(rule, samples, elements)
+    return samples, elements
+
+
+def try_proof(rule: Rule) -> tuple[bool, str]:
+    """Whether the rule is proved, and what that covers or why it is not."""
+    if find_spec("z3") is None:
+        return False, "Z3 is not installed: it comes with the extra egfuse[prove]"
+    from egfuse.rules.proofs.prover import prove
+
+    def confirm(equation: Equation, example: Any) -> None:
+        left, right, inputs, variables = example
+        tensors = {name: term for name, term in variables.items() if isinstance(term, Term) and term in inputs}
+        attributes = tuple((name, value) for name, value in variables.items() if name not in tensors)
+        sample = Sample(left, right, tuple((name, term, ANYTHING) for name, term in tensors.items()), attributes)
+        if (mismatch := Comparison(left, right, rule.numerics).mismatch(inputs, {}, False)) is not None:
+            raise unsound(rule, equation, _counterexample(rule, sample, inputs, {}, *mismatch))
+
+    return prove(rule, confirm)
 
 
 def try_generated(rule: Rule, equation: Equation, is_thorough: bool = False) -> list[int]:

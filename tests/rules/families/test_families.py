@@ -5,6 +5,7 @@ import egfuse as eg
 from egfuse.ir.index import Symbol
 from egfuse.ir.terms import Full, Gather, Input, Reduce, View
 from egfuse.rules.catalog import all_rules
+from egfuse.rules.check.checker import try_thoroughly
 from tests.rules.graphs import assert_sound, heads, proves, saturated
 
 F16, BF16, F32 = eg.float16, eg.bfloat16, eg.float32
@@ -12,7 +13,8 @@ F16, BF16, F32 = eg.float16, eg.bfloat16, eg.float32
 
 @pytest.mark.parametrize("rule", all_rules(), ids=lambda rule: rule.name)
 def test_built_in_rule_is_sound(rule):
-    assert eg.check_rule(rule).elements > 0
+    _, elements = try_thoroughly(rule)
+    assert elements > 0
 
 
 def reshaped(x, *shapes):
