@@ -38,16 +38,16 @@ def rewrite_names(eclass: EClass, classes: Sequence[EClass], sizes: Sequence[int
     joint = min((n for n in folds if n not in names), key=lambda n: (-elements(n), len(_axes(n)), n.operands))
     groupings: dict[int, Axes] = {}  # of two nested reductions, by the size of the inner one's result
     for node in folds:
-        rule, axes = str(node.rule), _axes(joint)
+        rule, axes, inner = str(node.rule), _axes(joint), classes[node.operands[0]].nodes[0]
         if rule == reduce_inner_axes_first.name or (node not in names and elements(node) < elements(joint)):
-            if rule != nested_reductions_join.name:  # half of a join is not worth a trial of its own
+            # A grouping that is derived from another is not worth a trial of its own.
+            if rule != nested_reductions_join.name and inner.operands and elements(inner) == elements(joint):
                 axes = groupings.setdefault(elements(node), _axes(node) if groupings else axes)
             names[node] = reduce_inner_axes_first.name, axes
         elif node in names:
             # Where the user nested two reductions, the joint one may be done in parts, and so may the outer alone.
-            parts = classes[node.operands[0]].nodes[0]
-            is_outer = rule == reduce_in_parts.name and elements(parts) == elements(first) < elements(joint)
-            names[node] = rule, _axes(parts) if is_outer else axes
+            is_outer = rule == reduce_in_parts.name and elements(inner) == elements(first) < elements(joint)
+            names[node] = rule, _axes(inner) if is_outer else axes
     return names
 
 

@@ -29,12 +29,12 @@ def reshapes_merge(x: Tensor, inner: Map, outer: Map) -> Rewrite:
 
 def _either_side(unary: Any, binary: Any, x: Any, y: Any, z: Any, c: Any, m: Any) -> Iterator[tuple[Any, ...]]:
     """Work on `x`, the same work on its view, and the conditions under which the view moves."""
-    moves = is_rearrangement(m, x.shape) & ~is_broadcast(m, x.shape) & ~is_squeeze(m, x.shape)  # `peel` moves those
+    moves = ~is_broadcast(m, x.shape), ~is_squeeze(m, x.shape), is_rearrangement(m, x.shape)  # `peel` moves unit axes
     arguments = {unary: [[x]], binary: [[x, y], [x, c], [c, x]], eg.where: [[x, y, z], [x, y, c], [x, c, z]]}
     for op, lists in arguments.items():
         for operands in lists:
             alike = [each.shape == x.shape for each in operands if each is y or each is z]
-            yield op(*operands), op(*(c if each is c else view(each, m) for each in operands)), [*alike, moves]
+            yield op(*operands), op(*(c if each is c else view(each, m) for each in operands)), [*alike, *moves]
 
 
 @rule

@@ -65,6 +65,12 @@ def _widenings(to: Any) -> list[Callable[[Any], Any]]:
 
 
 @computed
+def _is_written(monoid: str) -> bool:
+    """Whether an array function reduces by it. Only rules make the others."""
+    return monoid in ("sum", "prod", "max", "min", "argmax", "argmin")
+
+
+@computed
 def _combining(monoid: str) -> str:
     return MONOIDS[monoid].stages[0].op
 
@@ -91,8 +97,7 @@ def reduction_of_concat(
         states = [(component(each, 0), component(each, 1)) for each in found]
         extreme = combine(*(value for value, _ in states))
         hits = [eg.where((value == extreme) | (value != value), at, int64.highest) for value, at in states]
-        is_search = (fold.monoid == "argmax") | (fold.monoid == "argmin")
-        yield component(fold(widen(joined), iota(shape, counted)), 1), eg.minimum(*hits), is_search
+        yield component(fold(widen(joined), iota(shape, counted)), 1), eg.minimum(*hits), _is_written(fold.monoid)
 
 
 @rule
@@ -103,4 +108,5 @@ def slice_of_reduction(fold: Reduction, a: Tensor, b: Tensor, to: ElementType, m
         state, seen = [widen(a), *rest], [widen(view(a, wide[0])), *(view(x, wide[0]) for x in rest)]
         reduced = fold(*state)
         whole, part = _values(reduced, state)[-1], _values(reduce(fold.monoid, wide[1], *seen), state)[-1]
-        yield view(whole, m), part, is_smaller(m.shape, whole.shape), used_once(reduced), used_once(whole)
+        is_spare = is_smaller(m.shape, whole.shape), used_once(reduced), used_once(whole)
+        yield view(whole, m), part, _is_written(fold.monoid), *is_spare

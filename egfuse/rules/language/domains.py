@@ -8,6 +8,7 @@ A 12 x 24 tensor is seen as 12 x 4 x 6. To reduce the last two axes of that is t
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 from egfuse.ir import index
 from egfuse.ir.builders import replaced
@@ -42,6 +43,7 @@ def _covers(expressions: Sequence[Index], source: Shape, shape: Shape, axes: Seq
 
 
 @computed
+@lru_cache(maxsize=1024)
 def is_rearrangement(mapping: IndexMap, source: Shape) -> bool:
     """Whether the map reshapes, permutes, flips or rolls."""
     if index.product(source) != index.product(mapping.shape):

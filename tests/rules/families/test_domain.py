@@ -85,6 +85,7 @@ def test_equivalence_at_symbolic_extents(name):
 def test_strict_numerics_keep_the_grouping_of_a_sum():
     egraph = saturated(lambda x: eg.sum(eg.sum(x, axis=0)), (12, 24), numerics="strict")
     assert Reduce("sum", (0, 1)) not in heads(egraph, Reduce)
+    assert proves(lambda x: (eg.max(x), eg.max(eg.max(x, axis=1))), (12, 24), numerics="strict")
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -37,7 +37,7 @@ EQUAL = [
     ("arith", lambda x: (x**2, eg.square(x))),
     ("arith", lambda x: (x / eg.sqrt(eg.full(x.shape, 4.0)), x * 0.5)),
     ("reduce", lambda x: (eg.sum(x * 3, axis=0), eg.sum(x, axis=0) * 3)),
-    ("rfactor", lambda x: (eg.max(x), eg.max(eg.max(x, axis=1)))),
+    ("rfactor", lambda x: (eg.max(x, axis=1)[1:], eg.max(x[1:], axis=1))),
 ]
 
 
