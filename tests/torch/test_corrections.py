@@ -79,3 +79,7 @@ def test_an_update_that_is_scaled_by_a_tensor_is_compiled():
         x.add_(y, alpha=rate).addcmul_(y, y, value=rate)
 
     agrees(step, lambda: [torch.ones(4), torch.arange(4.0), torch.tensor(0.5)])
+
+
+def test_a_copy_of_a_view_that_the_strides_do_not_allow():
+    agrees(lambda x: torch.view_copy(x, (2, 6)), lambda: [torch.arange(12.0).view(3, 4).T])

@@ -40,6 +40,7 @@ row("alias detach clone lift_fresh_copy _to_copy prims::convert_element_type")(l
 row("expand")(lambda out, x, *_, **__: _filled(out, x))
 row("copy fill")(lambda out, x, source, *_, **__: _filled(out, source))
 row("view.default _unsafe_view _reshape_alias squeeze unsqueeze")(lambda out, x, *_: eg.reshape(x, out.shape))
+row("view_copy.default")(lambda out, x, shape: eg.reshape(x, out.shape))  # stays whole where no view is possible
 row("permute")(lambda out, x, dims: eg.permute_dims(x, dims))
 row("t")(lambda out, x: x.mT if x.ndim == 2 else x)
 row("roll")(
