@@ -1,4 +1,16 @@
-"""Computes a body's scalars, and makes its writes, for several slots at once."""
+"""Computes a body's scalars, and makes its writes, for several slots at once.
+
+A slot says at which points of the loops a thread is. The least lowering, one thread for each element of a body with no
+reduction, has one slot of width 1:
+
+    place = block * schedule.threads + context.thread
+    index = dict(zip(body.loops, unflatten(place, tuple(loop.extent for loop in body.loops))))
+    slot = Slot(index, Loop("element", 1), 1, in_parallel=(size_of(body.loops) - 1 - place,))
+    values = Values(context, nest_of(body, body.loops, ()), slot)
+    values.compute([write.value for write in body.writes])
+    for write in body.writes:
+        values.write(write, [slot])
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
