@@ -5,18 +5,25 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 FieldValue: TypeAlias = bool | int | str | tuple[str, ...]
-Fields: TypeAlias = tuple[tuple[str, FieldValue], ...]  # of a schedule, sorted by name
-EVERYWHERE = ""  # in place of the key of a neighbourhood
+Fields: TypeAlias = tuple[tuple[str, FieldValue], ...]  # of a schedule: pairs of a name and a value
+EVERYWHERE = ""  # in place of the key of a neighbourhood, which a version 1 tuning file lacks
 
 
 def is_named_by(schedule: Fields, given: Fields) -> bool:
-    """The order of the loops may be left out."""
-    return given in (schedule, tuple(each for each in schedule if each[0] != "loop_order"))
+    """Whether `given` has just the fields of `schedule`, in any order. It may omit the order of the loops.
+
+    >>> is_named_by((("vector", 4), ("unroll", 2), ("loop_order", ("i", "j"))), (("unroll", 2), ("vector", 4)))
+    True
+    """
+    return set(given) in (set(schedule), {(name, value) for name, value in schedule if name != "loop_order"})
 
 
 @dataclass(frozen=True)
 class Reductions:
-    """Those of one neighbourhood that have one shape and axes. They switch together: often all must, to gain."""
+    """The reductions of one neighbourhood that have the same shape and axes.
+
+    They are rewritten together, since a kernel often gains only if all of its reductions are.
+    """
 
     neighbourhood: str
     shape: tuple[str, ...]
@@ -47,7 +54,7 @@ class KernelDecision:
 
 @dataclass(frozen=True)
 class Decisions:
-    """For a whole graph."""
+    """The decisions for a whole graph."""
 
     rewrites: tuple[Rewrite, ...]  # where two disagree, the later wins
     terms: str  # a digest of the terms that they give, without which a position means nothing
@@ -57,7 +64,7 @@ class Decisions:
 
 @dataclass(frozen=True)
 class LocalDecisions:
-    """Those that hold in any graph that has the same neighbourhood or kernel, by its key."""
+    """Decisions by the key of a neighbourhood or of a kernel. They hold in any graph that has that key."""
 
     rewrites: Mapping[str, tuple[Rewrite, ...]] = field(default_factory=dict)
     schedules: Mapping[str, Fields] = field(default_factory=dict)

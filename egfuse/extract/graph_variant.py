@@ -1,4 +1,9 @@
-"""One variant of the graph: a choice of terms, with the kernels that compute them."""
+"""One variant of the graph: a choice of terms, and the steps from that to a `Plan`.
+
+    terms --Boundaries--> fusion groups --Partition--> bodies with schedules --bundle--> kernels
+
+Only the first step is taken for a variant that the planner merely compares with others.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from egfuse.extract.decisions import Decisions, Fields, KernelDecision, Rewrite
 from egfuse.extract.machines.description import Machine
 from egfuse.extract.partition.boundaries import Boundaries
-from egfuse.extract.partition.groups import Grouper, Known
+from egfuse.extract.partition.groups import Grouper, SearchCache
 from egfuse.extract.partition.hand_stages import bound_stages
 from egfuse.extract.partition.horizontal import Bundle, bundle
 from egfuse.extract.partition.kernels import Partition
@@ -30,33 +35,31 @@ RUNNERS_UP = 3
 
 
 class GraphVariant:
-    """One choice of terms, with its kernel boundaries."""
-
     def __init__(
-        self, egraph: EGraph, known: Known, numerics: Numerics, choice: Choice, choices: RandomChoices | None
+        self, egraph: EGraph, cache: SearchCache, numerics: Numerics, choice: Choice, choices: RandomChoices | None
     ) -> None:
-        self._graph, self._known, self._machine, self.choice = egraph.graph, known, known.machine, choice
+        self._graph, self._cache, self._machine, self.choice = egraph.graph, cache, cache.machine, choice
         roots, new = with_copies(egraph.graph, [choice.terms[root] for root in egraph.roots])
         self.roots, self._storage = roots, Storage(egraph.graph, roots)
         self._terms = {number: new[term] for number, term in choice.terms.items() if term in new}
         self._by_hand = {self._terms[stage]: loops for stage, loops in egraph.stages if stage in self._terms}
         self._rng = random.Random(choices.seed) if choices and choices.schedules else None
         bound = bound_stages(egraph, self._terms)
-        grouper = Grouper(self._storage, Precision(walk(roots), roots, numerics), bound, known)
+        grouper = Grouper(self._storage, Precision(walk(roots), roots, numerics), bound, cache)
         self.boundaries = Boundaries(grouper, [*self._by_hand, *bound], self._rng)
 
     @cached_property
     def partition(self) -> Partition:
-        return Partition.along(self.boundaries, self._rng, {})
+        return Partition.searched(self.boundaries, self._rng, {})
 
     def tuned(self, schedules: Mapping[str, Fields]) -> GraphVariant:
         """With these schedules for the kernels that have their keys."""
         other = copy.copy(self)
-        other.partition = Partition.along(self.boundaries, self._rng, schedules)
+        other.partition = Partition.searched(self.boundaries, self._rng, schedules)
         return other
 
     def promising(self) -> list[Rewrite]:
-        """Those for reductions that take long enough to repay another launch."""
+        """The rewrites of those reductions that take long enough to repay another launch."""
         least, terms = 2 * self._machine.launch_us, self._terms
         return [
             alternative
@@ -85,13 +88,14 @@ class GraphVariant:
 
     def bundles(self) -> list[Bundle]:
         """The kernels in launch order: the groups of each, with their schedules."""
-        groups = write_back(self.partition.groups, self.partition.producers, self._storage.drafts, self._known.searches)
+        partition = self.partition
+        groups = write_back(partition.groups, partition.producers, self._storage.temporaries, self._cache.searches)
         return bundle(*groups, self._machine)
 
     def redrawn(self, kernels: Sequence[KernelDecision]) -> GraphVariant:
         """With other boundaries or schedules than the cost model's. Raises `Refusal` if they are illegal."""
         other = copy.copy(self)
-        other.partition = Partition.drawn(self.boundaries, kernels)
+        other.partition = Partition.given(self.boundaries, kernels)
         return other
 
     def decisions(self) -> Decisions:
@@ -102,8 +106,8 @@ class GraphVariant:
 
     @cached_property
     def digest(self) -> str:
-        """Of the terms in the order that gives them their positions, and of how the results are laid out."""
-        positions = {term: position for position, term in enumerate(walk(self._storage.sinks))}
+        """A digest of the terms, in the order that gives them their positions, and of the results' layouts."""
+        positions = {term: position for position, term in enumerate(walk(self._storage.outputs))}
         terms = [(term.head, [positions[operand] for operand in term.operands]) for term in positions]
         results = [(result.buffer.role, result.strides) for result in self._storage.results]
         return digest([terms, results], 12)

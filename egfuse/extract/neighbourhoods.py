@@ -1,4 +1,4 @@
-"""Divides a graph into neighbourhoods: pieces of bounded size, in each of which rewrites are chosen apart.
+"""Divides a graph into neighbourhoods: pieces of bounded size, whose rewrites are chosen independently.
 
 Parts of a graph that share no computed value and no large input are different neighbourhoods. A long part is cut where
 the fewest values are live. So 100 layers of 17 ops become about 33 neighbourhoods of three layers. All but the first
@@ -35,13 +35,15 @@ class Neighbourhoods:
         self._egraph, self._terms = egraph, terms
         self._class_of = {term: number for number, term in terms.items()}
         self._storage = storage = Storage(egraph.graph, [terms[root] for root in egraph.roots])
-        ops = [t for t in walk(storage.sinks) if t.operands and (t in storage.sinks or not isinstance(t.head, View))]
+        ops = [
+            t for t in walk(storage.outputs) if t.operands and (t in storage.outputs or not isinstance(t.head, View))
+        ]
         self._ops = set(ops)
         # The stages of a hand schedule constrain each other's rewrites, so they are judged together.
         parts = [ops] if egraph.stages else connected(ops, self._shared_reads)
         pieces = parts if egraph.stages else [piece for part in parts for piece in self._cut(part)]
         home = {op: number for number, piece in enumerate(pieces) for op in piece}
-        needed = {*storage.sinks, *(x for op in ops for x in self._reads(op) if home.get(x) != home[op])}
+        needed = {*storage.outputs, *(x for op in ops for x in self._reads(op) if home.get(x) != home[op])}
         self.all = [self._named(piece, [op for op in piece if op in needed]) for piece in pieces]
 
     def keys(self) -> dict[int, str]:
@@ -90,7 +92,7 @@ class Neighbourhoods:
         return Neighbourhood(key, tuple(ops), tuple(results))
 
     def _is_loaded(self, term: Term, inside: set[Term]) -> bool:
-        """An argument has one dtype, so a reduction with several values is computed again."""
+        """Whether `term` is an argument to the ops `inside`. A reduction with several values cannot be one."""
         is_foreign = term in self._ops and term not in inside and len(term.type.dtypes) == 1
         return is_foreign or isinstance(term.head, Input)
 
@@ -102,13 +104,13 @@ class Neighbourhoods:
             yield operand
 
     def _shared_reads(self, op: Term) -> list[Term]:
-        """Those that tie it to their other readers: computed values, and inputs that are a large part of its work."""
+        """Reads that tie `op` to their other readers: computed values, and inputs that are much of its work."""
         work = max(map(size, op.operands))
         reads = self._reads(op)
         return [x for x in reads if x in self._ops or (isinstance(x.head, Input) and SMALLER * size(x) >= work)]
 
     def _cut(self, ops: list[Term]) -> Iterator[list[Term]]:
-        """Among equally good cuts the op before it decides, so that equal layers are cut at the same place."""
+        """Cuts where the fewest values are live. Ties go by the kind of op, so equal layers are cut at one place."""
         position = {op: n for n, op in enumerate(ops)}
         last_use = {x: position[op] for op in ops for x in self._reads(op) if x in position}
         changes = [0] * len(ops)

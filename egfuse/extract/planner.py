@@ -1,8 +1,11 @@
-"""From an e-graph to its cheapest variant.
+"""From an e-graph to its cheapest variant of the graph.
 
 Counting work picks a term in most classes. It cannot judge the rewrites of a reduction (in parts, online, in one pass),
 since those move kernel boundaries. So each is tried: its neighbourhood is partitioned into kernels, and costed. The
-answer is kept under the neighbourhood's key, and the whole graph is partitioned once, with all the answers.
+best rewrites are kept under the neighbourhood's key, and the whole graph is partitioned once, with all of them.
+
+Take `sum(x, axis=0)` with `x` of 1,000,000 x 8. As written it has 8 rows, too few to fill a GPU. The rewrite
+`reduce_in_parts` gives a variant of two kernels: many blocks store partial sums, and one adds them up. That is cheaper.
 """
 
 from __future__ import annotations
@@ -17,7 +20,7 @@ from egfuse.extract.graph_variant import GraphVariant
 from egfuse.extract.loops.body import Refusal
 from egfuse.extract.machines.description import Machine
 from egfuse.extract.neighbourhoods import Neighbourhood, Neighbourhoods
-from egfuse.extract.partition.groups import Known
+from egfuse.extract.partition.groups import SearchCache
 from egfuse.extract.partition.hand_stages import Unbindable
 from egfuse.extract.random_choices import RandomChoices
 from egfuse.extract.schedule.family import Family
@@ -27,8 +30,8 @@ from egfuse.rules.egraph import EGraph
 from egfuse.support.errors import Error
 
 MOST_TRIALS = 24  # in one neighbourhood
-MOST_TERMS_TRIED = 2000  # so a large neighbourhood gets fewer trials
-AT_FLOOR = 1.06  # no other variant could gain more than the model's error
+MOST_TERMS_TRIED = 2000  # over all trials, so a large neighbourhood gets fewer trials
+AT_FLOOR = 1.06  # times the floor; below it, no other variant could gain more than the model's error
 
 
 class Planner:
@@ -40,14 +43,14 @@ class Planner:
         numerics: Numerics,
         choices: RandomChoices | None = None,
     ) -> None:
-        self._variants_of = partial(Variants, known=Known(machine, families), numerics=numerics, choices=choices)
+        self._variants_of = partial(Variants, cache=SearchCache(machine, families), numerics=numerics, choices=choices)
         self.egraph, self.variants = egraph, self._variants_of(egraph)
         self._neighbourhoods = Neighbourhoods(egraph, self.variants.chooser.choose().terms)
         self.variants.chooser.neighbourhoods = self._neighbourhoods.keys()
         self._rewrites: dict[str, tuple[Rewrite, ...]] = {}  # the best for each neighbourhood
 
     def cheapest(self, tuned: LocalDecisions | None = None) -> GraphVariant:
-        """By the cost model, wherever no `tuned` decision applies."""
+        """The variant that the cost model prefers, except where a `tuned` decision applies."""
         given: Mapping[str, tuple[Rewrite, ...]] = tuned.rewrites if tuned else {}
         distinct = {each.key: each for each in self._neighbourhoods.all}
         taken = [given[key] if key in given else self._best_in(each) for key, each in distinct.items()]
@@ -96,10 +99,10 @@ class Planner:
 class Variants:
     """The variants of one e-graph, by the rewrites that they take."""
 
-    def __init__(self, egraph: EGraph, known: Known, numerics: Numerics, choices: RandomChoices | None) -> None:
+    def __init__(self, egraph: EGraph, cache: SearchCache, numerics: Numerics, choices: RandomChoices | None) -> None:
         self.chooser = Chooser(egraph, numerics)
         self.made: dict[tuple[Rewrite, ...], GraphVariant] = {}
-        self._make = partial(GraphVariant, egraph, known, numerics, choices=choices)
+        self._make = partial(GraphVariant, egraph, cache, numerics, choices=choices)
         self._rng = random.Random(choices.seed) if choices and choices.terms else None
 
     def __getitem__(self, taken: tuple[Rewrite, ...]) -> GraphVariant:
@@ -122,7 +125,7 @@ class Variants:
         return [self[rewrite, *kept], self[*kept, rewrite]]
 
     def cheapest(self) -> GraphVariant:
-        """Tries each rewrite alone. Then adds to the best those that gained, and those that it makes possible."""
+        """A greedy search. It tries each rewrite alone, and then adds others to the best variant, one at a time."""
         best = first = self[()]
         most = min(MOST_TRIALS, 2 + MOST_TERMS_TRIED // (1 + len(first.choice.terms)))
         tried, gaining = [first], list[Rewrite]()
@@ -131,6 +134,7 @@ class Variants:
             return bool(self._rng) or len(tried) > most or best.boundaries.is_within(AT_FLOOR)
 
         def is_better(variant: GraphVariant) -> bool:
+            """Counts `variant` as a trial, unless it has been one."""
             if variant in tried:
                 return False
             tried.append(variant)
@@ -158,4 +162,5 @@ class Variants:
 
 
 def _everywhere(rewrite: Rewrite) -> Rewrite:
+    """As a version 1 tuning file names it, with no neighbourhood."""
     return replace(rewrite, reductions=replace(rewrite.reductions, neighbourhood=EVERYWHERE))

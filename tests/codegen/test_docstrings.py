@@ -4,11 +4,10 @@ import pkgutil
 
 import pytest
 
-from egfuse import codegen
-from egfuse.extract import loops, schedule
+from egfuse import codegen, compiler, extract
 
 
-@pytest.mark.parametrize("package", [codegen, loops, schedule], ids=lambda package: package.__name__)
+@pytest.mark.parametrize("package", [codegen, compiler, extract], ids=lambda package: package.__name__)
 def test_the_examples_in_docstrings_hold(package):
     modules = pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
     results = [doctest.testmod(importlib.import_module(module.name)) for module in modules]

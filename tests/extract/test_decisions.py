@@ -51,6 +51,15 @@ def test_illegal_boundaries_are_refused():
             variant.redrawn([KernelDecision(roots) for roots in groups])
 
 
+def test_a_plan_that_is_followed_keeps_the_reasons_for_its_boundaries():
+    fusion = eg.Fusion()
+    x = fusion.input((100_000, 256), eg.float32)
+    fusion.output(x - eg.mean(x, axis=0))
+    planner = planner_of(fusion, "sm_90")
+    variant = planner.cheapest()
+    assert planner.exactly(variant.decisions()).plan().boundaries == variant.plan().boundaries != ()
+
+
 if __name__ == "__main__":
     for seed in range(*map(int, sys.argv[1:])):
         for target in ("cpu", "sim"):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import egfuse as eg
-from egfuse.extract.partition import groups
+from egfuse.extract.partition import groups, horizontal
 from egfuse.tune.builds import planner_of
 from tests.tune.subjects import subject_of
 
@@ -68,6 +68,25 @@ def test_kernels_that_differ_in_a_constant_are_not_shared():
         value = (value - eg.max(value, axis=step % 2, keepdims=True)) * (step + 2.0)
     fusion.output(value)
     np.testing.assert_allclose(eg.compile(fusion, target="cpu")(x), eg.reference(fusion, x), atol=1e-3)
+
+
+def test_kernels_that_are_nearly_equal_are_not_shared(monkeypatch):
+    monkeypatch.setattr(horizontal, "MOST_BODIES", 1)
+    fusion, arrays = eg.Fusion(), np.random.default_rng(0).random((16, 48, 48), np.float32)
+    for function in (
+        lambda x, y: x - y,
+        lambda x, y: y - x,  # the one that may share a kernel with another
+        lambda x, y: x - y.T,
+        lambda x, y: x - x.T,
+        lambda x, y: x * 2 + y * 3,
+        lambda x, y: x * 3 + y * 2,
+        lambda x, y: eg.copysign(x, 0.0 * y),
+        lambda x, y: eg.copysign(x, -0.0 * y),
+    ):
+        fusion.output(function(fusion.input((48, 48), eg.float32), fusion.input((48, 48), eg.float32)))
+    program = eg.compile(fusion, target="sim")
+    assert (len(program.kernels), len({kernel.source for kernel in program.kernels})) == (8, 7)
+    np.testing.assert_allclose(program(*arrays), eg.reference(fusion, *arrays), rtol=1e-6)
 
 
 def test_equal_layers_share_their_kernels_and_are_right():

@@ -1,4 +1,8 @@
-"""A kernel: its bodies, each on its own range of blocks, and its parameters."""
+"""Lowers each kernel of a plan: its bodies, each on its own range of blocks, and its parameters.
+
+Kernels that differ only in their buffers are lowered once, so 100 equal layers are 100 launches of one kernel. Its
+parameters have the names of the first layer's buffers.
+"""
 
 from collections.abc import Hashable
 from dataclasses import replace
@@ -14,21 +18,23 @@ from egfuse.ir.index import Index, total
 
 
 def lower(plan: Plan) -> tuple[ir.Launch, ...]:
-    """Kernels that differ only in their buffers are lowered once, with the first one's names for its parameters."""
     known: dict[Hashable, tuple[list[Buffer], ir.Launch]] = {}
     launches = []
     for planned in plan.kernels:
         buffers = _buffers(planned)
-        bodies = (
-            (body.structure, chosen.schedule, *map(buffers.index, body.buffers)) for body, chosen in planned.bodies
-        )
-        constants = (s.kind for body, _ in planned.bodies for s in body.scalars if isinstance(s.kind, Fixed))
-        if (key := (planned.description, *bodies, *constants)) not in known:
+        if (key := _code_key(planned, buffers)) not in known:
             known[key] = buffers, lower_kernel(planned, plan.machine)
         first_buffers, launch = known[key]
         own: dict[Buffer | Index, Buffer] = dict(zip(first_buffers, buffers, strict=True))
         launches.append(replace(launch, arguments=tuple(own.get(x, x) for x in launch.arguments)))
     return tuple(launches)
+
+
+def _code_key(planned: PlannedKernel, buffers: list[Buffer]) -> Hashable:
+    """All that `lower_kernel` reads, except which buffers these are. A body's structure omits its float constants."""
+    bodies = ((b.structure, c.family, c.schedule, *map(buffers.index, b.buffers)) for b, c in planned.bodies)
+    constants = (s.kind for body, _ in planned.bodies for s in body.scalars if isinstance(s.kind, Fixed))
+    return planned.description, planned.resident, *bodies, *constants
 
 
 def _buffers(planned: PlannedKernel) -> list[Buffer]:

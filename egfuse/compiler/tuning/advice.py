@@ -47,7 +47,7 @@ class Advice:
 
 @lru_cache(maxsize=16)
 def local_decisions(tuning: Tuning, setting: Key) -> LocalDecisions:
-    """Of all entries for one machine and options. Where two differ, that with the greater gain wins."""
+    """The decisions of all entries that gained, for one machine and options. The greater gain wins."""
     rewrites, schedules = {}, dict[str, Fields]()
     for entry in sorted(tuning.entries.values(), key=merit):
         if entry.tuned_us < entry.default_us and not setting.differences(entry.key):

@@ -96,7 +96,7 @@ NO_TUNING = Tuning()
 
 
 def fusion_digest(fusion: Fusion) -> str:
-    """Of what it computes. It omits messages, whose line numbers move, and strides, which `layout_digest` has."""
+    """A digest of what it computes, without messages, whose line numbers move, or strides (see `layout_digest`)."""
     document = json.loads(fusion.to_json())
     del document["constraints"]
     for section, unneeded in (("nodes", ("name", "strides")), ("outputs", ("name",)), ("checks", ("message",))):

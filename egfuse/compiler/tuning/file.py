@@ -20,7 +20,7 @@ FORMAT = "egfuse tuning"
 VERSION = 2
 
 _LEEWAY = 1000  # times, by which a rate may differ from the built-in ones
-# Exponents, and a share that is taken away up to 4 times.
+# Two exponents, and a share of the speed that is lost up to 4 times, so must stay under a quarter.
 _NARROWER = {"overlap": (0.5, 10), "code_exponent": (1e-3, 2), "cluster_loss": (1e-4, 0.24)}
 
 

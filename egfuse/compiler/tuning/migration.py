@@ -1,6 +1,10 @@
 """Turns the plan of a version 1 tuning file, which holds sentences, into the fields of version 2.
 
 Version 1 has no keys of neighbourhoods and kernels, so a plan applies only to the whole fusion that it was made for.
+Its "tiled" loops are the parallel loops, and its "owned" loops the reduction loops.
+
+>>> _rewrite("reduce_in_parts for [256] over [0]")
+{'neighbourhood': '', 'rule': 'reduce_in_parts', 'shape': ['256'], 'axes': [0]}
 """
 
 import re

@@ -38,7 +38,7 @@ Orders = Callable[[Site], Sequence[Index]]  # positions that the loops of a site
 
 
 @dataclass(frozen=True)
-class Sink:
+class Store:
     """Stores a term, in one buffer for each of its values; or reports it as the check at `offset`."""
 
     term: Term
@@ -46,16 +46,18 @@ class Sink:
     offset: int = 0
 
 
-def inline(sinks: Sequence[Sink], sources: Sources, precision: Precision, orders: Orders = lambda _: ()) -> Body:
-    """Raises `Refusal` if the sinks cannot share one nest of loops."""
+def inline(stores: Sequence[Store], sources: Sources, precision: Precision, orders: Orders = lambda _: ()) -> Body:
+    """Raises `Refusal` if the stores cannot share one nest of loops."""
     space = LoopSpace()
-    roots, computed = find_sites([sink.term for sink in sinks], sources, space)
+    roots, computed = find_sites([store.term for store in stores], sources, space)
     sites = postorder(roots, lambda site: site.needs)
     if (loops := space.align()) is None:
         raise Refusal("their index spaces have no loops in common that cover both")
 
-    places = [(sink, root, k, b) for sink, root in zip(sinks, roots, strict=True) for k, b in enumerate(sink.buffers)]
-    offsets = [_offset_in(buffer, root, sink) for sink, root, _, buffer in places]
+    places = [
+        (store, root, k, b) for store, root in zip(stores, roots, strict=True) for k, b in enumerate(store.buffers)
+    ]
+    offsets = [_offset_in(buffer, root, store) for store, root, _, buffer in places]
     indices = [*offsets, *(index for site in sites if not site.same_as for index in _indices_of(site, sources))]
     indices += (ordered := [index for site in sites if not site.same_as for index in orders(site)])
     loops = space.merge(loops, indices, [*(root.index for root in roots), *(s.folded for s in sites if s.folded)])
@@ -72,12 +74,12 @@ def inline(sinks: Sequence[Sink], sources: Sources, precision: Precision, orders
     return Body(tuple(loops), tuple(writes), reduction, tuple(computed), tuple(map(space.resolve, ordered)))
 
 
-def _offset_in(buffer: Buffer, root: Site, sink: Sink) -> Index:
+def _offset_in(buffer: Buffer, root: Site, store: Store) -> Index:
     if buffer.role == "faults":
-        return sink.offset
-    if isinstance(sink.term.head, terms.Scatter) and root.pick:
-        return flatten(sink.term.head.map((*root.index, root.pick.expr)), buffer.strides)
-    return flatten((PART.expr, *root.index) if is_partial(sink.term) else root.index, buffer.strides)
+        return store.offset
+    if isinstance(store.term.head, terms.Scatter) and root.pick:
+        return flatten(store.term.head.map((*root.index, root.pick.expr)), buffer.strides)
+    return flatten((PART.expr, *root.index) if is_partial(store.term) else root.index, buffer.strides)
 
 
 def _indices_of(site: Site, sources: Sources) -> list[Index]:

@@ -36,8 +36,8 @@ class Site:
         return [self.same_as] if self.same_as else operands[::-1] if self.pick else operands
 
 
-def find_sites(sinks: Sequence[Term], sources: Sources, space: LoopSpace) -> tuple[list[Site], list[Term]]:
-    """A site for each sink, which leads to all the others; and the terms that are computed."""
+def find_sites(stored: Sequence[Term], sources: Sources, space: LoopSpace) -> tuple[list[Site], list[Term]]:
+    """A site for each stored term, which leads to all the others; and the terms that are computed."""
     wanted: dict[Term, list[Site]] = {}
 
     def want(term: Term, index: Sequence[Index], guards: Sequence[Index]) -> Site:
@@ -48,13 +48,13 @@ def find_sites(sinks: Sequence[Term], sources: Sources, space: LoopSpace) -> tup
         return site
 
     roots = []
-    for user in sinks:
+    for user in stored:
         shape = user.shape[1:] if is_partial(user) else user.shape
         shape = user.head.map.shape if isinstance(user.head, Scatter) else shape  # its site is that of a value
         roots.append(want(user, [space.fresh(extent) for extent in shape], ()))
         space.open_scope(roots[-1].index)
     computed = []
-    for user in reversed(walk(sinks, lambda term: sources(term) is not None)):
+    for user in reversed(walk(stored, lambda term: sources(term) is not None)):
         if isinstance(user.head, Full):
             continue
         sites = _distinct(wanted.pop(user, []), space)

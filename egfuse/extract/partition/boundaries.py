@@ -1,8 +1,11 @@
-"""Searches for kernel boundaries, on rough estimates.
+"""Searches for kernel boundaries: divides the fusion roots into groups, on rough estimates.
 
-Roots that belong together are tried as one kernel, and cut apart until each piece is near its own floor. Pieces
-merge while the cost falls, and then shared values are computed again by their readers where that is cheaper than
-storing them.
+1. Connected roots are tried as one group, and cut apart until each group is near its own floor.
+2. Neighbouring groups merge while the cost falls.
+3. A shared value is computed again by its readers, where that is cheaper than storing it.
+
+A softmax along the rows of 8192 x 2048 has four roots. As one group they are near the floor, so nothing is cut. In
+`x - mean(x, axis=0)` with the sum in parts, the partial sums are a group, and what reads them is in later groups.
 """
 
 from __future__ import annotations
@@ -15,7 +18,7 @@ from egfuse.extract.loops.body import Refusal
 from egfuse.extract.loops.op_costs import NARROW_MATH
 from egfuse.extract.loops.sites import is_partial
 from egfuse.extract.partition.cuts import Limits, cuts
-from egfuse.extract.partition.groups import Grouper, Piece, producers
+from egfuse.extract.partition.groups import Group, Grouper, producers
 from egfuse.extract.partition.hand_stages import Unbindable
 from egfuse.extract.partition.roots import FEW_ROOTS, FusionRoots, size
 from egfuse.extract.schedule.roofline import ideal_us
@@ -29,15 +32,16 @@ MOST_ROOTS = 40  # in a kernel; it keeps the search linear in the size of the gr
 MOST_NEIGHBOURS = 4  # siblings that a group tries to merge with, for each tensor that it reads
 NEAR_FLOOR = 1.3  # a kernel this close to its floor is not cut
 ROUGHNESS = 0.15  # rough times that are closer than this do not tell which is the shorter
-MINOR = 0.05  # a kernel with less of the time than this decides nothing that is worth a whole search
+MINOR = 0.05  # a share of the time; a kernel with less is not worth a search of all its schedules
 
 KEPT_APART = "each has a hand schedule, or is as large as a kernel may be"
 
 
 class Boundaries:
     def __init__(self, grouper: Grouper, pinned: Collection[Term], rng: random.Random | None) -> None:
-        self.grouper, self._machine, self._rng = grouper, grouper.known.machine, rng
-        self.terms = walk(grouper.storage.sinks)
+        """`pinned` terms are stored, each by a different group. With `rng`, groups are merged at random."""
+        self.grouper, self._machine, self._rng = grouper, grouper.cache.machine, rng
+        self.terms = walk(grouper.storage.outputs)
         self.position = {term: position for position, term in enumerate(self.terms)}
         self.pinned = {term for term in pinned if term in self.position and term.operands and 0 not in term.shape}
         self.stored = self.pinned | set(filter(is_stored_whole, self.terms))  # and those too costly to inline
@@ -58,14 +62,14 @@ class Boundaries:
                     raise AssertionError(f"a single term was refused: {refusal}") from refusal
 
     def _store(self, culprit: Term) -> None:
-        """Stores `culprit`, and those under all other roots: to search again for each would take quadratic time."""
+        """Stores `culprit`, and every other root's culprit: a new search for each would take quadratic time."""
         found = {culprit}
         while not found <= self.stored:
             self.stored |= found
-            roots = FusionRoots.among(self.terms, self.grouper.storage.sinks, self.stored)
+            roots = FusionRoots.among(self.terms, self.grouper.storage.outputs, self.stored)
             for root in (root for root, needs in roots.needs.items() if not any(map(is_partial, needs))):
                 try:
-                    self.grouper.piece((root,), roots, {})
+                    self.grouper.group((root,), roots, {})
                 except Refusal as refusal:
                     if refusal.culprit is not None:
                         found.add(refusal.culprit)
@@ -76,7 +80,7 @@ class Boundaries:
         self.stored |= found
 
     @property
-    def groups(self) -> list[Piece]:
+    def groups(self) -> list[Group]:
         """In an order in which they can run."""
         return postorder(self.group_of.values(), self._producers)
 
@@ -90,44 +94,47 @@ class Boundaries:
         return sum(search.rough_us for search in self.searches)
 
     def reduction_us(self, term: Term) -> float:
-        """Of the kernels that compute the reductions nearest under `term`, with their partial results."""
+        """The longest time of a group that computes a root nearest under `term`, or its partial results."""
         nearest = [found for found in walk([term], self.group_of.__contains__) if found in self.group_of]
         parts = [need for root in nearest for need in self.roots.needs[root] if is_partial(need)]
         return max((self.group_of[root].search.rough_us for root in (*nearest, *parts)), default=0)
 
     def beats(self, other: Boundaries) -> bool:
-        """Only the kernels in which they differ count."""
+        """Whether this is faster than `other`. Only the groups in which they differ count."""
         every = Counter(self.searches), Counter(other.searches)
         ours, theirs = list((every[0] - every[1]).elements()), list((every[1] - every[0]).elements())
         rough = [sum(search.rough_us for search in searches) for searches in (ours, theirs)]
         return rough[0] < rough[1] if abs(rough[0] - rough[1]) > ROUGHNESS * rough[1] else _us(ours) < _us(theirs)
 
     def is_within(self, floors: float) -> bool:
-        """Whether the time is at most so many times that to read each input once, and write each output."""
-        tensors = [*(term for term in self.roots.readers if isinstance(term.head, Input)), *self.grouper.storage.sinks]
+        """Whether the time is at most `floors` times the floor of the whole graph, plus a few launches."""
+        tensors = [
+            *(term for term in self.roots.readers if isinstance(term.head, Input)),
+            *self.grouper.storage.outputs,
+        ]
         most = (
             floors * self._ideal_us(tensors, () if self._machine.is_gpu else self.terms) + 2.5 * self._machine.launch_us
         )
         return self.rough_us <= 1.1 * most and _us(self.searches) <= most
 
     def _ideal_us(self, tensors: Iterable[Term], terms: Iterable[Term]) -> float:
-        """To move each of `tensors` once, and compute each of `terms` once."""
+        """The time to move each of `tensors` once, and compute each of `terms` once."""
         moved = sum(size(term) * term.dtype.itemsize for term in tensors if not is_partial(term))
         work = sum(size(term) * OPS[term.head.op].cost for term in terms if isinstance(term.head, Pointwise))
         return ideal_us(moved, work * NARROW_MATH, self._machine)
 
     def _search(self) -> None:
-        self.roots = FusionRoots.among(self.terms, self.grouper.storage.sinks, self.stored)
-        self.group_of: dict[Term, Piece] = {}
+        self.roots = FusionRoots.among(self.terms, self.grouper.storage.outputs, self.stored)
+        self.group_of: dict[Term, Group] = {}
         self.refusals: dict[tuple[Term, Term], str] = {}  # for a root of each of two groups
         self._parts: dict[Term, int] = {}
-        for stage in self.roots.stages():
-            pending = [[root] for root in stage] if self._rng else self.roots.components(stage)
+        for level in self.roots.levels():
+            pending = [[root] for root in level] if self._rng else self.roots.components(level)
             pending.reverse()
             postponed: list[Term] = []
             while pending:
-                if (group := self._whole(run := pending.pop())) is None:
-                    pending += reversed(self.roots.cut(run))
+                if (group := self._group_if_near_floor(members := pending.pop())) is None:
+                    pending += reversed(self.roots.cut(members))
                     continue
                 self._adopt(group)
                 self._grow(group, postponed)
@@ -137,55 +144,55 @@ class Boundaries:
             if root in self.roots.materialized and root not in self.stored and not isinstance(root.head, Reduce):
                 self._recompute(root)
 
-    def _whole(self, run: Sequence[Term]) -> Piece | None:
-        if len(run) == 1:
-            return self._plan(run)
-        if len(run) > MOST_ROOTS or not self.pinned.isdisjoint(run):
+    def _group_if_near_floor(self, members: Sequence[Term]) -> Group | None:
+        if len(members) == 1:
+            return self._plan(members)
+        if len(members) > MOST_ROOTS or not self.pinned.isdisjoint(members):
             return None
         try:
-            group = self._plan(run)
+            group = self._plan(members)
         except Refusal:
             return None
-        roots, inside, outputs = self.roots, set(run), self.grouper.storage.sinks
-        loaded = {need for root in run for need in roots.needs[root]} - inside
-        stored = [root for root in run if root in outputs or not inside.issuperset(roots.readers.get(root, ()))]
+        roots, inside, outputs = self.roots, set(members), self.grouper.storage.outputs
+        loaded = {need for root in members for need in roots.needs[root]} - inside
+        stored = [root for root in members if root in outputs or not inside.issuperset(roots.readers.get(root, ()))]
         once = self._machine.launch_us + self._ideal_us([*loaded, *stored], group.search.body.terms)
         # Each root brings overheads that no floor counts, and no cut avoids.
-        floors = NEAR_FLOOR + 2 * max(0, len(run) - FEW_ROOTS) / MOST_ROOTS
+        floors = NEAR_FLOOR + 2 * max(0, len(members) - FEW_ROOTS) / MOST_ROOTS
         most = floors * min(once, group.search.floor_us) + self._machine.launch_us
         return group if group.search.rough_us <= most else None
 
-    def _plan(self, members: Iterable[Term]) -> Piece:
-        return self.grouper.piece(tuple(sorted(members, key=self.position.__getitem__)), self.roots, self._parts)
+    def _plan(self, members: Iterable[Term]) -> Group:
+        return self.grouper.group(tuple(sorted(members, key=self.position.__getitem__)), self.roots, self._parts)
 
-    def _adopt(self, group: Piece) -> None:
+    def _adopt(self, group: Group) -> None:
         self.group_of |= dict.fromkeys(group.roots, group)
         for root in filter(is_partial, group.roots):
             self._parts[root] = group.parts(group.search.sampled)
 
-    def _gains(self, before: Iterable[Piece], after: Iterable[Piece]) -> float:
+    def _gains(self, before: Iterable[Group], after: Iterable[Group]) -> float:
         if self._rng:
             return self._rng.random() - 0.25
         return sum(group.search.rough_us for group in before) - sum(group.search.rough_us for group in after)
 
-    def _producers(self, group: Piece) -> list[Piece]:
+    def _producers(self, group: Group) -> list[Group]:
         return producers(group, self.roots, self.group_of)
 
-    def _consumers(self, group: Piece) -> list[Piece]:
+    def _consumers(self, group: Group) -> list[Group]:
         roots = self.roots
         readers = (
             reader for root in group.roots if root in roots.materialized for reader in roots.readers.get(root, ())
         )
         return [other for other in dict.fromkeys(map(self.group_of.get, readers)) if other and other is not group]
 
-    def _grow(self, group: Piece, postponed: list[Term] | None) -> None:
+    def _grow(self, group: Group, postponed: list[Term] | None) -> None:
         """Merges `group` with the neighbour that gains the most, for as long as one gains.
 
-        To grow a large piece a root at a time takes quadratic time. So while more roots are to come, a small piece does
+        To grow a large group a root at a time takes quadratic time. So while more roots are to come, a small group does
         not join a much larger one: it is noted in `postponed`, and may grow first. And of many neighbours, one that has
         been refused is not asked again.
         """
-        refused: set[Piece] = set()
+        refused: set[Group] = set()
         while True:
             neighbours, merges = self._neighbours(group), []
             for other in (other for other in neighbours if other not in refused or len(neighbours) <= FEW_ROOTS):
@@ -202,13 +209,14 @@ class Boundaries:
             _, group = max(merges, key=lambda merge: merge[0])
             self._adopt(group)
 
-    def _neighbours(self, group: Piece) -> list[Piece]:
+    def _neighbours(self, group: Group) -> list[Group]:
         """Its producers, and the siblings that read what it reads."""
         neighbours = self._producers(group)
         for need in dict.fromkeys(need for root in group.roots for need in self.roots.main_reads(root)):
             siblings = [other for r in self.roots.readers[need] if (other := self.group_of.get(r, group)) is not group]
             neighbours += siblings[-MOST_NEIGHBOURS:]
-        # So many partial results take a cluster to finish, and clusters do not go side by side with other work.
+        # More partial results than a block has threads are folded by a cluster. Horizontal fusion takes no clusters,
+        # so the groups that fold such results can share a launch only by merging.
         for need in (need for root in group.roots for need in self.roots.needs[root] if need in self._parts):
             if self._parts[need] > self._machine.block_sizes[-1]:
                 finishing = (
@@ -217,7 +225,7 @@ class Boundaries:
                 neighbours += [other for r in finishing if (other := self.group_of.get(r, group)) is not group]
         return list(dict.fromkeys(neighbours))
 
-    def _merged(self, a: Piece, b: Piece) -> tuple[float, Piece]:
+    def _merged(self, a: Group, b: Group) -> tuple[float, Group]:
         """The time that one kernel for both gains, and that kernel. Raises `Refusal` if there is no gain."""
         if len(a.roots) + len(b.roots) > MOST_ROOTS:
             raise Refusal(f"a kernel is limited to {MOST_ROOTS} stored or reduced values")
@@ -240,12 +248,12 @@ class Boundaries:
         saves_nothing = len(home.roots) > 1 and stored_us < MINOR * self._machine.launch_us and not self._rng
         if saves_nothing or all(self.group_of[reader] is home for reader in readers):
             return
-        is_output = root in self.grouper.storage.sinks
+        is_output = root in self.grouper.storage.outputs
         before = [home, *(self.group_of[r] for r in readers), *(self.group_of.get(n) for n in roots.needs[root])]
         affected = [group for group in dict.fromkeys(before) if group is not None]
         roots.set_materialized(root, False, readers)
         try:
-            kept = [[s for s in group.roots if s is not root or is_output] for group in affected]
+            kept = [[r for r in group.roots if r is not root or is_output] for group in affected]
             after = [self._plan(members) for members in kept if members]
         except Refusal:
             after = []
@@ -260,5 +268,6 @@ class Boundaries:
 
 
 def _us(searches: Sequence[Search]) -> float:
+    """Their total time, with the best of all schedules for each but the minor ones."""
     least = MINOR * sum(search.rough_us for search in searches)
     return sum((search.ranked[0] if search.rough_us > least else search.sampled).estimate.us for search in searches)

@@ -1,7 +1,7 @@
 """Where a pointwise expression that is too large for one kernel is cut.
 
 A kernel issues all its loads before it computes, so each takes registers. And compilers take more than twice as long
-over a kernel of twice the length.
+over a kernel of twice the length. So in a sum of 100 inputs, the sum of the first 64 is stored.
 """
 
 from collections.abc import Collection, Hashable, Sequence

@@ -1,4 +1,9 @@
-"""Plans some roots as one body. Each structure is planned once, however many layers and variants have it."""
+"""Fusion groups: sets of roots that are computed by one loop body.
+
+`Grouper` says whether some roots can be a group, and at what cost, or raises a `Refusal` with the reason. For example,
+`sum(x, axis=1)` and `max(x, axis=1)` can, but a reduction in parts and the reduction of those parts cannot. The answer
+is kept by structure, so it is worked out once, however many layers and variants have such a group.
+"""
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
@@ -8,7 +13,7 @@ from typing import TypeVar
 
 from egfuse.extract.buffers import Buffer
 from egfuse.extract.loops.body import OTHER_LOOPS, Body, Combine, Refusal
-from egfuse.extract.loops.inline import Sink, inline
+from egfuse.extract.loops.inline import Store, inline
 from egfuse.extract.loops.sites import is_partial
 from egfuse.extract.machines.description import Machine
 from egfuse.extract.partition.hand_stages import Unbindable, orders
@@ -29,11 +34,11 @@ FINISHED_LATER = "partial results can be finished only when all blocks have writ
 
 
 @dataclass(frozen=True, eq=False)
-class Piece:
+class Group:
     """Roots that can be one body. That is all that the search for boundaries needs, so no body is built for them."""
 
     roots: tuple[Term, ...]
-    search: Search
+    search: Search  # shared by all groups of this structure, so `search.body` may have another group's buffers
 
     def parts(self, candidate: Candidate) -> int:
         """How many partial results it stores under that schedule."""
@@ -41,8 +46,8 @@ class Piece:
 
 
 @dataclass(frozen=True, eq=False)
-class Group(Piece):
-    """The roots of one kernel, with their body."""
+class BuiltGroup(Group):
+    """A group that has been chosen, with its own body."""
 
     body: Body
     structure: Hashable = None
@@ -62,12 +67,12 @@ class Group(Piece):
         return self.candidates[0].estimate.us
 
 
-P = TypeVar("P", bound=Piece)
+G = TypeVar("G", bound=Group)
 
 
-def producers(piece: P, graph: FusionRoots, piece_of: Mapping[Term, P]) -> list[P]:
-    found = (piece_of.get(need) for root in piece.roots for need in graph.needs[root] if need in graph.materialized)
-    return [other for other in dict.fromkeys(found) if other is not None and other is not piece]
+def producers(group: G, graph: FusionRoots, group_of: Mapping[Term, G]) -> list[G]:
+    found = (group_of.get(need) for root in group.roots for need in graph.needs[root] if need in graph.materialized)
+    return [other for other in dict.fromkeys(found) if other is not None and other is not group]
 
 
 @dataclass(frozen=True)
@@ -76,8 +81,8 @@ class _Refused:
     culprit: int | None  # its position among the terms
 
 
-class Known:
-    """What has been worked out for one graph, by structure. All its variants and neighbourhoods share this."""
+class SearchCache:
+    """The searches and refusals of one graph, by structure. All its variants and neighbourhoods share this."""
 
     def __init__(self, machine: Machine, families: Sequence[Family]) -> None:
         self.machine, self.searches = machine, Searches(machine, families)
@@ -85,17 +90,17 @@ class Known:
 
 
 @dataclass(frozen=True)
-class _Cut:
+class _Subgraph:
     """The terms of one body, from what it stores down to what it loads."""
 
     terms: list[Term]
-    sinks: list[Sink]
+    stores: list[Store]
     sources: dict[Term, tuple[Buffer, ...]]
     stage: Term | None  # whose loops are bound by hand
 
     @cached_property
     def structure(self) -> Hashable:
-        return structure(self.terms, self.sources, [(sink.term, sink.buffers) for sink in self.sinks])
+        return structure(self.terms, self.sources, [(store.term, store.buffers) for store in self.stores])
 
 
 @dataclass(frozen=True)
@@ -108,18 +113,18 @@ class Grouper:
     storage: Storage
     precision: Precision
     bound: Mapping[Term, Bound]
-    known: Known
+    cache: SearchCache
     _bodies: dict[Hashable, Body] = field(default_factory=dict)
 
-    def piece(self, roots: tuple[Term, ...], graph: FusionRoots, parts: Mapping[Term, int]) -> Piece:
-        return Piece(roots, self._search(self._cut(roots, graph, parts)))
-
     def group(self, roots: tuple[Term, ...], graph: FusionRoots, parts: Mapping[Term, int]) -> Group:
-        search = self._search(cut := self._cut(roots, graph, parts))
-        body = self._inline(cut, search.body.bound)
-        return Group(roots, self.known.searches[body], body, cut.structure)
+        return Group(roots, self._search(self._subgraph(roots, graph, parts)))
 
-    def settled(self, group: Group) -> Group:
+    def built(self, roots: tuple[Term, ...], graph: FusionRoots, parts: Mapping[Term, int]) -> BuiltGroup:
+        search = self._search(subgraph := self._subgraph(roots, graph, parts))
+        body = self._inline(subgraph, search.body.bound)
+        return BuiltGroup(roots, self.cache.searches[body], body, subgraph.structure)
+
+    def settled(self, group: BuiltGroup) -> BuiltGroup:
         """With the schedule fixed, and the buffers of its partial results sized for that."""
         chosen, sized = group.candidates[0], dict[Buffer, Buffer]()
         for root in filter(is_partial, group.roots):
@@ -127,21 +132,21 @@ class Grouper:
         writes = tuple(replace(write, buffer=sized.get(write.buffer, write.buffer)) for write in group.body.writes)
         return replace(group, body=replace(group.body, writes=writes), imposed=chosen)
 
-    def _cut(self, roots: tuple[Term, ...], graph: FusionRoots, parts: Mapping[Term, int]) -> _Cut:
+    def _subgraph(self, roots: tuple[Term, ...], graph: FusionRoots, parts: Mapping[Term, int]) -> _Subgraph:
         storage, inside = self.storage, set(roots)
         if any(reader in inside for root in filter(is_partial, roots) for reader in graph.readers[root]):
             raise Refusal(FINISHED_LATER)
         if any(reader in inside for root in filter(is_stored_whole, roots) for reader in graph.readers.get(root, ())):
             raise Refusal("any block may write any element of a scatter, so what it reads and gives must be stored")
-        if len(roots) > 1 and any(map(storage.is_kept, roots)):
+        if len(roots) > 1 and any(map(storage.copies_updated_argument, roots)):
             raise Refusal("an argument that is scattered into may need no copy")
-        sinks: list[Sink] = []
+        stores: list[Store] = []
         for root in roots:
-            sinks += storage.sinks.get(root, ())
+            stores += storage.outputs.get(root, ())
             is_read = root in graph.materialized and any(reader not in inside for reader in graph.readers.get(root, ()))
-            if is_read and (sink := Sink(root, storage.buffers(root, int(is_partial(root))))) not in sinks:
-                sinks.append(sink)
-        if not sinks:
+            if is_read and (store := Store(root, storage.buffers(root, int(is_partial(root))))) not in stores:
+                stores.append(store)
+        if not stores:
             raise Refusal("nothing needs it")
 
         def is_loaded(term: Term) -> bool:
@@ -149,45 +154,50 @@ class Grouper:
 
         terms = walk(roots, is_loaded)
         sources = {term: storage.buffers(term, parts.get(term, 0)) for term in filter(is_loaded, terms)}
-        return _Cut(terms, sinks, sources, next(filter(self.bound.__contains__, roots), None))
+        return _Subgraph(terms, stores, sources, next(filter(self.bound.__contains__, roots), None))
 
-    def _search(self, cut: _Cut) -> Search:
-        if cut.stage is not None:
-            return self._search_by_hand(cut, self.bound[cut.stage])
-        key = cut.structure, *(self.precision.facts(term) for term in cut.terms if term not in cut.sources)
-        if (verdict := self.known.verdicts.get(key)) is None:
+    def _search(self, subgraph: _Subgraph) -> Search:
+        if subgraph.stage is not None:
+            return self._search_by_hand(subgraph, self.bound[subgraph.stage])
+        key = (
+            subgraph.structure,
+            *(self.precision.facts(term) for term in subgraph.terms if term not in subgraph.sources),
+        )
+        if (verdict := self.cache.verdicts.get(key)) is None:
             try:
-                verdict = self._feasible(self._inline(cut))
+                verdict = self._feasible(self._inline(subgraph))
             except Refusal as refusal:
-                verdict = _Refused(str(refusal), cut.terms.index(refusal.culprit) if refusal.culprit else None)
-            self.known.verdicts[key] = verdict
+                verdict = _Refused(str(refusal), subgraph.terms.index(refusal.culprit) if refusal.culprit else None)
+            self.cache.verdicts[key] = verdict
         if isinstance(verdict, _Refused):
-            raise Refusal(verdict.reason, None if verdict.culprit is None else cut.terms[verdict.culprit])
+            raise Refusal(verdict.reason, None if verdict.culprit is None else subgraph.terms[verdict.culprit])
         return verdict
 
     def _feasible(self, body: Body) -> Search:
-        is_shared_out = any(isinstance(c.kind, Combine) and c.kind.partial for c in body.combines)
-        if is_shared_out and body.carried and not body.is_divisible:
+        is_in_parts = any(isinstance(c.kind, Combine) and c.kind.partial for c in body.combines)
+        if is_in_parts and body.carried and not body.is_divisible:
             raise Refusal("a reduction that needs a whole team cannot be shared out in parts")
-        if math.isinf((search := self.known.searches[body]).rough_us):
+        if math.isinf((search := self.cache.searches[body]).rough_us):
             raise Refusal("no schedule fits the machine: too much would have to stay in registers")
         return search
 
-    def _search_by_hand(self, cut: _Cut, bound: Bound) -> Search:
+    def _search_by_hand(self, subgraph: _Subgraph, bound: Bound) -> Search:
         """For the first arrangement of the bound loops that some schedule obeys."""
         reason = OTHER_LOOPS
         for arrangement in bound.arrangements:
-            body = self._inline(cut, arrangement)
+            body = self._inline(subgraph, arrangement)
             try:
-                return self.known.searches[body]
+                return self.cache.searches[body]
             except Refusal as refusal:
                 reason = str(refusal) if reason == OTHER_LOOPS else reason
         raise Unbindable(bound, reason)
 
-    def _inline(self, cut: _Cut, arrangement: Arrangement | None = None) -> Body:
-        if arrangement is None or cut.stage is None:
-            if (key := (*cut.sinks, *cut.sources.items())) not in self._bodies:
-                self._bodies[key] = inline(cut.sinks, cut.sources.get, self.precision)
+    def _inline(self, subgraph: _Subgraph, arrangement: Arrangement | None = None) -> Body:
+        if arrangement is None or subgraph.stage is None:
+            if (key := (*subgraph.stores, *subgraph.sources.items())) not in self._bodies:
+                self._bodies[key] = inline(subgraph.stores, subgraph.sources.get, self.precision)
             return self._bodies[key]
-        body = inline(cut.sinks, cut.sources.get, self.precision, partial(orders, cut.stage, arrangement))
+        body = inline(
+            subgraph.stores, subgraph.sources.get, self.precision, partial(orders, subgraph.stage, arrangement)
+        )
         return replace(body, bound=arrangement)

@@ -1,21 +1,26 @@
-"""Puts groups that do not depend on each other side by side in one kernel, where the launch saved pays for it."""
+"""Horizontal fusion: puts independent groups in one kernel, where the launch that is saved pays for it.
+
+For `exp(a)` and `sum(b, axis=1)` of unrelated shapes, the first blocks of one kernel run one body, the rest the other.
+"""
 
 from collections.abc import Callable, Sequence
 
 from egfuse.extract.machines.description import Machine
-from egfuse.extract.partition.groups import Group
+from egfuse.extract.partition.groups import BuiltGroup
 from egfuse.extract.schedule.family import Candidate
 
 MOST_BODIES = 48  # a block finds its body by testing each, and all share the 4 KB of a kernel's parameters
 MOST_BUFFERS = 320
 
-Bundle = list[tuple[Group, Candidate]]
+Bundle = list[tuple[BuiltGroup, Candidate]]  # the groups of one kernel, each with its schedule
 
 
-def bundle(groups: Sequence[Group], producers: Callable[[Group], list[Group]], machine: Machine) -> list[Bundle]:
+def bundle(
+    groups: Sequence[BuiltGroup], producers: Callable[[BuiltGroup], list[BuiltGroup]], machine: Machine
+) -> list[Bundle]:
     """The kernels in launch order. `groups` are in an order in which they can run."""
     bundles: list[Bundle] = []
-    places: dict[Group, int] = {}
+    places: dict[BuiltGroup, int] = {}
     for group in groups:
         earliest = max((places[producer] + 1 for producer in producers(group)), default=0)
         for place in range(max(earliest, len(bundles) - 4), len(bundles)):
@@ -30,7 +35,8 @@ def bundle(groups: Sequence[Group], producers: Callable[[Group], list[Group]], m
     return [sorted(members, key=lambda member: member[1].estimate.us) for members in bundles]
 
 
-def _beside(others: Bundle, group: Group, machine: Machine) -> Candidate | None:
+def _beside(others: Bundle, group: BuiltGroup, machine: Machine) -> Candidate | None:
+    """The best schedule with which `group` can join `others`, if it costs less than a launch of its own."""
     first = others[0][1]
     buffers = sum(len(member.body.buffers) for member in (group, *(other for other, _ in others)))
     if len(others) >= MOST_BODIES or buffers > MOST_BUFFERS or not _is_plain(first):

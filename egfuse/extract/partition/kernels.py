@@ -1,4 +1,8 @@
-"""The kernels of a form, each with its schedule settled before those that read its partial results are planned."""
+"""Gives each fusion group its body and its schedule, in an order in which the groups can run.
+
+The order matters for reductions in parts. If the schedule of a column sum has 264 parts, the group that finishes the
+sum reads 264 rows, and only then can its own body be built.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,7 @@ from egfuse.extract.decisions import Fields, KernelDecision
 from egfuse.extract.loops.body import Refusal
 from egfuse.extract.loops.sites import is_partial
 from egfuse.extract.partition.boundaries import KEPT_APART, Boundaries
-from egfuse.extract.partition.groups import Group, producers
+from egfuse.extract.partition.groups import BuiltGroup, producers
 from egfuse.extract.partition.roots import FusionRoots
 from egfuse.extract.schedule.family import Candidate
 from egfuse.ir.terms import Input, Reduce, Term, postorder
@@ -20,25 +24,25 @@ from egfuse.ir.terms import Input, Reduce, Term, postorder
 class Partition:
     def __init__(self, boundaries: Boundaries, roots: FusionRoots) -> None:
         """With no groups yet."""
-        self.groups: list[Group] = []  # in an order in which they can run
+        self.groups: list[BuiltGroup] = []  # in an order in which they can run
         self.refusals: dict[tuple[Term, Term], str] = {}  # for a root of each of two groups
         self.tuned_kernels = 0  # that took a schedule from the tuning of another graph
         self._boundaries, self._roots = boundaries, roots
-        self._group_of: dict[Term, Group] = {}
+        self._group_of: dict[Term, BuiltGroup] = {}
         self._parts: dict[Term, int] = {}
 
     @staticmethod
-    def along(boundaries: Boundaries, rng: random.Random | None, tuned: Mapping[str, Fields]) -> Partition:
-        """With the `tuned` schedule for each kernel that has one under its key."""
+    def searched(boundaries: Boundaries, rng: random.Random | None, tuned: Mapping[str, Fields]) -> Partition:
+        """With the groups that the search found. Each takes the `tuned` schedule under its key, if there is one."""
         self = Partition(boundaries, boundaries.roots)
         self.refusals = boundaries.refusals
         pending: list[Sequence[Term]] = [group.roots for group in reversed(boundaries.groups)]
         while pending:
             try:
-                group = self._plan(run := pending.pop())
-            except Refusal:  # it finishes reductions that had equally many parts on the rough estimates alone
-                assert len(run) > 1
-                pending += reversed(boundaries.roots.cut(run))
+                group = self._plan(members := pending.pop())
+            except Refusal:  # it finishes reductions whose numbers of parts were equal only in the rough search
+                assert len(members) > 1
+                pending += reversed(boundaries.roots.cut(members))
                 continue
             if rng:
                 group = replace(group, imposed=rng.choice(group.candidates))
@@ -52,10 +56,10 @@ class Partition:
     def us(self) -> float:
         return sum(group.us for group in self.groups)
 
-    def producers(self, group: Group) -> list[Group]:
+    def producers(self, group: BuiltGroup) -> list[BuiltGroup]:
         return producers(group, self._roots, self._group_of)
 
-    def decision(self, group: Group, candidate: Candidate | None = None) -> KernelDecision:
+    def decision(self, group: BuiltGroup, candidate: Candidate | None = None) -> KernelDecision:
         """`group` as plain data, with the schedule of `candidate`."""
         position = self._boundaries.position
         return KernelDecision(
@@ -66,20 +70,20 @@ class Partition:
         )
 
     @staticmethod
-    def drawn(known: Boundaries, kernels: Sequence[KernelDecision]) -> Partition:
+    def given(boundaries: Boundaries, kernels: Sequence[KernelDecision]) -> Partition:
         """With these groups, given in any order, in place of the cost model's. Raises `Refusal` if they are illegal."""
-        terms = known.terms
+        terms = boundaries.terms
         positions = sorted(position for kernel in kernels for position in kernel.roots)
-        if positions != sorted({*positions} & {*range(len(terms))}) or not all(s.roots for s in kernels):
+        if positions != sorted({*positions} & {*range(len(terms))}) or not all(kernel.roots for kernel in kernels):
             raise Refusal("each group needs terms of its own")
         home = {terms[position]: kernel for kernel in kernels for position in kernel.roots}
-        materialized = {root for root, kernel in home.items() if known.position[root] not in kernel.recomputed}
-        needed = {s for s in known.roots.materialized if isinstance(s.head, Reduce) or s in known.stored}
-        if not (needed <= materialized and all(output in home for output in known.grouper.storage.sinks)):
+        materialized = {root for root, kernel in home.items() if boundaries.position[root] not in kernel.recomputed}
+        needed = {r for r in boundaries.roots.materialized if isinstance(r.head, Reduce) or r in boundaries.stored}
+        if not (needed <= materialized and all(output in home for output in boundaries.grouper.storage.outputs)):
             raise Refusal("an output, a reduction or a term that must be stored is in no group")
         if any(isinstance(root.head, Input) or 0 in root.shape for root in materialized):
             raise Refusal("an input or an empty tensor cannot be stored")
-        other = Partition(known, roots := FusionRoots((terms[position] for position in positions), materialized))
+        other = Partition(boundaries, roots := FusionRoots((terms[position] for position in positions), materialized))
 
         def sources(kernel: KernelDecision) -> list[KernelDecision]:
             needs = (need for position in kernel.roots for need in roots.needs[terms[position]])
@@ -91,22 +95,27 @@ class Partition:
             raise Refusal("two kernels would each have to run before the other") from None
         for kernel in ordered:
             members = [terms[position] for position in sorted(kernel.roots)]
-            if len(known.pinned.intersection(members)) > 1:
+            if len(boundaries.pinned.intersection(members)) > 1:
                 raise Refusal(KEPT_APART)
             group = other._plan(members)
             other._add(replace(group, imposed=group.search.find(kernel.schedule)))
+        # The search's reasons still hold between groups that are as it left them.
+        same = {group.roots for group in boundaries.groups} & {group.roots for group in other.groups}
+        kept = {root for members in same for root in members}
+        other.refusals = {pair: reason for pair, reason in boundaries.refusals.items() if kept.issuperset(pair)}
         return other
 
     def shared_values(self) -> list[int]:
         """The positions of the terms that may be either stored or computed again."""
-        known = self._boundaries
-        free = FusionRoots.among(known.terms, known.grouper.storage.sinks, known.stored).materialized - known.stored
-        return sorted(known.position[root] for root in free if not isinstance(root.head, Reduce))
+        boundaries = self._boundaries
+        roots = FusionRoots.among(boundaries.terms, boundaries.grouper.storage.outputs, boundaries.stored)
+        free = roots.materialized - boundaries.stored
+        return sorted(boundaries.position[root] for root in free if not isinstance(root.head, Reduce))
 
-    def _plan(self, members: Sequence[Term]) -> Group:
-        return self._boundaries.grouper.group(tuple(members), self._roots, self._parts)
+    def _plan(self, members: Sequence[Term]) -> BuiltGroup:
+        return self._boundaries.grouper.built(tuple(members), self._roots, self._parts)
 
-    def _add(self, group: Group) -> None:
+    def _add(self, group: BuiltGroup) -> None:
         if partials := list(filter(is_partial, group.roots)):
             group = self._boundaries.grouper.settled(group)
             self._parts |= dict.fromkeys(partials, group.parts(group.candidates[0]))

@@ -70,7 +70,7 @@ class FusionRoots:
         for need in self.needs[root]:
             self.readers.setdefault(need, []).append(root)
 
-    def stages(self) -> list[list[Term]]:
+    def levels(self) -> list[list[Term]]:
         """The roots, by how many whole kernels must end before them."""
         depth: dict[Term, int] = {}
         for root, needs in self.needs.items():
@@ -80,22 +80,22 @@ class FusionRoots:
         return [list(roots) for _, roots in groupby(sorted(depth, key=depth.__getitem__), depth.__getitem__)]
 
     def main_reads(self, root: Term) -> list[Term]:
-        """Those that it would pay to share with a sibling."""
+        """The reads of `root` that are large enough to be worth sharing with a sibling."""
         return [need for need in self.needs[root] if SMALLER * size(need) >= _work(root)]
 
-    def components(self, run: Sequence[Term]) -> list[list[Term]]:
-        """`run` in pieces, between which no root reads another or shares a main read."""
-        inside = set(run)
-        return connected(run, lambda root: (*self.main_reads(root), *filter(inside.__contains__, self.needs[root])))
+    def components(self, members: Sequence[Term]) -> list[list[Term]]:
+        """`members` in sets, between which no root reads another or shares a main read."""
+        inside = set(members)
+        return connected(members, lambda root: (*self.main_reads(root), *filter(inside.__contains__, self.needs[root])))
 
-    def cut(self, run: Sequence[Term]) -> list[list[Term]]:
-        """`run` in pieces that can go one after another: its largest roots apart from the others, or else halves."""
-        inside, most = set(run), max(map(_work, run))
+    def cut(self, members: Sequence[Term]) -> list[list[Term]]:
+        """`members` in sets that can run one after another: its largest roots apart from the others, or else halves."""
+        inside, most = set(members), max(map(_work, members))
         read = inside & self.materialized  # not an input that is also an output
-        large = [root for root in run if _work(root) == most]
+        large = [root for root in members if _work(root) == most]
 
         def with_readers(roots: Iterable[Term]) -> set[Term]:
-            return set(postorder(roots, lambda s: [r for r in self.readers.get(s, ()) if r in inside and s in read]))
+            return set(postorder(roots, lambda x: [r for r in self.readers.get(x, ()) if r in inside and x in read]))
 
         late = with_readers(large)
         if len(large) > FEW_ROOTS:  # halves would still mix the reductions of rows with those of columns
@@ -103,28 +103,28 @@ class FusionRoots:
             if len(alike) < len(large) and len((apart := with_readers(alike)).intersection(large)) == len(alike):
                 late = apart
         if late == inside:
-            late = inside.difference(postorder(large, lambda root: [s for s in self.needs[root] if s in read]))
-        late = late or set(run[len(run) // 2 :])
-        halves = [root for root in run if root not in late], [root for root in run if root in late]
-        return [piece for half in halves for piece in self.components(half)]
+            late = inside.difference(postorder(large, lambda root: [x for x in self.needs[root] if x in read]))
+        late = late or set(members[len(members) // 2 :])
+        halves = [root for root in members if root not in late], [root for root in members if root in late]
+        return [component for half in halves for component in self.components(half)]
 
 
 def connected(terms: Sequence[Term], reads: Callable[[Term], Iterable[Term]]) -> list[list[Term]]:
-    """`terms` in their order, in pieces between which none reads another, and none shares a read."""
+    """The connected components of `terms`, in their order. A term is joined to what it reads."""
     near: dict[Term, list[Term]] = {term: [] for term in terms}
     for term in terms:
         for read in reads(term):
             near[term].append(read)
             near.setdefault(read, []).append(term)
     first_of: dict[Term, Term] = {}
-    pieces: dict[Term, list[Term]] = {}
+    components: dict[Term, list[Term]] = {}
     for term in terms:
         for reached in (pending := [term]):
             if reached not in first_of:
                 first_of[reached] = term
                 pending += near[reached]
-        pieces.setdefault(first_of[term], []).append(term)
-    return list(pieces.values())
+        components.setdefault(first_of[term], []).append(term)
+    return list(components.values())
 
 
 def size(term: Term) -> int:
@@ -132,7 +132,7 @@ def size(term: Term) -> int:
 
 
 def _work(root: Term) -> int:
-    """The elements that computing it visits. There are few parts to a reduction, however many they prove to be."""
+    """The elements that computing it visits. The number of parts is not known yet, and counts as 1."""
     if not isinstance(root.head, Reduce):
         return size(root)
     operand = root.operands[0]

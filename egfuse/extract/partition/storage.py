@@ -1,10 +1,14 @@
-"""Gives terms their buffers."""
+"""Gives terms their buffers: the caller's arguments and outputs, and scratch memory for values between kernels.
+
+Scratch is laid out like the data that it comes from. If `x` is row-major, a stored `exp(x.T)` is column-major, so the
+kernel that writes it transposes nothing.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from egfuse.extract.buffers import Buffer, Result
-from egfuse.extract.loops.inline import Sink
+from egfuse.extract.loops.inline import Store
 from egfuse.extract.loops.space import strides_in
 from egfuse.ir.dtypes import int32
 from egfuse.ir.graph import Graph
@@ -21,14 +25,14 @@ class Storage:
             if isinstance(head := a.term.head, Input)
         ]
         self.results: list[Result] = []
-        self.sinks: dict[Term, list[Sink]] = {}  # that the caller needs
+        self.outputs: dict[Term, list[Store]] = {}  # what the caller needs: results, updates and index checks
         self._scratch: dict[tuple[Term, int], tuple[Buffer, ...]] = {}
-        self.drafts: dict[Buffer, Buffer] = {}  # for each updated argument, where its new value is first written
+        self.temporaries: dict[Buffer, Buffer] = {}  # where each updated argument's new value is first written
         checked = len(graph.outputs) + len(graph.checks)
         for update, term in zip(graph.updates, roots[checked:], strict=True):
             if 0 not in (target := self.arguments[update.position]).shape:
-                self.drafts[target] = replace(target, name=f"new_{target.name}", role="scratch")
-                self._require(Sink(term, (self.drafts[target],)))
+                self.temporaries[target] = replace(target, name=f"new_{target.name}", role="scratch")
+                self._require(Store(term, (self.temporaries[target],)))
         for position, (output, term) in enumerate(zip(graph.outputs, roots, strict=False)):
             if output.strides is None and (view := self._view(term)):
                 self.results.append(view)
@@ -36,32 +40,32 @@ class Storage:
             strides = row_major(term.shape) if output.strides is None else output.strides
             buffer = Buffer(output.name, "output", term.dtype, term.shape, strides, position=position)
             self.results.append(Result(buffer, term.shape, strides))
-            self._require(Sink(term, (buffer,)))
+            self._require(Store(term, (buffer,)))
         faults = Buffer("faults", "faults", int32, (len(graph.checks),), (1,), alignment=4)
         for position, term in enumerate(roots[len(graph.outputs) : checked]):
-            self._require(Sink(term, (faults,), position))
+            self._require(Store(term, (faults,), position))
         self._orders: dict[Term, tuple[float, ...]] = {}
-        for term in walk(self.sinks):
+        for term in walk(self.outputs):
             self._orders[term] = self._natural_strides(term)
         self._homes: dict[Term, Term] = {}  # of a scatter's base: the last scatter that changes its buffer
         for term in reversed(self._orders):
             if isinstance(term.head, Scatter):
                 self._homes[term.operands[0]] = self._homes.get(term, term)
 
-    def is_kept(self, term: Term) -> bool:
-        """Whether `term` copies an argument into its own draft, which may prove to be no work at all."""
+    def copies_updated_argument(self, term: Term) -> bool:
+        """Whether `term` copies an argument into its temporary for a scatter. `updates.py` may drop that copy."""
         if term not in self._homes or not isinstance(source := term.operands[0].head, Input):
             return False
-        return self.drafts.get(self.arguments[source.position]) is self.buffers(term)[0]
+        return self.temporaries.get(self.arguments[source.position]) is self.buffers(term)[0]
 
     def buffers(self, term: Term, parts: int = 0) -> tuple[Buffer, ...]:
         """Where later kernels find `term`, which has so many `parts` if it is a partial reduction."""
         if isinstance(term.head, Input):
             return (self.arguments[term.head.position],)
         term = self._homes.get(term, term)
-        for sink in self.sinks.get(term, ()):
-            if sink.buffers[0].role != "faults":
-                return sink.buffers
+        for store in self.outputs.get(term, ()):
+            if store.buffers[0].role != "faults":
+                return store.buffers
         if (term, parts) not in self._scratch:
             shape = (parts, *term.shape[1:]) if parts else term.shape
             order = sorted(range(len(shape)), key=lambda axis: -self._orders[term][axis])
@@ -70,15 +74,15 @@ class Storage:
             self._scratch[term, parts] = tuple(Buffer(name, "scratch", d, shape, strides) for d in term.type.dtypes)
         return self._scratch[term, parts]
 
-    def _require(self, sink: Sink) -> None:
-        if 0 not in sink.term.shape:
-            self.sinks.setdefault(sink.term, []).append(sink)
+    def _require(self, store: Store) -> None:
+        if 0 not in store.term.shape:
+            self.outputs.setdefault(store.term, []).append(store)
 
     def _view(self, term: Term) -> Result | None:
         """`term` as a strided view of an argument, if it is one. An argument itself is copied: it has no view op."""
         match term.head, [operand.head for operand in term.operands]:
             case View(mapping), [Input(position, scalar=False)] if 0 not in term.shape:
-                if (buffer := self.arguments[position]) in self.drafts:
+                if (buffer := self.arguments[position]) in self.temporaries:
                     return None
                 loops = _loops_over(term)
                 place = flatten(mapping([0 if loop.extent == 1 else loop.expr for loop in loops]), buffer.strides)

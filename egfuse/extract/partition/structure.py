@@ -1,4 +1,7 @@
-"""Names a piece of a graph by its structure, so that equal pieces share decisions wherever they stand."""
+"""Names a part of a graph by its structure, so that equal parts share decisions wherever they stand.
+
+`tanh(a * 2.0)` and `tanh(b * 3.0)` have one structure if `a` and `b` have one layout. `a * a` and `a * b` do not.
+"""
 
 import hashlib
 import json
@@ -14,7 +17,7 @@ from egfuse.ir.terms import Copy, Full, Head, Term
 def structure(
     terms: Sequence[Term], loaded: Mapping[Term, Sequence[Buffer]], stored: Sequence[tuple[Term, Sequence[Buffer]]]
 ) -> Hashable:
-    """Of `terms`, which come operands first.
+    """The structure of `terms`, which come operands first.
 
     Of a buffer, only its layout counts, and where else it is used. The value of a float constant decides no plan.
     """

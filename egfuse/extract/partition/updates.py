@@ -1,7 +1,8 @@
 """Gets the new value of each updated argument into it.
 
-Kernels are planned to write a draft that is laid out like the argument. Where that is safe the argument then takes
-the draft's place, and otherwise one more body copies the draft, after every read of the old value.
+Kernels are planned to write a temporary that is laid out like the argument. Where that is safe, as in `x += 1`, the
+argument then takes the temporary's place. Otherwise, as in `x += x.T`, one more body copies the temporary, after every
+read of the old value.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -9,45 +10,47 @@ from dataclasses import replace
 
 from egfuse.extract.buffers import Buffer
 from egfuse.extract.loops.body import Body, Read, Scalar, Scattered, Write, cone
-from egfuse.extract.loops.inline import Sink, inline
-from egfuse.extract.partition.groups import Group
+from egfuse.extract.loops.inline import Store, inline
+from egfuse.extract.partition.groups import BuiltGroup
 from egfuse.extract.schedule.search import Searches
 from egfuse.extract.terms.precision import Precision
 from egfuse.ir.terms import Input, Term, postorder
 
-Producers = Callable[[Group], list[Group]]
+Producers = Callable[[BuiltGroup], list[BuiltGroup]]
 
 
 def write_back(
-    groups: Sequence[Group], producers: Producers, drafts: Mapping[Buffer, Buffer], searches: Searches
-) -> tuple[Sequence[Group], Producers]:
-    """The groups in an order in which they can run, and those that each must follow. `drafts` are by argument."""
-    if not drafts:
+    groups: Sequence[BuiltGroup], producers: Producers, temporaries: Mapping[Buffer, Buffer], searches: Searches
+) -> tuple[Sequence[BuiltGroup], Producers]:
+    """The groups in an order in which they can run, and those that each must follow. `temporaries` are by argument."""
+    if not temporaries:
         return groups, producers
     follows = {group: producers(group) for group in groups}
-    users: dict[Buffer, list[Group]] = {}
+    users: dict[Buffer, list[BuiltGroup]] = {}
     for group in groups:
         for buffer in group.body.buffers:
             users.setdefault(buffer, []).append(group)
     places: dict[Buffer, Buffer] = {}
-    idle: set[Group] = set()
-    for target, draft in drafts.items():
-        writers = [group for group in users[draft] if any(write.buffer is draft for write in group.body.writes)]
+    dropped: set[BuiltGroup] = set()
+    for target, temporary in temporaries.items():
+        writers = [group for group in users[temporary] if any(write.buffer is temporary for write in group.body.writes)]
         same = [group for group in writers if _only_copies(group.body, target)]
         readers = [group for group in users.get(target, ()) if group not in same]
         first = next((group for group in writers if group not in same), None)
         others = [group for group in readers if group is not first]
-        if first is None or (_is_safe(first, target, draft) and first not in postorder(others, follows.__getitem__)):
-            places[draft] = target
-            idle.update(same)
+        if first is None or (
+            _is_safe(first, target, temporary) and first not in postorder(others, follows.__getitem__)
+        ):
+            places[temporary] = target
+            dropped.update(same)
             if first is not None:
                 follows[first] += others
         else:
-            follows[_copy(draft, target, searches)] = [*writers, *readers]
-    depths: dict[Group, int] = {}
+            follows[_copy(temporary, target, searches)] = [*writers, *readers]
+    depths: dict[BuiltGroup, int] = {}
     for group in postorder(follows, follows.__getitem__):
-        depths[group] = max((depths[other] + 1 for other in follows[group] if other not in idle), default=0)
-    moved = {group: _moved(group, places) for group in sorted(depths, key=depths.__getitem__) if group not in idle}
+        depths[group] = max((depths[other] + 1 for other in follows[group] if other not in dropped), default=0)
+    moved = {group: _moved(group, places) for group in sorted(depths, key=depths.__getitem__) if group not in dropped}
     order = {new: [moved[other] for other in follows[old] if other in moved] for old, new in moved.items()}
     return list(order), order.__getitem__
 
@@ -56,26 +59,26 @@ def _only_copies(body: Body, source: Buffer) -> bool:
     return len(body.writes) == 1 and body.writes[0].value.kind == Read(source, body.writes[0].offset, ())
 
 
-def _is_safe(group: Group, target: Buffer, draft: Buffer) -> bool:
+def _is_safe(group: BuiltGroup, target: Buffer, temporary: Buffer) -> bool:
     """Whether each old element is read only by the thread that writes it, and before it does."""
     body = group.body
-    (write,) = (write for write in body.writes if write.buffer is draft)
+    (write,) = (write for write in body.writes if write.buffer is temporary)
     for scalar in body.scalars:
         if isinstance(read := scalar.kind, Read) and read.buffer is target:
             if isinstance(write.value.kind, Scattered) or read.offset != write.offset or scalar.loops != write.loops:
                 return False
-            if not (_is_leaders(body, write, scalar) or _is_in_time(group, write, scalar)):
+            if not (_is_read_by_writer_alone(body, write, scalar) or _is_read_before_write(group, write, scalar)):
                 return False
     return True
 
 
-def _is_leaders(body: Body, write: Write, read: Scalar) -> bool:
+def _is_read_by_writer_alone(body: Body, write: Write, read: Scalar) -> bool:
     """One thread of a team makes the writes that are one for each tile. It alone loads what only they need."""
     shared = [*body.combines, *body.carried, *(other.value for other in body.writes if other.loops & body.reduction)]
     return write.loops == frozenset(body.loops) - body.reduction and bool(body.combines) and read not in cone(shared)
 
 
-def _is_in_time(group: Group, write: Write, read: Scalar) -> bool:
+def _is_read_before_write(group: BuiltGroup, write: Write, read: Scalar) -> bool:
     """A sweep loads before it stores. A later sweep must find the value held, and not load it again."""
     body = group.body
     if write.loops != frozenset(body.loops) or not body.combines:
@@ -85,14 +88,14 @@ def _is_in_time(group: Group, write: Write, read: Scalar) -> bool:
     return needing[-1] <= write.value.level or is_held
 
 
-def _copy(source: Buffer, target: Buffer, searches: Searches) -> Group:
+def _copy(source: Buffer, target: Buffer, searches: Searches) -> BuiltGroup:
     term = Term(Input(target.position, target.shape, target.dtype))
-    body = inline([Sink(term, (target,))], lambda _: (source,), Precision([term], [term], "strict"))
-    return Group((), searches[body], body)
+    body = inline([Store(term, (target,))], lambda _: (source,), Precision([term], [term], "strict"))
+    return BuiltGroup((), searches[body], body)
 
 
-def _moved(group: Group, places: Mapping[Buffer, Buffer]) -> Group:
-    """`group` with arguments in the place of their drafts."""
+def _moved(group: BuiltGroup, places: Mapping[Buffer, Buffer]) -> BuiltGroup:
+    """`group` with arguments in the place of their temporaries."""
     body = group.body
     if places.keys().isdisjoint(body.buffers):
         return group

@@ -5,7 +5,7 @@ lists its schedules for a body, estimates the time of each, and lowers the chose
 ranks the candidates of all families together. `egfuse/codegen/families.py` has the list of families.
 
 A new family is a folder here with its schedule, `candidates` and `estimate`, a folder in `egfuse/codegen/lower/` with
-its `lower`, and a line in that list.
+its `lower`, and a line in that list. CONTRIBUTING.md has the steps.
 """
 
 from collections.abc import Callable, Iterable
@@ -19,18 +19,22 @@ from egfuse.ir.index import Index
 
 
 class Schedule(Protocol):
-    """What code outside a family may ask of its schedules."""
+    """What code outside a family may ask of its schedules.
+
+    A schedule is hashable, and serves every body of one structure. So it may hold loops, but no buffer or scalar.
+    """
 
     @property
-    def blocks(self) -> Index: ...
+    def blocks(self) -> Index:
+        """How many blocks run the body. On a CPU a block is one task for a core."""
 
     @property
     def threads(self) -> int:
-        """Of a block."""
+        """Threads in a block."""
 
     @property
     def cluster(self) -> int:
-        """Blocks in a cluster."""
+        """Blocks in a cluster; 1 for no clusters."""
 
     @property
     def rereads(self) -> bool:
@@ -45,10 +49,10 @@ class Schedule(Protocol):
         """Whether the compiler should be held to the registers that the estimate counted on."""
 
     def partial_results(self, body: Body) -> Index:
-        """How many the body stores for each element of a reduction in parts."""
+        """How many partial results it stores for each element of a reduction in parts."""
 
     def fields(self) -> Fields:
-        """What distinguishes it from the body's other schedules. Tuning files store this."""
+        """What distinguishes it from the body's other schedules, in all families. Tuning files store this."""
 
     def describe(self, body: Body) -> str:
         """The same as a sentence, for people."""
@@ -62,7 +66,7 @@ class Occupancy:
 
 @dataclass(frozen=True)
 class Estimate:
-    us: float
+    us: float  # with one launch
     traffic_bytes: int  # to and from main memory
     occupancy: Occupancy
 
@@ -75,7 +79,8 @@ class Family:
     candidates: Callable[[Body, Machine], Iterable[Schedule]]
     # None if the schedule does not fit the machine.
     estimate: Callable[[Body, Any, Machine], Estimate | None]
-    # Takes the kernel that is being built, the body, its schedule, and the number of the block.
+    # Emits the body's statements. Takes a `Context` (`codegen/lower/context.py`), the body, its schedule, and the
+    # number of the block.
     lower: Callable[[Any, Body, Any, Index], None]
 
 

@@ -1,4 +1,9 @@
-"""Ranks the schedules of a body by the cost model."""
+"""Ranks the schedules of a body by the cost model.
+
+A body may have over a thousand schedules, and the search for boundaries asks about many bodies that it then drops. So
+there are two depths. `rough_us` stops at the first schedule near the floor, or after `ROUGH_TRIALS` that fit. `ranked`
+costs them all, and is asked of the bodies that are kept, and where rough times are too close to call.
+"""
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
