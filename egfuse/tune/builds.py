@@ -32,12 +32,19 @@ class Option:
 
 
 @dataclass(frozen=True)
+class Launch:
+    schedule: str  # for people
+    estimate_us: float
+    computes: list[tuple[int, ...]]  # the fusion roots of each of its bodies
+
+
+@dataclass(frozen=True)
 class Built:
     """A compiled plan, and the changes that could be made to it."""
 
     decisions: Decisions
     executable: bytes
-    kernels: tuple[tuple[str, float], ...]  # the description and the estimate of each
+    kernels: tuple[Launch, ...]
     chosen: tuple[Option, ...]  # for each of `decisions.kernels`
     alternatives: tuple[tuple[Option, ...], ...]  # for each of them too, the cheapest first
     shared: tuple[int, ...]  # the terms that may be stored or computed again
@@ -95,10 +102,14 @@ def _built(subject: Subject, variant: GraphVariant) -> Built:
         near = (_option(candidate) for candidate in group.search.ranked if candidate.estimate.us <= limit)
         alternatives.append(tuple(islice(near, MOST_OPTIONS)))
         chosen.append(_option(group.search.find(kernel.schedule) or group.candidates[0]))
+    launches = zip(plan.kernels, variant.bundles(), strict=True)
     return Built(
         decisions,
         encode(assemble(plan, subject.target, planner_of(subject)[1])),
-        tuple((kernel.description, kernel.estimate_us) for kernel in plan.kernels),
+        tuple(
+            Launch(k.description, k.estimate_us, [variant.partition.decision(group).roots for group, _ in bodies])
+            for k, bodies in launches
+        ),
         tuple(chosen),
         tuple(alternatives),
         tuple(variant.partition.shared_values()),

@@ -54,11 +54,11 @@ def kernels_in(rows: Iterable[Row], target: Target) -> list[Kernel]:
     for row in sorted(trials, key=lambda row: row["key"]):
         subject, decisions = subjects[*row["key"]], read_plan(row["plan"])
         bare = replace(decisions, kernels=tuple(KernelDecision(k.roots, k.recomputed) for k in decisions.kernels))
-        times = {kernel["schedule"]: kernel["us"] for kernel in row["kernels"] if "us" in kernel}
+        times = {tuple(k["computes"][0]): k["us"] for k in row["kernels"] if "us" in k and len(k["computes"]) == 1}
         for group in decisions.kernels:
             search = searches(subject, bare).get(group.roots)
             candidate = search and search.find(group.schedule)
-            if search and candidate and (us := times.get(candidate.schedule.describe(search.body))):
+            if search and candidate and (us := times.get(group.roots)):
                 body = subject, decisions.terms, group.roots
                 found.setdefault(body, {}).setdefault(group.schedule, (search.estimator(candidate), us))
     return [list(points.values()) for points in found.values()]

@@ -231,7 +231,7 @@ class Tuner:
                 search.explorer.learn(plan, result.us / found.default_us)
             else:
                 search.explorer.recall(plan.decisions, (), None)
-                task.rejected.append(f"{result}, with: {' | '.join(text for text, _ in plan.kernels)}")
+                task.rejected.append(f"{result}, with: {' | '.join(kernel.schedule for kernel in plan.kernels)}")
         search.entry = replace(search.entry, tried=search.entry.tried + len(plans))
         if winner := found.winner:
             search.best, task.idle_rounds = plans[winner.position], 0
@@ -259,7 +259,7 @@ def _rounded(us: float) -> float:
 
 def _row(task: Task, plan: Built, result: Timing | str, default_us: float) -> Row:
     row: Row = {"key": task.key, "name": task.subject.name, "plan": write_plan(plan.decisions)}
-    kernels = [{"schedule": text, "estimate_us": round(us, 3)} for text, us in plan.kernels]
+    kernels = [asdict(kernel) for kernel in plan.kernels]
     if isinstance(result, str):
         return row | {"kernels": kernels, "us": None, "rejected": result}
     for kernel, us in zip(kernels, result.kernels_us, strict=False):
