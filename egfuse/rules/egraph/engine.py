@@ -93,8 +93,8 @@ class Engine:
         self._egraph = bindings.EGraph()
         self._thread = get_native_id()
         self._numbers: dict[Query, int] = {}
-        self._positions: dict[int, int] = {}
         self._relations: list[str] = []
+        self._late: list[Query] = []
         self._run(*_prelude())
 
     def __del__(self) -> None:
@@ -107,9 +107,15 @@ class Engine:
             self._egraph.run_program(*self._egraph.parse_program(program))
 
     def start(self, queries: Sequence[Query]) -> None:
-        for query in queries:
-            if query in self._numbers:
-                continue
+        for query in self._late:
+            self._declare(query)
+        self._waiting = dict(enumerate(queries))
+        self._present: set[str] = set()
+        self._positions: dict[int, int] = {}
+        self._search: str | None = None
+
+    def _declare(self, query: Query) -> int:
+        if query not in self._numbers:
             if (relation := f"Match{len(query.columns)}") not in self._relations:
                 self._relations.append(relation)
                 row = f"({relation} {' '.join(f'c{i}' for i in range(len(query.columns) + 1))})"
@@ -117,9 +123,21 @@ class Engine:
                 self._run(f"(rule ({row}) ((delete {row})) :ruleset forget)")
             number = self._numbers[query] = len(self._numbers)
             self._run(f"(ruleset query{number})", query.text(number))
-        self._positions = {self._numbers[query]: position for position, query in enumerate(queries)}
-        rulesets = " ".join(f"query{number}" for number in self._positions)
-        self._run("(push)", f"(unstable-combined-ruleset search merges {rulesets})")
+        return self._numbers[query]
+
+    def _activate(self, rows: Sequence[Row]) -> None:
+        """Adds to the search each query whose ops are all there. Most never are, and a query costs 2 ms to declare."""
+        self._present.update(name for row in rows for name in (row.constructor, row.tag))
+        if "Commutative" in self._present:
+            self._present.add("Pointwise2")
+        ready = [position for position, query in self._waiting.items() if query.needs <= self._present]
+        self._positions |= {self._declare(self._waiting.pop(position)): position for position in ready}
+        if self._search is None:
+            self._kept = len(self._numbers), len(self._relations)
+            self._run("(push)")
+        if ready or self._search is None:
+            self._search, rulesets = f"search{len(self._positions)}", (f"query{number}" for number in self._positions)
+            self._run(f"(unstable-combined-ruleset {self._search} merges {' '.join(rulesets)})")
 
     def _insert(self, rows: Sequence[Row]) -> None:
         """Through a file, where a row costs 1 microsecond. As a command it costs 100."""
@@ -134,8 +152,9 @@ class Engine:
 
     def step(self, rows: Sequence[Row], search: bool) -> Step:
         """Adds `rows`, and finds the merges that follow. It finds matches only if asked to `search`."""
+        self._activate(rows)
         self._insert(rows)
-        self._run(f"(run-schedule (seq (run forget) (run load) (run {'search' if search else 'merges'})))")
+        self._run(f"(run-schedule (seq (run forget) (run load) (run {self._search if search else 'merges'})))")
         tables, integer = self._egraph.freeze().functions, self._egraph.value_to_i64
 
         def read(relation: str) -> list[tuple[int, ...]]:
@@ -145,4 +164,8 @@ class Engine:
         return Step(sorted(read("Merged"), reverse=True), sorted(matches))
 
     def finish(self) -> None:
+        """The pop takes back the queries that were declared on the way, so the next fusion declares them first."""
         self._run("(pop)")
+        queries, relations = self._kept
+        self._late = list(self._numbers)[queries:]
+        self._numbers, self._relations = dict(list(self._numbers.items())[:queries]), self._relations[:relations]

@@ -63,6 +63,7 @@ class Query(NamedTuple):
 
     atoms: tuple[str, ...]
     columns: tuple[str, ...]
+    needs: frozenset[str]  # constructors and tags: an e-graph that lacks one has no match
 
     def text(self, number: int) -> str:
         match = f"(Match{len(self.columns)} {number} {' '.join(self.columns)})"
@@ -229,7 +230,8 @@ class Equation:
                 columns.append(f"head{i}")
         classes = [f"class{i}" for i in range(len(self.slots))]
         numbers = " ".join(f"(= {name} (number t{i}))" for i, name in enumerate(classes))
-        return Query((*atoms, numbers), (*classes, *columns))
+        needs = (name for slot in self.slots if not slot.is_open for name in (slot.constructor, slot.tag) if name)
+        return Query((*atoms, numbers), (*classes, *columns), frozenset(needs))
 
     def rewrite(self, heads: Sequence[Head], facts: Sequence[bool]) -> tuple[list[Term], Term] | None:
         """The term at each slot, and the right side, for a match with these heads; None if it is no match.

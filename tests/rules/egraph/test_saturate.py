@@ -202,3 +202,13 @@ def test_a_commutative_op_matches_either_way_round_and_adds_no_mirror_image():
     assert proves(sides, (4,), (4,), (4,), rules=[factor], numerics="fast")
     egraph = saturated(sides, (4,), (4,), (4,), rules=[factor], numerics="fast")
     assert sum(len(eclass.nodes) for eclass in egraph.classes) == 8
+
+
+def test_a_query_joins_the_search_when_a_rule_brings_its_ops():
+    @eg.rule(check=False)
+    def steps(x):
+        yield eg.sinh(x), eg.cosh(eg.tan(x))
+        yield eg.cosh(eg.tan(x)), eg.atan(x)
+
+    for _ in range(2):  # the first time it is declared on the way, and the second time beforehand
+        assert proves(lambda x: (eg.sinh(x), eg.atan(x)), (4,), rules=[steps])
