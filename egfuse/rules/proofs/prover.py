@@ -91,7 +91,7 @@ def _all_cases(kind: type[Arithmetic], claim_of: Callable[[Any, Choose], Any]) -
             claim = claim_of(arithmetic := kind(), choose)
             if (verdict := claim.case.theory.settle(claim.case.claim)) != z3.unsat:
                 raise _Unsettled(claim, arithmetic, verdict)
-            if kind is Reals and claim.case.theory.follows(z3.BoolVal(False)):
+            if kind is not Bits and claim.case.theory.follows(z3.BoolVal(False)):
                 raise NoMatch  # it holds only because no values meet what it assumes
             covered.setdefault(claim.case.shapes, set()).update(claim.case.dtypes)
             assumed |= arithmetic.assumed
