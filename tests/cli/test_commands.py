@@ -90,7 +90,7 @@ def test_an_architecture_is_only_compiled_for(egfuse):
 def test_rules_come_from_a_file_and_can_be_left_out(egfuse):
     line = "explain f.py:rows --target sm_90 --numerics fast --rules mine.py"
     assert "exp_product (user)\n    exp(a) * exp(b) -> exp(a + b)" in egfuse(line)
-    assert "exp_product" not in egfuse(f"{line} --without exp_product")
+    assert "exp_product: not fired: without=" in egfuse(f"{line} --without exp_product")
 
 
 def test_explain_writes_a_page(egfuse):
