@@ -5,7 +5,9 @@ from typing import Any
 
 from egfuse.graph import functions as eg
 from egfuse.graph.tensor import Tensor
+from egfuse.ir.dtypes import DType
 from egfuse.ir.index import Index
+from egfuse.ir.rounding import finfo
 from egfuse.rules.definition import Rewrites, rule
 from egfuse.rules.language.attributes import Axes, Map, NoMatch, computed
 from egfuse.rules.language.conditions import finite, must_be_exact, positive, present
@@ -26,6 +28,19 @@ def _inverse(n: Index) -> float:
     if not isinstance(n, int):
         raise NoMatch
     return 1 / n
+
+
+@computed
+def _largest_finite(dtype: DType) -> float:
+    if not dtype.is_float:
+        raise NoMatch
+    return float(finfo(dtype).max)
+
+
+def _factor_for(unit: float, divisor: Tensor) -> Tensor:
+    """`unit / divisor`, kept finite for a subnormal divisor, which would otherwise make NaN of the maximum's 0."""
+    factor, most = unit / divisor, _largest_finite(divisor.dtype)
+    return eg.where(divisor == 0, factor, eg.maximum(eg.minimum(factor, most), -most))
 
 
 def _or_nan(state: Tensor, total: Tensor) -> Tensor:
@@ -62,7 +77,7 @@ def online_softmax(x: Tensor, f: Tensor, g: Tensor, c: Constant, s: Tensor, m: M
             yield eg.sum(f * power(exponent), axis=axes), _weighted_sum(x, f, scale, axes), some, usual
             if exponent is not shifted or power is not eg.exp:
                 yield eg.sum(power(exponent), axis=axes), _or_nan(state, component(state, 1)), some, usual
-        for exponent, scale in (shifted * spread, view(s * unit, m)), (shifted / spread, view(unit / s, m)):
+        for exponent, scale in (shifted * spread, view(s * unit, m)), (shifted / spread, view(_factor_for(unit, s), m)):
             for terms, weights in (power(exponent), 1), (f * power(exponent), f):
                 yield eg.sum(terms, axis=axes), _weighted_sum(x, weights, scale, axes), some, ignores(m, axes)
 

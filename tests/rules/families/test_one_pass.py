@@ -75,7 +75,7 @@ def hard_rows(length):
     x[6, :half], x[7, :half], x[8, half:], x[9] = -1e30, lowest, lowest, x[9] + 1e6
     x[10], x[11] = np.sort(x[10]), x[11] * 1e-36
     scales = np.full((16, 1), 1.5, np.float32)
-    scales[12:, 0] = 0, -0.5, np.inf, np.nan
+    scales[10, 0], scales[12:, 0] = 1e-40, (0, -0.5, np.inf, np.nan)
     return x, scales
 
 
