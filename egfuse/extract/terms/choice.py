@@ -40,14 +40,11 @@ class Chooser:
         self._readers = Counter(o for each in classes for o in set(each.nodes[0].operands) if not each.nodes[0].rule)
         self._readers.update(set(egraph.roots))
         self._users: list[list[tuple[int, int]]] = [[] for _ in classes]
-        self._work = [
-            [self._own_work(n, node) + self._sizes[n] * _MOVING.get(node.rule, 0) for node in eclass.nodes]
-            for n, eclass in enumerate(classes)
-        ]
         self._reduced = [
             max((self._sizes[node.operands[0]] for node in eclass.nodes if isinstance(node.head, Reduce)), default=0)
             for eclass in classes
         ]
+        self._work = [[self._own_work(n, x) + self._moving(n, x) for x in c.nodes] for n, c in enumerate(classes)]
         self._rewrite_names = [rewrite_names(eclass, classes, self._sizes) for eclass in classes]
         for number, eclass in enumerate(classes):
             for position, node in enumerate(eclass.nodes):
@@ -101,6 +98,7 @@ class Chooser:
         missing = [[len(set(node.operands)) for node in eclass.nodes] for eclass in classes]
         waiting = [sum(number not in node.operands for node in eclass.nodes) for number, eclass in enumerate(classes)]
         best: dict[int, tuple[float, float, int, float]] = {}
+        least: dict[int, float] = {}
         shares: dict[int, float] = {}
         queue: list[tuple[bool, float, float, int]] = []
 
@@ -113,6 +111,7 @@ class Chooser:
             rank, order = (rank, work) if not rng or node.preferred else (0, rng.random())
             offered = (rank + _AVOIDED * ((number, position) in avoided), order, position, work)
             best[number] = min(best.get(number, offered), offered)
+            least[number] = min(least.get(number, work), work)
             waiting[number] -= 1
             heapq.heappush(queue, (waiting[number] > 0, best[number][0], best[number][3], number))
 
@@ -123,12 +122,21 @@ class Chooser:
         while queue:
             number = heapq.heappop(queue)[-1]
             if number not in shares:
-                shares[number] = best[number][3] / max(1, self._readers[number])
+                # The readers of a one-pass reduction must not avoid its rewrite by turning to another spelling.
+                work = least[number] if len(classes[number].type.dtypes) > 1 else best[number][3]
+                shares[number] = work / max(1, self._readers[number])
                 for user, position in self._users[number]:
                     missing[user][position] -= 1
                     if missing[user][position] == 0 and user not in shares:
                         offer(user, position)
         return {number: classes[number].nodes[best[number][2]] for number in shares}
+
+    def _moving(self, number: int, node: ENode) -> float:
+        """A view that has moved through a rewrite of a reduction must not bring that rewrite in untried."""
+        if node.rule not in _MOVING:
+            return 0
+        viewed = (each.operands[0] for each in self._egraph.classes[number].nodes if isinstance(each.head, View))
+        return self._sizes[number] * _MOVING[node.rule] + _AVOIDED * max(self._reduced[n] for n in (number, *viewed))
 
     def _own_work(self, number: int, node: ENode) -> float:
         """Instructions, roughly. Every node counts for something, so that the smaller of two terms wins."""
