@@ -108,6 +108,9 @@ class Chooser:
             alternative = self._alternative(number, node)
             untaken = 0 if is_as_written(node) else -0.5
             rank = _PREFERRED if node.preferred else -ranks.get(alternative, untaken) if alternative else 0
+            if not rank and isinstance(node.head, View) and self._reduced[number] and self._reduced[node.operands[0]]:
+                # A rewrite of one spelling of a reduction is one of all its spellings, but for the preferred ones.
+                rank = min(0, max(-len(ranks), best[node.operands[0]][0]))
             rank, order = (rank, work) if not rng or node.preferred else (0, rng.random())
             offered = (rank + _AVOIDED * ((number, position) in avoided), order, position, work)
             best[number] = min(best.get(number, offered), offered)
