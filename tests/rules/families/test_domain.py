@@ -130,3 +130,20 @@ def test_a_respelling_is_not_among_the_rewrites_to_try():
 def test_long_rows_are_read_once_at_most(function, share):
     kernels = plan_of(fusion_of(function, (16, 1 << 23))).kernels
     assert sum(kernel.traffic_bytes for kernel in kernels) < 1.1 * share * 4 * (16 << 23)
+
+
+def test_moving_a_view_keeps_what_must_be_exact():
+    def function(xp, x, y):
+        flat = xp.reshape(x, (-1,))
+        return (
+            xp.floor(xp.reshape(flat / 41, x.shape)),
+            xp.floor((x.T / 41).T),
+            (y.T * x.T).T - x * y,
+            x / 41,
+            flat / 41,
+        )
+
+    arrays = np.arange(1, 25, dtype=np.float32).reshape(4, 6) * 41, np.linspace(0.1, 3, 24, dtype="f").reshape(4, 6)
+    got = eg.jit(lambda x, y: function(eg, x, y))(*arrays)
+    for actual, expected in zip(got[:3], function(np, *arrays), strict=False):
+        np.testing.assert_array_equal(actual, expected)
