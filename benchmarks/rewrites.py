@@ -1,9 +1,9 @@
-"""Fusions whose cheapest form changes with the shape: both forms are timed on an H100, at a shape on either side."""
+"""Fusions whose cheapest variant changes with the shape: both are timed on an H100, at a shape on either side."""
 
 from variants import compiled, compilers, planner_of, run_all
 from workloads import F32, Arg, batchnorm_relu_nhwc, column_sum, of, softmax
 
-# The rules that give the other form, and the fusion at two shapes.
+# The rules that give the other variant, and the fusion at two shapes.
 CASES = [
     (("reduce_in_parts",), [of(column_sum, Arg(shape)) for shape in [(8, 1 << 24), (1 << 21, 64)]]),
     (("reduce_in_parts", "online_softmax"), [of(softmax, Arg(shape)) for shape in [(1 << 15, 4096), (32, 1 << 22)]]),
@@ -20,12 +20,13 @@ CASES = [
 def build(case, side):
     """The plan without the rules, the plan with them, and whether the cost model takes the second."""
     rules, workloads = CASES[case]
-    forms, taken = planner_of(workloads[side]), ()
+    planner = planner_of(workloads[side])
+    variants, taken = planner.variants, ()
     for rule in rules:
-        taken += (next(other for other in forms[taken].choice.alternatives if other[0] == rule),)
-    chosen = forms.cheapest().choice.terms
-    assert chosen in (forms[()].choice.terms, forms[taken].choice.terms), "the model took a third form"
-    return compiled(forms[()].plan()), compiled(forms[taken].plan()), chosen == forms[taken].choice.terms
+        taken += (next(other for other in variants[taken].choice.alternatives if other.rule == rule),)
+    chosen = planner.cheapest().choice.terms
+    assert chosen in (variants[()].choice.terms, variants[taken].choice.terms), "the model took a third variant"
+    return compiled(variants[()].plan()), compiled(variants[taken].plan()), chosen == variants[taken].choice.terms
 
 
 def main():
