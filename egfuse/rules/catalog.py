@@ -10,6 +10,8 @@ from typing import Any
 
 from egfuse.ir.graph import Numerics
 from egfuse.rules.families import arith, domain, gather, index, peel, reduce, rfactor, view
+from egfuse.rules.language.attributes import patterns_in
+from egfuse.rules.language.patterns import Call, Node, Number
 from egfuse.rules.language.rule import MODES, Rule
 from egfuse.support.errors import Error
 
@@ -69,4 +71,15 @@ def select_rules(numerics: Numerics, extra: Any = (), without: Iterable[str] = (
             families = ", ".join(dict.fromkeys(rule.family for rule in rules))
             raise Error(f"without= names {name!r}, which is no rule and no family; the families are {families}")
     allowed = MODES[: MODES.index(numerics) + 1]
-    return tuple(r for r in rules if r.numerics in allowed and r.name not in names and r.family not in names)
+    chosen = [r for r in rules if r.numerics in allowed and r.name not in names and r.family not in names]
+    is_needed = any(_writes_square_as_power(rule) for rule in chosen if not rule.built_in)
+    return tuple(rule for rule in chosen if is_needed or rule is not arith.square_as_power)
+
+
+def _writes_square_as_power(rule: Rule) -> bool:
+    """Whether a left side has `x**2`."""
+    for part in patterns_in([equation.sides for equation in rule.equations]):
+        match part:
+            case Node(call=Call(name="pow"), operands=(_, Number(parts=(int(2) | float(2),)))):
+                return True
+    return False

@@ -16,6 +16,7 @@ from egfuse.rules.check.first_use import Verdicts
 from egfuse.rules.egraph import ENode, saturate
 from egfuse.rules.egraph.class_sizes import CLASS_SIZE_LIMIT
 from egfuse.rules.egraph.saturate import Match, Saturation, Template
+from egfuse.rules.families.arith import square_as_power
 from egfuse.rules.language.equation import OTHER_TERM, Equation, Miss
 from egfuse.rules.language.rule import MODES, Rule
 from egfuse.support.errors import visible
@@ -105,7 +106,8 @@ class Inquiry(Saturation):
         if MODES.index(rule.numerics) > MODES.index(self._numerics):
             return f"it needs numerics={rule.numerics!r}, and the mode is {self._numerics!r}"
         if rule not in self._refusals:
-            return "without= leaves it out"
+            unneeded = ", or no rule of yours has `x**2` on its left side" if rule is square_as_power else ""
+            return f"without= leaves it out{unneeded}"
         return self._nearest(self._refusals[rule]) if self._refusals[rule] else self._unmatched(rule)
 
     def why_not(self, rule: Rule) -> str:
@@ -117,13 +119,19 @@ class Inquiry(Saturation):
         lines = [f"{name} fired {count} at {self._quoted(sites[0])}"]
         if rule in self.stopped:
             lines.append(f"it was stopped by the limit of {self._limit(rule)}")
-        rewritten, refused = set(map(self._root, sites)), [r for r in self._refusals[rule] if r.progress <= _REWRITTEN]
+        rewritten = {number for site in sites for number in self._ops(site)}
+        refused = [refusal for refusal in self._refusals[rule] if refusal.progress <= _REWRITTEN]
         if elsewhere := [refusal for refusal in refused if self._root(refusal.site) not in rewritten]:
             lines.append(f"elsewhere it did not: {self._nearest(elsewhere)}")
         return "\n".join(lines)
 
     def _root(self, site: Site) -> int:
         return self._positions[site.classes[site.equation.roots[0]]]
+
+    def _ops(self, site: Site) -> list[int]:
+        """The classes of the left side's ops. In 16 bits, another spelling may nearly match at an inner one."""
+        slots = site.equation.slots[: site.equation.roots[0] + 1]
+        return [self._positions[site.classes[place]] for place, slot in enumerate(slots) if slot.operands]
 
     def _quoted(self, site: Site) -> str:
         slots, root = site.equation.slots, site.equation.roots[0]

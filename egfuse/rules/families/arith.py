@@ -129,6 +129,12 @@ def simple_power(x: Tensor) -> Rewrites:
     yield x**-1, eg.reciprocal(x)
 
 
+@rule
+def square_as_power(x: Tensor) -> Rewrite:
+    """Lets a user's rule that is written with `x**2` match `x * x`. It is never faster, so it runs only beside one."""
+    return eg.square(x), x**2
+
+
 @rule(numerics="default")
 def small_power(x: Tensor) -> Rewrites:
     """Unlike a root, `pow` is positive at -0.0 and at -inf."""

@@ -221,3 +221,35 @@ def test_a_rule_need_not_hold_where_its_functions_refuse_to_run():
         return eg.max(eg.maximum(x, 0), axis=0), eg.maximum(eg.max(x, axis=0), 0)  # they differ if `x` is empty
 
     assert proves(clipped, (4, 8), rules=[eg.rule(clipped)])
+
+
+SQUARES = {"power": lambda x: x**2, "product": lambda x: x * x, "square": eg.square}
+
+
+@pytest.mark.parametrize("dtype", [eg.float32, eg.bfloat16])
+@pytest.mark.parametrize("in_rule", SQUARES)
+def test_each_spelling_of_a_square_matches_the_others(in_rule, dtype):
+    @eg.rule(check=False)
+    def sign_is_lost(x):
+        return eg.sum(SQUARES[in_rule](-x), axis=1), eg.sum(x * x, axis=1)
+
+    for in_code in SQUARES.values():
+        fusion = eg.Fusion()
+        x = fusion.input((4, 8), dtype)
+        fusion.output(written := eg.sum(in_code(-x), axis=1))
+        fusion.output(plain := eg.sum(x * x, axis=1))
+        egraph = eg.saturate(fusion, rules=[sign_is_lost])
+        assert egraph.equal(written, plain)
+        assert "elsewhere" not in egraph.why_not(sign_is_lost)
+
+
+def test_a_square_becomes_a_power_only_for_a_rule_that_needs_it():
+    @eg.rule(check=False)
+    def any_power(x, c: Constant, n: Extent):
+        return x**c + x**n, x**n + x**c, x.shape == (n,)
+
+    fusion = eg.Fusion()
+    fusion.output(square := eg.square(fusion.input((8,), eg.float32, name="x")))
+    egraph = eg.saturate(fusion, rules=[any_power])
+    assert egraph.forms(square) == ["square(x)", "x * x"]
+    assert "no rule of yours has `x**2`" in egraph.why_not("square_as_power")
