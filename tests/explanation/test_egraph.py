@@ -275,3 +275,14 @@ def test_compiling_imports_none_of_it():
         "eg.compile(f, target='sim'); assert not [name for name in sys.modules if 'explanation.' in name]"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_the_nearest_op_may_have_another_number_of_operands():
+    @eg.rule(numerics="fast")
+    def logistic(x):
+        return 1 / (1 + eg.exp(-x)), eg.sigmoid(x)
+
+    fusion = eg.Fusion()
+    fusion.output(eg.reciprocal(eg.exp(fusion.input((4,), eg.float32, name="x") * -1) + 1))
+    said = eg.saturate(fusion, numerics="fast", rules=[logistic]).why_not(logistic)
+    assert said.endswith("needs `divide` where the graph has `reciprocal(exp(x * -1) + 1)`")

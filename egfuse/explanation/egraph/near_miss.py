@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import reduce
+from itertools import product
 from typing import NamedTuple
 
 from egfuse.explanation.egraph.forms import Forms
@@ -89,21 +90,27 @@ def _nearest(equation: Equation, nodes: Sequence[tuple[int, ENode, tuple[int, ..
         fits.append(best := dict[int, Fit]())
         wanted = slot.constructor, slot.tag
         for number, node, operands, constructor, tag in () if slot.is_open else nodes:
-            if len(operands) != len(slot.operands):
-                continue
             has_head = wanted in ((constructor, tag), (constructor, None))
-            below = list(zip(slot.operands, operands, strict=True))
-            if has_head or any(operand in fits[i] for i, operand in below):
-                differences = () if has_head else (Difference(place, number),)
-                own = Fit(len(differences), int(has_head), {place: number}, differences, node)
-                fit = reduce(_joined, (fit_at(i, operand) for i, operand in below), own)
-                best[number] = min(best.get(number, fit), fit, key=_distance)
+            for below in _pairings(slot.operands, operands):
+                if has_head or any(operand in fits[i] for i, operand in below):
+                    differences = () if has_head else (Difference(place, number),)
+                    unpaired = sum(sizes[i] for i in slot.operands if i not in dict(below))
+                    own = Fit(len(differences) + unpaired, int(has_head), {place: number}, differences, node)
+                    fit = reduce(_joined, (fit_at(i, operand) for i, operand in below), own)
+                    best[number] = min(best.get(number, fit), fit, key=_distance)
     root, *contexts = equation.roots
     wholes = sorted(fits[root].values(), key=_distance)[:_MOST_PLACES]
     for context in contexts:
         others = fits[context].values() or [Fit(sizes[context], 0, {}, (Difference(context, None),))]
         wholes = [min((_joined(fit, other) for other in others), key=_distance) for fit in wholes]
     return min(wholes, key=_distance, default=None)
+
+
+def _pairings(slots: Sequence[int], operands: Sequence[int]) -> list[list[tuple[int, int]]]:
+    """Operands go in order. Of an op with another number of them, as `reciprocal(y)` for `1 / y`, any one may fit."""
+    if len(slots) == len(operands):
+        return [list(zip(slots, operands, strict=True))]
+    return [[pair] for pair in product(slots, operands)]
 
 
 def _joined(a: Fit, b: Fit) -> Fit:
