@@ -194,6 +194,8 @@ class _Corrector:
         unwritable = [each for each in operands if each in self._unwritable or _repeats_elements(each)]
         before = [*map(_write_count, operands)]
         result = function(*args, **kwargs)
+        if is_foreach_write:  # tracing forgets this, so the gradient of an older view would miss the write
+            torch.autograd.graph.increment_version([each for each in args[0] if each.grad_fn is not None])
         written = {storage_id(each) for each, old in zip(operands, before, strict=True) if _write_count(each) != old}
         if not written.isdisjoint(map(storage_id, unwritable)):
             raise Untraceable(f"{name} writes through a view from unfold, expand or as_strided")

@@ -220,6 +220,16 @@ def check_the_gradient_of_windows_that_overlap(device):
     gradients_agree(lambda x, y: (x * y).unfold(0, 2, 1), torch.sin, device)
 
 
+def check_the_gradient_of_a_view_sees_a_later_write_to_a_list(device):
+    def function(x, y):
+        x, y = -x, y * 3
+        view = y[1:]
+        torch._foreach_mul_([x, y], 2)
+        return view * x[1:]
+
+    gradients_agree(function, torch.sin, device)
+
+
 def check_a_gradient_that_is_known_to_be_zero(device):
     gradients_agree(lambda x, y: x.sqrt() * y, torch.sgn, device)
     gradients_agree(lambda x, y: x.sqrt().sgn() + x * y, torch.sin, device)
