@@ -100,3 +100,14 @@ def test_a_sum_of_doubles_down_columns_is_judged_by_its_exact_value():
     fusion = eg.Fusion()
     fusion.output(eg.sum(fusion.input(x.shape, eg.float64), axis=0))
     Oracle(fusion, [x], {}, "strict").judge([np.full(2, math.fsum(x[:, 0]))])
+
+
+def test_a_float64_that_is_stored_as_float16_behind_a_branch():
+    """LLVM joined its two roundings into a call of `__truncdfhf2`, which the linker did not find."""
+
+    def function(halves, doubles):
+        whole = doubles // 2
+        eg.flip(halves, 0)[eg.astype(whole, eg.int64) % 1] = whole
+        return halves
+
+    assert eg.jit(function)(np.zeros(1, np.float16), np.array([7.0])).tolist() == [3]

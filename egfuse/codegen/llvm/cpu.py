@@ -83,6 +83,13 @@ class _CpuPrinter(Printer):
             result = self.emit(f"insertelement {vector} {result}, {scalar} {value}, i32 {element}")
         return result
 
+    def convert(self, value: str, source: DType, target: DType, width: int = 1, bitwise: bool = False) -> str:
+        if target is float16 and source.is_float and source is not target and not bitwise:
+            # LLVM may join this with a rounding from float64, and then calls a function that the process may lack.
+            type_ = type_of(source, width)
+            value = self.call(f"llvm.arithmetic.fence.{overload(type_)}", type_, [value])
+        return super().convert(value, source, target, width, bitwise)
+
     def operation(self, spelling: str, type_: str, operands: Sequence[str], hint: str) -> str:
         """LLVM 22 takes an element of a quotient for 0 if it knows that both operands are 0 there, so one is hidden."""
         if spelling == "fdiv" and type_.startswith("<"):
