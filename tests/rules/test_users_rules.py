@@ -37,7 +37,7 @@ def test_a_rule_removes_a_pass(shape):
 
 
 def test_the_checker_sees_a_reduction_beside_its_source():
-    with pytest.raises(eg.UnsoundRule, match=r"\(x - mean\(x, axis=None\)\)"):
+    with pytest.raises(eg.UnsoundRule, match=r"x - mean\(x\) -> x - x"):
         eg.check_rule(eg.rule(lambda x: (x - eg.mean(x), x - x)))
 
 
