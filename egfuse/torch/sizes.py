@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from egfuse.ir import index
 from egfuse.ir.index import Index, Symbol
@@ -41,7 +42,12 @@ class Sizes:
 
     def convert(self, value: int | torch.SymInt) -> Index | None:
         """`value` in terms of those symbols, or None if it depends on anything else."""
-        return self._convert(value.node.expr) if isinstance(value, torch.SymInt) else value
+        if not isinstance(value, torch.SymInt):
+            return value
+        # An extent such as `n // 2` broadcasts if it is 1. PyTorch then guards the graph on that.
+        if isinstance(value.node.hint, int) and value.node.hint == 1 and statically_known_true(value == 1):
+            return 1
+        return self._convert(value.node.expr)
 
     def convert_all(self, values: Any) -> tuple[Index, ...] | None:
         converted = [each for each in map(self.convert, values) if each is not None]

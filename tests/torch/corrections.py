@@ -48,6 +48,12 @@ def check_an_op_that_returns_its_operand_makes_no_copy(device):
     agrees(function, lambda: [rnd(2, 3, 4, 5).to(device)])
 
 
+def check_a_symbolic_extent_that_is_one_broadcasts(device):
+    for width in 2, 3:
+        x = rnd(4, width).to(device)
+        agrees(lambda x: x * (x[:, 1::2] + 1), lambda x=x: [x], dynamic=True)
+
+
 def check_a_list_is_written_in_order(device):
     def function(x, y):
         torch._foreach_mul_([x, y, x], [2, 3, 5])
