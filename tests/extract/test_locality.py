@@ -36,7 +36,7 @@ def fusion_of(*graphs):
     return fusion
 
 
-def scalars_inlined(graph, n, monkeypatch):
+def scalars_inlined(graph, n, monkeypatch, target="sm_90"):
     """While it searches. A count, unlike a time, is the same on every machine."""
     counts, inline = [], groups.inline
 
@@ -46,7 +46,7 @@ def scalars_inlined(graph, n, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(groups, "inline", counting)
-        planner_of.__wrapped__(subject_of(fusion_of((graph, n)), "sm_90"))[0].cheapest()
+        planner_of.__wrapped__(subject_of(fusion_of((graph, n)), target))[0].cheapest()
     return sum(counts)
 
 
@@ -87,6 +87,14 @@ def test_kernels_that_are_nearly_equal_are_not_shared(monkeypatch):
     program = eg.compile(fusion, target="sim")
     assert (len(program.kernels), len({kernel.source for kernel in program.kernels})) == (8, 7)
     np.testing.assert_allclose(program(*arrays), eg.reference(fusion, *arrays), rtol=1e-6)
+
+
+def test_a_kernel_that_reads_many_values_is_not_built_again_for_each(monkeypatch):
+    def stacked(new, n):
+        yield eg.stack(list(recurrence(new, n)), axis=1)
+
+    steps, scalars_of_a_step = 60, 7
+    assert scalars_inlined(stacked, steps, monkeypatch, "cpu") <= 12 * steps * scalars_of_a_step
 
 
 def test_equal_layers_share_their_kernels_and_are_right():

@@ -74,8 +74,8 @@ def is_partial(term: Term) -> bool:
 def _distinct(sites: list[Site], space: LoopSpace) -> list[Site]:
     if len(sites) < 2:
         return sites
-    for site in sites[1:]:
-        for earlier in sites[: min(sites.index(site), 3)]:
+    for position, site in enumerate(sites):
+        for earlier in sites[: min(position, 3)]:
             for a, b in zip(earlier.index, site.index, strict=True):
                 if a != b:
                     space.unify(a, b)

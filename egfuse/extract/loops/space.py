@@ -19,6 +19,7 @@ from itertools import count
 from egfuse.extract.loops.body import Pick
 from egfuse.ir.index import (
     Atom,
+    Expr,
     Index,
     Loop,
     Quotient,
@@ -109,7 +110,8 @@ class LoopSpace:
         return index
 
     def _step(self, index: Index) -> Index:
-        return substitute(index, {v: self._replaced[v] for v in variables(index) if v in self._replaced})
+        values = {v: self._replaced[v] for v in variables(index) if v in self._replaced}
+        return substitute(index, values) if values else index
 
     def loops_in(self, index: Iterable[Index]) -> list[Loop]:
         """The loops that `index` depends on, the outer first."""
@@ -125,7 +127,7 @@ class LoopSpace:
 
     def refine(self, index: Index) -> Index:
         """`index`, with loops split so that as few divisions as possible are left in it."""
-        while self._split_for(index := self.resolve(index)):
+        while isinstance(index := self.resolve(index), Expr) and index.has_divisions and self._split_for(index):
             pass
         return index
 

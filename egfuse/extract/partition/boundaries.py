@@ -30,6 +30,8 @@ from egfuse.support.errors import Error
 
 MOST_ROOTS = 40  # in a kernel; it keeps the search linear in the size of the graph
 MOST_NEIGHBOURS = 4  # siblings that a group tries to merge with, for each tensor that it reads
+MOST_WASTED = 160  # terms that are inlined in failed trials of recomputation for one reader, before it gets no more
+FEW_TERMS = 8  # a root that computes no more seldom has a term that must be stored
 NEAR_FLOOR = 1.3  # a kernel this close to its floor is not cut
 ROUGHNESS = 0.15  # rough times that are closer than this do not tell which is the shorter
 MINOR = 0.05  # a share of the time; a kernel with less is not worth a search of all its schedules
@@ -68,6 +70,8 @@ class Boundaries:
             self.stored |= found
             roots = FusionRoots.among(self.terms, self.grouper.storage.outputs, self.stored)
             for root in (root for root, needs in roots.needs.items() if not any(map(is_partial, needs))):
+                if len(walk([root], roots.needs[root].__contains__)) <= FEW_TERMS:
+                    continue
                 try:
                     self.grouper.group((root,), roots, {})
                 except Refusal as refusal:
@@ -128,6 +132,7 @@ class Boundaries:
         self.group_of: dict[Term, Group] = {}
         self.refusals: dict[tuple[Term, Term], str] = {}  # for a root of each of two groups
         self._parts: dict[Term, int] = {}
+        self._wasted: Counter[Group] = Counter()
         for level in self.roots.levels():
             pending = [[root] for root in level] if self._rng else self.roots.components(level)
             pending.reverse()
@@ -235,10 +240,16 @@ class Boundaries:
             between = [group for group in self._consumers(first) if group is not second]
             if second in postorder(between, self._consumers):
                 raise Refusal("another kernel must run between them")
+        if _dwarfs(a, b.search.rough_us) or _dwarfs(b, a.search.rough_us):
+            raise Refusal("one is large, and the other takes under 1% of its time")
         merged = self._plan([*a.roots, *b.roots])
         if (gain := self._gains([a, b], [merged])) <= 0:
             raise Refusal(f"one kernel would take {-gain:.1f} us longer than two")
         return gain, merged
+
+    def _is_too_costly_to_try(self, reader: Group, most_saved_us: float) -> bool:
+        """Each trial builds the reader's body again, so a kernel that reads many values would take quadratic time."""
+        return self._wasted[reader] >= MOST_WASTED or _dwarfs(reader, most_saved_us)
 
     def _recompute(self, root: Term) -> None:
         """Inlines `root` into its readers, if that pays."""
@@ -247,6 +258,10 @@ class Boundaries:
         stored_us = ideal_us(size(root) * root.dtype.itemsize, 0, self._machine)
         saves_nothing = len(home.roots) > 1 and stored_us < MINOR * self._machine.launch_us and not self._rng
         if saves_nothing or all(self.group_of[reader] is home for reader in readers):
+            return
+        reading = dict.fromkeys(self.group_of[reader] for reader in readers)
+        most_saved_us = 2 * stored_us + (home.search.rough_us if len(home.roots) == 1 else 0)
+        if any(self._is_too_costly_to_try(group, most_saved_us) for group in reading if group is not home):
             return
         is_output = root in self.grouper.storage.outputs
         before = [home, *(self.group_of[r] for r in readers), *(self.group_of.get(n) for n in roots.needs[root])]
@@ -259,12 +274,18 @@ class Boundaries:
             after = []
         if not after or self._gains(affected, after) <= 0:
             roots.set_materialized(root, True, readers)
+            self._wasted.update(dict.fromkeys(reading, sum(len(group.search.body.terms) for group in affected)))
             return
         if not is_output:
             del self.group_of[root]
             roots.remove(root)
         for group in after:
             self._adopt(group)
+
+
+def _dwarfs(group: Group, saved_us: float) -> bool:
+    """Whether `group` is slow to build, and such a saving would be lost in its time."""
+    return len(group.search.body.terms) > MOST_WASTED / 2 and saved_us < group.search.rough_us / 100
 
 
 def _us(searches: Sequence[Search]) -> float:
