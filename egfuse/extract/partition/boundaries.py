@@ -240,8 +240,6 @@ class Boundaries:
             between = [group for group in self._consumers(first) if group is not second]
             if second in postorder(between, self._consumers):
                 raise Refusal("another kernel must run between them")
-        if _dwarfs(a, b.search.rough_us) or _dwarfs(b, a.search.rough_us):
-            raise Refusal("one is large, and the other takes under 1% of its time")
         merged = self._plan([*a.roots, *b.roots])
         if (gain := self._gains([a, b], [merged])) <= 0:
             raise Refusal(f"one kernel would take {-gain:.1f} us longer than two")
@@ -249,7 +247,8 @@ class Boundaries:
 
     def _is_too_costly_to_try(self, reader: Group, most_saved_us: float) -> bool:
         """Each trial builds the reader's body again, so a kernel that reads many values would take quadratic time."""
-        return self._wasted[reader] >= MOST_WASTED or _dwarfs(reader, most_saved_us)
+        is_large = len(reader.search.body.terms) > MOST_WASTED / 2
+        return self._wasted[reader] >= MOST_WASTED or (is_large and most_saved_us < reader.search.rough_us / 400)
 
     def _recompute(self, root: Term) -> None:
         """Inlines `root` into its readers, if that pays."""
@@ -281,11 +280,6 @@ class Boundaries:
             roots.remove(root)
         for group in after:
             self._adopt(group)
-
-
-def _dwarfs(group: Group, saved_us: float) -> bool:
-    """Whether `group` is slow to build, and such a saving would be lost in its time."""
-    return len(group.search.body.terms) > MOST_WASTED / 2 and saved_us < group.search.rough_us / 100
 
 
 def _us(searches: Sequence[Search]) -> float:
