@@ -5,12 +5,14 @@ import gc
 import threading
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import egfuse as eg
 from egfuse.jit import jitted
 from egfuse.runtime import parallel
+from egfuse.runtime.arrays import library_of
 from egfuse.runtime.compilers import llvm
 from egfuse.runtime.interpreter_state import compiling
 from egfuse.support.lazy import cached_property
@@ -141,3 +143,23 @@ def test_a_function_forgets_its_oldest_programs(monkeypatch):
 def test_memory_is_bounded_over_compilations(kind):
     print(printed := run(scenarios.many_compilations, 2000, kind))
     assert float(printed.split()[-1]) < 5
+
+
+def two_threads_meet_pytorch():
+    import torch
+
+    barrier = threading.Barrier(2)
+
+    def find(kind):
+        barrier.wait()
+        return library_of(kind)
+
+    first, second = ThreadPoolExecutor(2).map(find, [torch.Tensor, torch.nn.Parameter])
+    assert first is second
+
+
+def test_threads_that_meet_an_array_library_at_once_get_the_same_one():
+    """Or a call on a GPU refuses a tensor beside a parameter, as being of another library."""
+    child = start(two_threads_meet_pytorch)
+    _, errors = child.communicate(timeout=120)
+    assert child.returncode == 0, errors
