@@ -190,8 +190,12 @@ STAGES = {
 
 def interrupts_in_each_stage(steps):
     for salt, (stage, (target, emit, names)) in enumerate(STAGES.items()):
-        fusion = chain(steps, salt)
-        seconds = interrupted(lambda: eg.compile(fusion, target=target, emit=emit), lambda: is_running(names))  # noqa: B023
+        for attempt in range(20):  # a stage of a few milliseconds may pass between two looks of the watcher
+            fusion = chain(steps, salt + attempt * len(STAGES))
+            seconds = interrupted(lambda: eg.compile(fusion, target=target, emit=emit), lambda: is_running(names))  # noqa: B023
+            if seconds is not None:
+                break
+        assert seconds is not None, f"{stage} was never interrupted"
         print(f"{stage}: {seconds:.3f} s")
         assert seconds < 1 and gc.isenabled()
         compile_and_check(salt + 2)
