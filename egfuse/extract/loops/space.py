@@ -127,7 +127,7 @@ class LoopSpace:
 
     def refine(self, index: Index) -> Index:
         """`index`, with loops split so that as few divisions as possible are left in it."""
-        while isinstance(index := self.resolve(index), Expr) and index.has_divisions and self._split_for(index):
+        while isinstance(index := self.resolve(index), Expr) and index.depth and self._split_for(index):
             pass
         return index
 

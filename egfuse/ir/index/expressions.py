@@ -165,11 +165,6 @@ class Expr:
         return max((atom.depth for atoms in self.terms for atom in atoms), default=0)
 
     @cached_property
-    def has_divisions(self) -> bool:
-        """Or minima: anything but variables."""
-        return any(atom.operands for atoms in self.terms for atom in atoms)
-
-    @cached_property
     def interval(self) -> Interval:
         low: float = 0
         high: float = 0

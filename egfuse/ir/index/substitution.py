@@ -41,7 +41,7 @@ def substitute(index: Index, values: Mapping[Variable, Index]) -> Index:
 
 def recombine(index: Index) -> Index:
     """Folds each `d * (x // d) + x % d` in `index` back into `x`."""
-    for atoms, scale in index.ordered if isinstance(index, Expr) and index.has_divisions else ():
+    for atoms, scale in index.ordered if isinstance(index, Expr) and index.depth else ():
         for position, atom in enumerate(atoms):
             if isinstance(atom, Remainder):
                 dividend, divisor = atom.operands
