@@ -46,7 +46,6 @@ from egfuse.support.errors import Error
 __all__ = ["MAX_BLOCKS", "MISS", "describe", "miss", "prepare"]
 
 MAX_BLOCKS = 2**31 - 1
-_FEWEST_MATCHED = 8  # arrays, for one test of them all to pay
 
 
 def miss(arguments: tuple[Any, ...]) -> Any:
@@ -108,8 +107,9 @@ class _Writer:
         if updated:
             self.guard_updates(updated)
         # A scalar may not fit, and memory may run out. Both must be found before any array is changed, except in a
-        # whole model, which could not hold all its values at once.
-        allocates_first = bool(updated) and not boxed and not self.returned
+        # whole model, which could not hold all its values at once. Borrowed memory must not be given back by an
+        # exception while a kernel runs.
+        allocates_first = self.borrows or (bool(updated) and not boxed and not self.returned)
         for buffer in (buffer for step in steps if not isinstance(step, PlannedCall) for buffer in buffers_of(step)):
             if allocates_first or buffer.role == "scalar":
                 self.value(buffer)
@@ -132,10 +132,10 @@ class _Writer:
                     self.take_over(step)
                     continue
             self.release(dying.get(number, ()))
-        given = [f"a{n}" for n in range(self.inputs, len(self.operands))]
-        results = given or [self.result(result) for result in self.executable.results]
         if self.borrows:
             self.lines.append(f"{self.constant(launcher.wait)}()")
+        given = [f"a{n}" for n in range(self.inputs, len(self.operands))]
+        results = given or [self.result(result) for result in self.executable.results]
         self.lines.append(f"return ({', '.join(results)}{',' if boxed and results else ''})")
         return launcher.wrap(_factory(len(self.constants), tuple(self.lines))(*self.constants))
 
@@ -226,7 +226,7 @@ class _Writer:
     def guard(self) -> None:
         self.lines += ["try:", f"    ({''.join(f'a{n}, ' for n in range(len(self.operands)))}) = arguments"]
         own = {n: x.value for n, x in enumerate(self.operands) if x.library is self.placement.library}
-        if len(own) >= _FEWEST_MATCHED and (matches := self.placement.library.matcher(list(own.values()))):
+        if own and (matches := self.placement.library.matcher(list(own.values()))):
             self.lines.append(f"    if not {self.constant(matches)}({', '.join(f'a{n}' for n in own)}):")
             self.lines += [f"        {test}" for n in own for test in self.tests(n)]
         else:
@@ -294,7 +294,8 @@ class _Writer:
             lead = -(-wanted.lead_bytes // ALIGNMENT) * ALIGNMENT  # before element (0, ..., 0), for negative strides
             library = NUMPY if wanted.gpu is None else library
             wanted = Description(uint8, (lead + wanted.bytes,), (1,), wanted.gpu)
-        allocate = self.constant(library.allocator(wanted, self.placement.like))
+        allocator = library.scratch_allocator if buffer.role == "scratch" else library.allocator
+        allocate = self.constant(allocator(wanted, self.placement.like))
         failure = self.constant(partial(allocation_failure, self.describe(buffer)))
         self.lines.append(f"try: {array} = {allocate}()")
         self.lines.append(f"except Exception as error: raise {failure}(error) from None")

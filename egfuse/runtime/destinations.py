@@ -117,7 +117,7 @@ def temporaries(outputs: Sequence[Operand]) -> list[Operand]:
         wanted = replace(found, strides=row_major(found.shape))
         with driver.on_device(found.gpu):
             try:
-                array = output.library.allocator(wanted, output.value)()
+                array = output.library.scratch_allocator(wanted, output.value)()
             except Exception as error:
                 raise allocation_failure(wanted, error) from None
         made.append(Operand(output.name, array))

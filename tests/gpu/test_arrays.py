@@ -127,6 +127,20 @@ def test_cupy_views_and_strides():
     np.testing.assert_array_equal(negated.get(), -x.get())
 
 
+def test_a_graph_that_cupy_captured_keeps_its_scratch():
+    library = CuPy()
+    with library.current():
+        x = library.zeros() + 1
+        sum_and_negate(x)
+        library.own.begin_capture()
+        summed, negated = sum_and_negate(x)
+        graph = library.own.end_capture()
+        later = [library.cupy.full(1 << n, 7, "uint8") for n in range(9, 20) for _ in range(4)]
+        for _ in range(2):
+            graph.launch()
+        assert summed.get() == COUNT and (negated.get() == -1).all() and all((each.get() == 7).all() for each in later)
+
+
 def test_jax_whose_producer_is_still_running():
     """JAX never works on the default stream. Each round has new values, so that none is found in old memory."""
     jax = pytest.importorskip("jax")

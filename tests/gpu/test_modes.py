@@ -51,6 +51,26 @@ def test_a_graph_outlives_another_with_its_workspace():
     assert filler.all()
 
 
+def test_a_dead_graphs_memory_is_not_released_under_a_queued_replay():
+    """Expandable segments are unmapped without a wait for the whole GPU."""
+    run, w, x = replayed(chain), weight("cuda"), torch.randn(8, 32, device="cuda")
+    want = chain(x, w)
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+    try:
+        run(x, w), run(x, w)
+    finally:
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
+    gc.collect()
+    torch.cuda.empty_cache()  # so that nothing else is freed below, which would wait
+    torch.cuda._sleep(500_000_000)
+    with graphs(captured=0, replays=1):
+        got = run(x, w)
+    max(policy._WITH_GRAPHS, key=lambda kind: kind.last_used).graphs.clear()
+    torch.cuda.empty_cache()
+    assert torch.cuda.current_stream().query()
+    close(got, want)
+
+
 def test_on_another_stream_and_inside_the_callers_own_graph():
     run, w, x, side = replayed(chain), weight("cuda"), torch.randn(8, 32, device="cuda"), torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())

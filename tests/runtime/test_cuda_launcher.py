@@ -23,7 +23,8 @@ import egfuse as eg
 from egfuse.extract.buffers import Buffer, Result, Tiled
 from egfuse.ir.index import Symbol
 from egfuse.runtime import driver
-from egfuse.runtime.arguments import Operand, placement_of
+from egfuse.runtime.arguments import Operand, Placement, placement_of
+from egfuse.runtime.arrays import cupy_library
 from egfuse.runtime.calls import MISS, prepare
 from egfuse.runtime.executable import Binary, Executable, Kernel, decode, encode
 from egfuse.runtime.launchers import cuda, faults, modules
@@ -45,7 +46,7 @@ GREEN, GREEN_STREAM = 200, 201
 
 class Thread(threading.local):
     def __init__(self):
-        self.contexts, self.stream = [], 0
+        self.contexts, self.stream, self.is_capturing = [], 0, False
         self.mode = bindings.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
 
 
@@ -163,6 +164,7 @@ class Driver:
             "slots": slots,
             "words": words,
             "live": len(self.live),
+            "in_graph": {array.data.ptr for array in self.live if array.is_in_graph},
         }
         self.launches.append(SimpleNamespace(shape=(blocks, threads, shared), stream=stream, **seen))
         return (self.launch_status,)
@@ -202,6 +204,16 @@ class Function(tuple):
         return len(self.all) - 1
 
 
+class Lender:
+    """An array that has only the DLPack protocol."""
+
+    def __init__(self, array):
+        self.__dlpack_device__, self._array = array.__dlpack_device__, array
+
+    def __dlpack__(self, **keywords):
+        return self._array.__dlpack__(**keywords)
+
+
 class OutOfMemoryError(MemoryError):
     def __init__(self, size, total):
         self.size, self.total = size, total
@@ -215,7 +227,9 @@ def gpu(monkeypatch):
     fake = Driver()
 
     class ndarray:
-        def __init__(self, shape, dtype, device=None):
+        def __init__(self, shape, dtype, device=None, strides=None):
+            self.is_in_graph = device == "in a graph"
+            device = None if self.is_in_graph else device
             if (size := math.prod(shape) * np.dtype(dtype).itemsize) > fake.room:
                 raise OutOfMemoryError(size, fake.room)
             self.host = np.empty(shape, dtype)
@@ -227,7 +241,12 @@ def gpu(monkeypatch):
 
     cupy = types.ModuleType("cupy")
     cupy.ndarray = fake.array = ndarray
-    cupy.cuda = SimpleNamespace(get_current_stream=lambda: SimpleNamespace(ptr=fake.thread.stream))
+    cupy.cuda = SimpleNamespace(
+        get_current_stream=lambda: SimpleNamespace(
+            ptr=fake.thread.stream, is_capturing=lambda: fake.thread.is_capturing
+        ),
+        malloc_async=lambda size: "in a graph",
+    )
     monkeypatch.setitem(sys.modules, "cupy", cupy)
     monkeypatch.setattr(driver, "api", lambda: fake)
     monkeypatch.setattr(driver, "address_of", fake.address_of)
@@ -343,6 +362,26 @@ def test_scratch_lives_from_first_use_to_last_and_empty_grids_are_skipped(gpu):
     call_for(x, *kernels)((x, 1.0))
     assert [(launch.name, launch.live) for launch in gpu.launches] == [("k", 2), ("k", 3), ("last", 3)]
     assert gpu.loads.count(b"k") == 1
+
+
+@pytest.mark.parametrize("is_capturing", [False, True])
+def test_the_scratch_of_a_captured_call_is_not_from_cupys_pool(gpu, is_capturing):
+    x, scratch = gpu.array((8,), np.float32, 0), Buffer("a", "scratch", eg.float32, (N,), (1,))
+    call = call_for(x, kernel("k", X, scratch), kernel("k", scratch, Y))
+    gpu.thread.stream, gpu.thread.is_capturing = 77, is_capturing
+    y, last = call((x, 1.0)), gpu.launches[-1]
+    assert last.in_graph == ({last.words[0]} if is_capturing else set()) and set(gpu.live) == {x, y}
+
+
+def test_no_kernel_is_left_running_on_borrowed_memory_when_memory_runs_out(gpu):
+    x, scratch = np.ones(8, np.float32), Buffer("a", "scratch", eg.uint8, (N,), (1,))
+    operands = [Operand("x", Lender(x))]
+    executable = Executable((X, Y), (kernel("k", X, scratch), kernel("k", scratch, Y)), (Result(Y, (N,), (1,)),), ())
+    call = prepare(executable, {"n": 8}, operands, Placement(cupy_library(), 0, None, mixed=True), ())
+    gpu.room = 8
+    with pytest.raises(eg.Error, match="cannot allocate 32 bytes"):
+        call((operands[0].value,))
+    assert not gpu.launches
 
 
 def chain(*names, **options):

@@ -207,6 +207,7 @@ def random_draws_differ_and_follow_the_seed(device):
         rounds = [(torch.manual_seed(1), [run(x, w) for _ in range(4)])[1] for _ in range(2)]
     assert len({tuple(each.flatten().tolist()) for each in rounds[0]}) == 4
     close(rounds[0][1:], rounds[1][1:], 0)
+    close(rounds[0][0], rounds[1][0])  # a plain call and a replay, as when a checkpoint is computed again
 
 
 @scenario

@@ -8,6 +8,7 @@ from typing import Any
 
 from egfuse.ir.dtypes import DType
 from egfuse.runtime.arrays.library import Array, Description, NativeLibrary, dtype_named, with_bias
+from egfuse.runtime.driver import STREAM
 from egfuse.support.errors import Error
 
 cupy: Any = sys.modules["cupy"]
@@ -35,6 +36,19 @@ class CuPy(NativeLibrary):
         if wanted.is_row_major:
             return partial(cupy.ndarray, shape, dtype)
         return lambda: cupy.ndarray(shape, dtype, cupy.cuda.alloc(size), strides)
+
+    def scratch_allocator(self, wanted: Description, like: Array) -> Callable[[], Array]:
+        """CuPy's pool knows nothing of CUDA graphs, and would hand out again the scratch that a captured call goes on
+        writing. During a capture the memory therefore comes from the driver, which makes it part of the graph."""
+        from_pool, current = self.allocator(wanted, like), cupy.cuda.get_current_stream
+        shape, dtype, strides, size = wanted.shape, wanted.dtype.numpy, wanted.byte_strides, wanted.bytes
+
+        def allocate() -> Array:
+            if (stream := current()).ptr > STREAM and stream.is_capturing():
+                return cupy.ndarray(shape, dtype, cupy.cuda.malloc_async(size), strides)
+            return from_pool()
+
+        return allocate
 
     def viewer(self, wanted: Description, offset: int) -> Callable[[Array], Array]:
         shape, dtype, strides = wanted.shape, wanted.dtype.numpy, wanted.byte_strides

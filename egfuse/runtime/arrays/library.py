@@ -88,9 +88,13 @@ class Library(ABC):
     def allocator(self, wanted: Description, like: Array) -> Callable[[], Array]:
         """Makes arrays that are 16-byte aligned or better. On a GPU it runs in that GPU's context."""
 
+    def scratch_allocator(self, wanted: Description, like: Array) -> Callable[[], Array]:
+        """`allocator`, for arrays that are let go of before the call returns."""
+        return self.allocator(wanted, like)
+
     def matcher(self, arrays: Sequence[Array]) -> Callable[..., bool] | None:
-        """One quick test of many arrays. It passes only if each has the type and the signature of one of these, in
-        order, and may fail even then."""
+        """One quick test of a call's arrays. It passes only if each has the type and the signature of one of these,
+        in order, and may fail even then."""
         return None
 
     def openmp(self) -> OpenMp | None:

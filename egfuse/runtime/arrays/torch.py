@@ -65,8 +65,10 @@ class Torch(NativeLibrary):
     def matcher(self, arrays: Sequence[Array]) -> Callable[..., bool]:
         """Dynamo's guard, which compares types, dispatch keys, dtypes, devices, `requires_grad`, sizes and strides."""
         guards = torch._C._dynamo.guards.TensorGuards(*arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        was_enabled = _is_grad_enabled()
-        return lambda *others: _is_grad_enabled() is was_enabled and guards.check(*others)
+        check: Callable[..., bool] = guards.check
+        if not any(array.requires_grad for array in arrays):
+            return check
+        return lambda *others: not _is_grad_enabled() and check(*others)  # `adopt` takes them only while grad is off
 
     def allocator(self, wanted: Description, like: Array) -> Callable[[], Array]:
         # Inductor's allocators skip the dispatcher, but the one for CUDA takes no device.

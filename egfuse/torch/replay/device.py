@@ -1,13 +1,14 @@
 """All that CUDA graphs ask of the driver and of `torch.cuda`."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from egfuse.runtime import driver
 from egfuse.runtime.launchers import faults
+from egfuse.torch.nodes import is_plain
 
 KINDS = ("cuda",)  # of the devices that have graphs
 
@@ -45,15 +46,19 @@ class Recording:
 
     It has a stream to itself as long as it lives. cuBLAS keeps a workspace for each stream, which the graph goes on
     using, and PyTorch frees that workspace when any graph that was captured on the stream is destroyed.
+
+    Replays run on the caller's stream, and the allocator must be told so. With expandable segments it would otherwise
+    wait only for the capturing stream before it unmaps a dead graph's pool, which a queued replay may still use.
     """
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._idle = device, _IDLE_STREAMS[device.index]
         self._graph: Any = torch.cuda.CUDAGraph()
         self._stream = self._idle.pop() if self._idle else _new_stream(device)
+        self._in_pool: torch.Tensor | None = None  # freed with the graph, which makes the allocator wait for replays
         self.bytes = 0  # of its pool
 
-    def capture(self, function: Callable[[], Any]) -> Any:
+    def capture(self, function: Callable[[], Sequence[Any]]) -> Sequence[Any]:
         """Calls `function`, whose launches are recorded and not run."""
         caller, before = torch.cuda.current_stream(self._device), torch.cuda.memory_reserved(self._device)
         # Beginning a capture resets the generator's state on the GPU, which other graphs' replays read.
@@ -63,19 +68,24 @@ class Recording:
                 with torch.inference_mode(False):  # that state must stay writable outside this mode
                     self._graph.capture_begin(capture_error_mode="relaxed")  # other threads may use CUDA meanwhile
                 try:
-                    return function()
+                    results = function()
+                    self._in_pool = torch.empty(1, device=self._device)
                 finally:
                     self._graph.capture_end()
         finally:
             caller.wait_stream(self._stream)
-            self.bytes = max(0, torch.cuda.memory_reserved(self._device) - before)
+        self.bytes = max(0, torch.cuda.memory_reserved(self._device) - before)
+        for each in (self._in_pool, *results):  # a result that is lent may outlive the graph
+            if is_plain(each) and each.is_cuda:
+                each.record_stream(caller)
+        return results
 
     def replay(self) -> None:
         """On the current stream."""
         self._graph.replay()
 
     def __del__(self) -> None:
-        self._graph = None  # before another graph can take the stream
+        self._in_pool = self._graph = None  # before another graph can take the stream
         if hasattr(self, "_stream"):
             self._idle.append(self._stream)
 

@@ -20,7 +20,7 @@ _ONLY_LAUNCH_KERNELS = re.compile(
     r"aten\.("
     r"(add|badd)?(mm|bmm|mv)|v?dot|_int_mm|_scaled_mm|_weight_int\dpack_mm"
     r"|convolution|_scaled_dot_product_(flash|efficient|cudnn)_attention"
-    r"|sort|topk|searchsorted|cummax|cummin|logcumsumexp"
+    r"|sort|topk|cummax|cummin|logcumsumexp"
     r"|(max|avg|adaptive_max|_adaptive_avg)_pool\dd(_with_indices)?|_?upsample_\w+|grid_sampler_\dd"
     r"|randn?|randint|native_dropout"
     r")(_backward)?\.\w+"
