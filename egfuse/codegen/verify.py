@@ -305,6 +305,7 @@ class _Verifier:
                 _require(pending >= 0, "the number of pending groups is not negative")
             case ir.OpenMailboxes(mailboxes):
                 _require(context.opened is None and not context.in_loop, "mailboxes are opened once")
+                _require(self.kernel.cluster > 1, "mailboxes need a cluster of several blocks, as `st.async` does")
                 _require(len(set(mailboxes)) == len(mailboxes), "a mailbox is opened once")
                 for mailbox in mailboxes:
                     _require(mailbox in self.kernel.shared, f"{mailbox.name} is not a shared memory of this kernel")

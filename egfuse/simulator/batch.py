@@ -69,6 +69,7 @@ class Access:
     threads: Array
     starts: Array
     width: int
+    is_box: bool = False  # the copy engine makes it, in no order with the other accesses of its thread
 
     def fail(self, kind: Kind, element: int, entry: int, reason: str) -> NoReturn:
         thread, index = self.batch.describe(self.threads[entry]), self.starts[entry] + element

@@ -110,4 +110,4 @@ class CopyEngine:
             indices = np.add.outer(positions * stride, indices)
             inside = np.logical_and.outer((positions >= 0) & (positions < extent), inside)
         starts, memory = indices[inside], ir.Global(tensor_map.name, tensor_map.dtype, tensor_map.written)
-        return Access(self.batch, verb, memory, np.full(len(starts), thread), starts, 1), inside
+        return Access(self.batch, verb, memory, np.full(len(starts), thread), starts, 1, is_box=True), inside

@@ -10,6 +10,7 @@ from egfuse.simulator.batch import Access, Array, Batch
 _THREAD_BITS = 36
 FIRST_EPOCH = 1 << _THREAD_BITS
 _THREAD = FIRST_EPOCH - 1
+FIRST_BOX = FIRST_EPOCH // 2  # in global memory each box counts as a thread of its own, numbered from here
 
 
 class RaceDetector:
@@ -59,7 +60,8 @@ class RaceDetector:
         racing = _conflict(found, stamps)
         if racing.any():
             element, entry = np.argwhere(racing)[0]
-            other = access.batch.describe((found[element, entry] & _THREAD) - access.batch.first_thread)
+            thread = found[element, entry] & _THREAD
+            other = "a box" if thread >= FIRST_BOX else access.batch.describe(thread - access.batch.first_thread)
             access.fail("race", element, entry, f"which {other} {verb} {self.advice}")
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from itertools import count
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -9,7 +10,7 @@ from numpy.lib.stride_tricks import as_strided
 from egfuse.ir.dtypes import DType
 from egfuse.simulator.batch import Access, Array
 from egfuse.simulator.faults import SimulationError
-from egfuse.simulator.races import FIRST_EPOCH, RaceDetector
+from egfuse.simulator.races import FIRST_BOX, FIRST_EPOCH, RaceDetector
 
 
 class Region:
@@ -63,11 +64,12 @@ def _is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
 
 
 class GlobalMemory:
-    """A region during one launch, in which nothing orders two threads."""
+    """A region during one launch, in which nothing orders two threads, or a box and anything else."""
 
     def __init__(self, region: Region, written: bool) -> None:
         self.region = region
         self.races = RaceDetector(len(region.bits), "in the same launch") if written else None
+        self.boxes = count(FIRST_BOX)
 
     def _cells(self, access: Access) -> Array:
         region = self.region
@@ -83,7 +85,7 @@ class GlobalMemory:
     def read(self, access: Access) -> Array:
         cells = self._cells(access)
         if self.races is not None:
-            self.races.read(access, cells, _stamps(access))
+            self.races.read(access, cells, self._stamps(access))
         self._require_written(access, cells)
         bits: Array = self.region.bits[cells]
         return bits
@@ -103,13 +105,14 @@ class GlobalMemory:
         if self.races is None:
             access.fail("launch", 0, 0, "which is read-only")
         cells = self._cells(access)
-        (self.races.put if is_put else self.races.write)(access, cells, _stamps(access))
+        (self.races.put if is_put else self.races.write)(access, cells, self._stamps(access))
         return cells
 
     def _require_written(self, access: Access, cells: Array) -> None:
         if self.region.written is not None:
             access.forbid(~self.region.written[cells], "unwritten", "which nothing wrote")
 
-
-def _stamps(access: Access) -> Array:
-    return access.threads + (FIRST_EPOCH + access.batch.first_thread)
+    def _stamps(self, access: Access) -> Array:
+        if access.is_box:
+            return np.full(len(access.threads), FIRST_EPOCH + next(self.boxes))
+        return access.threads + (FIRST_EPOCH + access.batch.first_thread)

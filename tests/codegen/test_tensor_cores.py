@@ -11,6 +11,7 @@ import pytest
 from egfuse.codegen import ir
 from egfuse.codegen.cuda import print_cuda
 from egfuse.codegen.llvm import print_llvm
+from egfuse.codegen.lower import lower
 from egfuse.codegen.registers import starting_registers
 from egfuse.codegen.shared_memory import offsets, shared_bytes
 from egfuse.codegen.verify import verify
@@ -21,6 +22,7 @@ from egfuse.runtime.compilers.llvm import compile_ptx
 from egfuse.runtime.compilers.nvrtc import compile_with_log
 from egfuse.runtime.targets import target_named
 from tests.codegen.products import by_warpgroups, by_warps, is_right, with_roundings
+from tests.tiles import fused
 
 
 def assembler_log(kernel, route, capability, folder):
@@ -48,6 +50,16 @@ def test_products_of_warpgroups_stay_asynchronous_and_in_registers(route, dtype,
     kernel = by_warpgroups(dtype, 200, 520, 392, width, a, b).kernel
     log = assembler_log(kernel, route, 90, tmp_path)
     assert is_clean(log) and f"Used {starting_registers(kernel)} registers" in log and "sm_90a" in log
+
+
+@pytest.mark.parametrize("route", ["cuda", "ptx"])
+def test_pipelined_attention_stays_asynchronous_and_starts_with_the_registers_that_its_roles_trade(route, tmp_path):
+    """With fewer, `setmaxnreg` would wait for ever."""
+    attention, _ = fused("online", target="sm_90")
+    chosen = next(c for c in attention.candidates if c.schedule.pipelined and c.schedule.groups == 2)
+    kernel = lower(attention.plan(chosen))[0].kernel
+    log = assembler_log(replace(kernel, hides_counters=True), route, 90, tmp_path)
+    assert is_clean(log) and f"Used {starting_registers(kernel)} registers" in log
 
 
 @pytest.mark.parametrize("route", ["cuda", "ptx"])

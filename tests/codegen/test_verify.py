@@ -171,6 +171,7 @@ BROKEN = [
     ("distance", kernel(ir.Shuffle(A, ONE, 32))),
     ("opened once", kernel(OPEN, OPEN)),
     ("opened once", kernel(ir.For(STEP, INDEX, (OPEN,)))),
+    ("a cluster of several blocks", kernel(OPEN, cluster=1)),
     ("4 or 8 bytes", kernel(ir.OpenMailboxes((HALVES,)))),
     ("OpenMailboxes comes before", kernel(JOIN)),
     ("joined once", kernel(OPEN, JOIN, JOIN)),

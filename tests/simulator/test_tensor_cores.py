@@ -172,6 +172,33 @@ def test_a_box_in_a_wrong_place():
     k.fails("out of bounds", r"stores a box to x at \(0, -8\)")
 
 
+@pytest.mark.parametrize(
+    ("steps", "message"),
+    [
+        ("box load", r"thread 0 of block 0 reads plain\[0\], which a box writes"),
+        ("load box", r"stores a box to x\[0\], which thread 0 of block 0 reads"),
+        ("store box", r"stores a box to x\[0\], which thread 0 of block 0 writes"),
+        ("box box", r"stores a box to x\[0\], which a box writes"),
+    ],
+)
+def test_in_global_memory_a_box_races_even_with_its_own_thread(steps, message):
+    """`AsyncFence` and `WaitBoxes` speak only of shared memory."""
+    k, plain = Small(written=True), ir.Global("plain", bfloat16, written=True, in_place=True)
+    k.emit(ir.Store(k.at(k.tile, k.thread * 4), constant(1, bfloat16, 4)))
+    actions = {
+        "box": lambda: k.emit(ir.StoreBox(k.at(k.tile, 0), k.map, (operand(0), operand(0)))),
+        "load": lambda: k.define(ir.Load, bfloat16, 1, k.at(plain, 0)),
+        "store": lambda: k.emit(ir.Store(k.at(plain, 0), constant(1, bfloat16))),
+    }
+    for step in steps.split():
+        for statement in ir.WaitBoxes(), ir.AsyncFence(), ir.Barrier():
+            k.emit(statement)
+        with k.first():
+            actions[step]()
+    with pytest.raises(SimulationError, match=f"^race .*{message}"):
+        k.launch([k.map, plain], [k.view, k.view.region], [k.tile], 128)
+
+
 def test_a_map_may_not_reach_beyond_its_array():
     k = Small()
     k.view = replace(k.view, extents=(72, 17))
