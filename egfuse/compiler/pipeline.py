@@ -79,7 +79,7 @@ class Pipeline:
             egraph = self.egraph(request)
             rules = [repr((egraph.classes, egraph.roots, egraph.stages))]
         compiler = f"{options.emit} {compiler_of(request.target, options.emit)}"
-        return cache.key(self.fusion.fingerprint(), repr(request), compiler, options.numerics, tuned, *rules)
+        return cache.key(repr((self.fusion.portable(), request)), compiler, options.numerics, tuned, *rules)
 
     def tuning_key(self, request: Request) -> Key:
         target, options = request.target, self.options

@@ -17,11 +17,9 @@ from typing import Any
 from egfuse.compiler.options import parse_options
 from egfuse.compiler.pipeline import Pipeline
 from egfuse.compiler.program import Request, usual_request
-from egfuse.graph.calls import without_calls
 from egfuse.graph.files import from_json
 from egfuse.graph.fusion import Fusion
 from egfuse.graph.specialization import bind, declared_layouts
-from egfuse.ir.graph import Call
 from egfuse.runtime import cache
 from egfuse.runtime.parallel import thread_count
 from egfuse.runtime.targets import Target, nvrtc_path, target_named
@@ -68,9 +66,8 @@ class Workers:
             return
         if (entry := job.entry()) not in _under_way and cache.read(entry) is None:
             nvrtc = nvrtc_path(job.target, parse_options(job.options).emit)
-            fusion = without_calls(job.fusion).to_json(), job.fusion.calls, job.fusion.donated
             rest = dict(job.options), job.target, dict(job.sizes)
-            done = _under_way[entry] = self._pool.submit(_compile, nvrtc, *fusion, *rest)
+            done = _under_way[entry] = self._pool.submit(_compile, nvrtc, *job.fusion.portable(), *rest)
             done.add_done_callback(lambda _: _under_way.pop(entry, None))
 
     def close(self) -> None:
@@ -78,12 +75,12 @@ class Workers:
         self._pool.finish()
 
 
-def _compile(nvrtc: str | None, text: str, calls: list[Call], donated: list[int], *rest: Any) -> None:
+def _compile(nvrtc: str | None, text: str, fields: dict[str, Any], *rest: Any) -> None:
     if nvrtc:  # this process must use its parent's, which looks for its built-in functions by name alone
         for path in (*Path(nvrtc).parent.glob("libnvrtc-builtins.so.*"), nvrtc):
             ctypes.CDLL(str(path))
     fusion = from_json(text)
-    fusion.calls, fusion.donated = calls, donated  # the calls' functions are not needed to compile it
+    vars(fusion).update(fields)
     pipeline, request = Job(fusion, *rest).stages()
     replace(pipeline, processes=thread_count()).executable(request)
 

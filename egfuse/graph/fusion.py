@@ -88,9 +88,12 @@ class Fusion(Definition):
         self.require_no_calls("write out")
         return to_json(self)
 
-    def fingerprint(self) -> str:
-        """Text that is equal for fusions that compile alike. Of a call it has the signature, and not the function."""
-        return to_json(self) + "".join(map(repr, (*self.calls, *(("donated", n) for n in self.donated))))
+    def portable(self) -> tuple[str, dict[str, Any]]:
+        """All that compiling depends on, for a cache key or another process: the JSON, and the fields that it lacks.
+
+        Of a call it has the signature, and not the function.
+        """
+        return to_json(self), {"calls": self.calls, "donated": self.donated}
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a file that `load` reads. A fusion beyond the limits of a file is refused, and nothing is written."""

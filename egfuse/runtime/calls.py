@@ -1,6 +1,6 @@
 """Turns an executable into a Python function for arguments of one exact signature, which does as little as it can.
 
-For one tensor, one kernel and one result the function is:
+For one array, one kernel and one result the function is:
 
     def body(state, faults, arguments):
         try:
@@ -15,32 +15,32 @@ For one tensor, one kernel and one result the function is:
         c8(state, p0, q1)
         return b1
 
-The user's names and the sizes are among the constants, not in the text, so calls of one structure share their code.
-Each buffer is allocated just before the step that first writes it, and let go of after the last that uses it.
-Several kernels in a row may be one step (`runs.py`).
+The first `try` is the guard (`guards.py`). Each buffer is allocated just before the step that first writes it, and let
+go of after the last that uses it. Several kernels in a row may be one step (`runs.py`).
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 from egfuse.extract.buffers import Buffer, Result
-from egfuse.extract.steps import Matrix, PlannedCall, Product, Takeover
+from egfuse.extract.steps import PlannedCall, Product, Takeover
 from egfuse.ir.dtypes import uint8
 from egfuse.ir.extents import value_of, values_of
-from egfuse.ir.index import Index, row_major
+from egfuse.ir.index import Index
 from egfuse.runtime import driver, scalars
 from egfuse.runtime.arguments import ALIGNMENT, Operand, Placement
 from egfuse.runtime.arrays import DLPACK, NUMPY
 from egfuse.runtime.arrays.library import Description, NativeLibrary, allocation_failure
-from egfuse.runtime.destinations import Overlaps
 from egfuse.runtime.executable import Executable, Kernel, LibraryKernel, Step, buffers_of
-from egfuse.runtime.launchers import MISS, Body, Call, Launch, Launcher
+from egfuse.runtime.guards import guard_arguments, guard_updates
+from egfuse.runtime.launchers import MISS, Call, Launch, Launcher
 from egfuse.runtime.launchers.cpu import CpuLauncher
 from egfuse.runtime.launchers.cuda import CudaLauncher
-from egfuse.runtime.library_steps import Conformer, reshaper, through_temporary
+from egfuse.runtime.library_steps import Conformer, multiplier
 from egfuse.runtime.runs import Run, with_runs
+from egfuse.runtime.source import Source
 from egfuse.support.errors import Error
 
 __all__ = ["MAX_BLOCKS", "MISS", "describe", "miss", "prepare"]
@@ -74,7 +74,7 @@ def prepare(
 
 
 @dataclass
-class _Writer:
+class _Writer(Source):
     """Writes the function's lines. `operands` are the call's arguments, and then its `outputs`."""
 
     executable: Executable
@@ -84,10 +84,9 @@ class _Writer:
     outputs: Sequence[Operand]
 
     def __post_init__(self) -> None:
+        super().__init__()
         self.inputs = len(self.operands) - len(self.outputs)
         self.borrows = DLPACK in (self.placement.library, *(operand.library for operand in self.operands))
-        self.lines: list[str] = []
-        self.constants: list[object] = []
         self.planned = [s for s in self.executable.steps if not isinstance(s, Kernel) or self.blocks(s) > 0]
         self.returned = {buffer for step in self.planned if isinstance(step, PlannedCall) for buffer in step.results}
         self.as_arrays = {
@@ -103,9 +102,9 @@ class _Writer:
         launcher = self.launcher()
         kept = {result.buffer for result in self.executable.results}.union(() if boxed else self.given)
         steps = with_runs(self.planned, lambda k: launcher.may_join(k, self.blocks(k)), self.describe, kept, self.given)
-        self.guard()
+        guard_arguments(self, self.operands, self.placement.library)
         if updated:
-            self.guard_updates(updated)
+            guard_updates(self, self.operands, updated)
         # A scalar may not fit, and memory may run out. Both must be found before any array is changed, except in a
         # whole model, which could not hold all its values at once. Borrowed memory must not be given back by an
         # exception while a kernel runs.
@@ -114,7 +113,7 @@ class _Writer:
             if allocates_first or buffer.role == "scalar":
                 self.value(buffer)
         if boxed:
-            self.lines.append("arguments.clear()")
+            self.add("arguments.clear()")
         dying = self.last_uses(steps, kept)
         self.release(dying.get(-1, ()))
         for number, step in enumerate(steps):
@@ -133,15 +132,15 @@ class _Writer:
                     continue
             self.release(dying.get(number, ()))
         if self.borrows:
-            self.lines.append(f"{self.constant(launcher.wait)}()")
+            self.add(f"{self.constant(launcher.wait)}()")
         given = [f"a{n}" for n in range(self.inputs, len(self.operands))]
         results = given or [self.result(result) for result in self.executable.results]
-        self.lines.append(f"return ({', '.join(results)}{',' if boxed and results else ''})")
-        return launcher.wrap(_factory(len(self.constants), tuple(self.lines))(*self.constants))
+        self.add(f"return ({', '.join(results)}{',' if boxed and results else ''})")
+        return launcher.wrap(self.function())
 
     def launch(self, launch: Launch, passed: Sequence[Buffer | Index]) -> None:
         values = [self.value(argument) for argument in passed]
-        self.lines.append(f"{self.constant(launch)}({', '.join(['state', *values])})")
+        self.add(f"{self.constant(launch)}({', '.join(['state', *values])})")
 
     def blocks(self, kernel: Kernel) -> int:
         if (blocks := value_of(kernel.blocks, self.sizes)) > MAX_BLOCKS:
@@ -165,39 +164,27 @@ class _Writer:
             names += [
                 f"k{name}" for name, b in zip(names, buffers, strict=True) if b in self.returned and b in self.values
             ]
-            self.lines.append(f"del {', '.join(names)}")
+            self.add(f"del {', '.join(names)}")
 
     def multiply(self, product: Product) -> None:
-        def operand(matrix: Matrix) -> str:
-            view = self.view(matrix.view)
-            return (
-                view if matrix.is_direct else f"{self.constant(reshaper(values_of(matrix.shape, self.sizes)))}({view})"
-            )
-
-        def described(matrix: Matrix) -> Description:
-            return self.describe(replace(matrix.view.buffer, shape=matrix.shape, strides=row_major(matrix.shape)))
-
-        library, result = self.native(), described(product.result)
-        multiply = library.multiplier(described(product.left), result.dtype, product.bias is not None)
-        if not product.result.is_direct:
-            multiply = through_temporary(multiply, library.allocator(result, self.placement.like))
-        operands = [*map(operand, product.operands), f"out={self.view(product.result.view)}"]
-        self.lines.append(f"{self.constant(multiply)}({', '.join(operands)})")
+        multiply = multiplier(product, self.sizes, self.native(), self.placement.gpu, self.placement.like)
+        *operands, out = (self.view(matrix.view) for matrix in (*product.operands, product.result))
+        self.add(f"{self.constant(multiply)}({', '.join(operands)}, out={out})")
 
     def call_out(self, call: PlannedCall, function: Callable[..., Any]) -> None:
         operands = [self.handed(x) if isinstance(x, Result) else self.value(x) for x in call.operands]
         self.arrays |= {buffer: f"r{buffer.position}" for buffer in call.results}
         targets = ", ".join(self.arrays[buffer] for buffer in call.results)
         assignment = f"{targets} = " if call.bare else f"[{targets}] = " if targets else ""
-        self.lines.append(f"{assignment}{self.constant(function)}({', '.join(operands)})")
+        self.add(f"{assignment}{self.constant(function)}({', '.join(operands)})")
 
     def take_over(self, step: Takeover) -> None:
         """The source is let go of first, so that whoever still holds its memory is someone else."""
         array, value, library = f"t{step.source.position}", f"u{step.source.position}", self.native()
-        self.lines.append(f"{array} = {self.constant(library.alias)}({self.arrays[step.source]})")
+        self.add(f"{array} = {self.constant(library.alias)}({self.arrays[step.source]})")
         self.release([step.source])
-        self.lines.append(f"{array} = {self.constant(library.taker(self.describe(step.target)))}({array})")
-        self.lines.append(f"{value} = {self.constant(library.address)}({array})")
+        self.add(f"{array} = {self.constant(library.taker(self.describe(step.target)))}({array})")
+        self.add(f"{value} = {self.constant(library.address)}({array})")
         self.arrays[step.target], self.values[step.target] = array, value
 
     def native(self) -> NativeLibrary:
@@ -223,42 +210,6 @@ class _Writer:
             return SimLauncher(self.executable, {buffer: self.describe(buffer) for buffer in self.executable.buffers})
         return CpuLauncher(self.executable, library)
 
-    def guard(self) -> None:
-        self.lines += ["try:", f"    ({''.join(f'a{n}, ' for n in range(len(self.operands)))}) = arguments"]
-        own = {n: x.value for n, x in enumerate(self.operands) if x.library is self.placement.library}
-        if own and (matches := self.placement.library.matcher(list(own.values()))):
-            self.lines.append(f"    if not {self.constant(matches)}({', '.join(f'a{n}' for n in own)}):")
-            self.lines += [f"        {test}" for n in own for test in self.tests(n)]
-        else:
-            own = {}
-        for n, operand in enumerate(self.operands):
-            if n not in own:
-                self.lines += [f"    {test}" for test in self.tests(n)]
-            if (library := operand.library) is not None:
-                null = f"not p{n}" if operand.address else f"p{n}"
-                offset = self.constant(operand.address % ALIGNMENT)
-                self.lines += [
-                    f"    p{n} = {self.constant(library.address)}(a{n})",
-                    f"    if p{n} & {ALIGNMENT - 1} != {offset} or {null}: return MISS",
-                ]
-        self.lines.append("except Exception: return MISS")
-
-    def tests(self, n: int) -> Iterator[str]:
-        """Of an operand's type and signature."""
-        if not (operand := self.operands[n]).opaque:
-            yield f"if type(a{n}) is not {self.constant(type(operand.value))}: return MISS"
-        if (library := operand.library) is not None:
-            yield f"if {self.constant(library.signature)}(a{n}) != {self.constant(operand.signature)}: return MISS"
-
-    def guard_updates(self, updated: Collection[int]) -> None:
-        overlaps = Overlaps(self.operands, updated)
-        addresses = ", ".join(f"p{n}" for n in overlaps.positions)
-        self.lines.append(f"if {self.constant(overlaps.find)}({addresses}): return MISS")
-        for n in updated:
-            library = self.operands[n].library
-            assert isinstance(library, NativeLibrary)
-            self.lines.append(f"if not {self.constant(library.will_write)}(a{n}): return MISS")
-
     def value(self, argument: Buffer | Index) -> str:
         """What a kernel is passed for `argument`. A buffer is allocated when it is first asked for."""
         if not isinstance(argument, Buffer):
@@ -270,12 +221,12 @@ class _Writer:
             case "faults":
                 value = "faults"
             case "scalar":
-                self.lines.append(f"{value} = {self.constant(scalars.packer(argument.dtype))}({self.arrays[argument]})")
+                self.add(f"{value} = {self.constant(scalars.packer(argument.dtype))}({self.arrays[argument]})")
             case "argument" if argument in self.returned:
                 library, array = self.native(), self.arrays[argument]
                 conform = self.constant(Conformer(argument.name, self.describe(argument), argument.alignment, library))
-                self.lines.append(f"k{array} = {conform}({array})")
-                self.lines.append(f"{value} = {self.constant(library.address)}(k{array})")
+                self.add(f"k{array} = {conform}({array})")
+                self.add(f"{value} = {self.constant(library.address)}(k{array})")
             case "argument":
                 value = f"p{self.given[argument]}"
             case "output" if self.outputs:
@@ -297,20 +248,16 @@ class _Writer:
         allocator = library.scratch_allocator if buffer.role == "scratch" else library.allocator
         allocate = self.constant(allocator(wanted, self.placement.like))
         failure = self.constant(partial(allocation_failure, self.describe(buffer)))
-        self.lines.append(f"try: {array} = {allocate}()")
-        self.lines.append(f"except Exception as error: raise {failure}(error) from None")
-        self.lines.append(f"{value} = {self.constant(library.address)}({array})")
+        self.add(f"try: {array} = {allocate}()", f"except Exception as error: raise {failure}(error) from None")
+        self.add(f"{value} = {self.constant(library.address)}({array})")
         if lead:
-            self.lines.append(f"{value} += {self.constant(lead)}")
+            self.add(f"{value} += {self.constant(lead)}")
 
     def view(self, result: Result) -> str:
         """An expression for an array with the layout of `result`, which may be the buffer's own array."""
         self.value(buffer := result.buffer)
         array = f"k{self.arrays[buffer]}" if buffer in self.returned else self.arrays[buffer]
-        whole, wanted = (
-            self.describe(buffer),
-            self.describe(replace(buffer, shape=result.shape, strides=result.strides)),
-        )
+        whole, wanted = self.describe(buffer), self.layout(result)
         if not (offset := value_of(result.offset, self.sizes)):
             if wanted.is_laid_out_as(whole):
                 return array
@@ -331,20 +278,16 @@ class _Writer:
         array = self.arrays[result.buffer]
         if result.buffer.role == "output":
             return f"{array}.owner" if self.placement.library is DLPACK else array
-        library, wanted = (
-            self.native(),
-            self.describe(replace(result.buffer, shape=result.shape, strides=result.strides)),
-        )
+        library, wanted = self.native(), self.layout(result)
         if not wanted.span:
             return f"{self.constant(library.allocator(wanted, self.placement.like))}()"
         return f"{self.constant(library.viewer(wanted, value_of(result.offset, self.sizes)))}({array})"
 
+    def layout(self, result: Result) -> Description:
+        return self.describe(replace(result.buffer, shape=result.shape, strides=result.strides))
+
     def describe(self, buffer: Buffer) -> Description:
         return describe(buffer, self.sizes, self.placement.gpu)
-
-    def constant(self, value: object) -> str:
-        self.constants.append(value)
-        return f"c{len(self.constants) - 1}"
 
 
 def _borrowing(gpu: int, stream: Callable[[], int]) -> int:
@@ -355,17 +298,3 @@ def _borrowing(gpu: int, stream: Callable[[], int]) -> int:
         with driver.in_context(primary):  # a producer may have ordered its work before this context's stream
             driver.call("cuStreamSynchronize", driver.STREAM)
     return driver.STREAM
-
-
-@lru_cache(maxsize=512)
-def _factory(constants: int, lines: tuple[str, ...]) -> Callable[..., Body]:
-    text = [
-        f"def factory({', '.join(f'c{n}' for n in range(constants))}):",
-        "    def body(state, faults, arguments):",
-        *(f"        {line}" for line in lines),
-        "    return body",
-    ]
-    namespace: dict[str, Any] = {"MISS": MISS, "__name__": __name__}
-    exec(compile("\n".join(text), "<egfuse call>", "exec"), namespace)
-    factory: Callable[..., Body] = namespace["factory"]
-    return factory

@@ -5,6 +5,7 @@ write a temporary array, which is then copied. An argument that overlaps an upda
 So overlap never changes the answer. It is judged by addresses, since two libraries' arrays can share memory.
 """
 
+from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import combinations
@@ -22,7 +23,11 @@ from egfuse.runtime.transfer import overwrite, to_numpy
 from egfuse.support.errors import Error
 
 _OVERLAP_WORK: Any = 10_000  # candidate solutions; the problem is NP-complete
-RECENT_PLACES = 8  # a caching allocator gives a loop's new arguments a few addresses in turn
+
+
+def recent_addresses() -> deque[Sequence[int]]:
+    """For the last few sets of addresses that passed a test: a caching allocator gives a loop the same ones in turn."""
+    return deque(maxlen=8)
 
 
 def given(out: Any, count: int) -> list[Operand]:
@@ -57,7 +62,7 @@ class Overlaps:
         self._layouts = [operands[n].describe() for n in self.positions]
         self._updated = [n in updated for n in self.positions]
         self._ranges = [found.byte_range for found in self._layouts]
-        self._apart: list[tuple[int, ...]] = []  # the last few sets of addresses at which there was no overlap
+        self._apart = recent_addresses()
 
     def find(self, *addresses: int) -> list[tuple[int, int]]:
         """Pairs of positions, given the address of each of `positions`. It runs at every call."""
@@ -71,7 +76,8 @@ class Overlaps:
                 if matters and _may_share(addresses[j], self._layouts[j], addresses[k], self._layouts[k]):
                     pairs.append((self.positions[j], self.positions[k]))
             reaching.append((addresses[k] + self._ranges[k][1], k))
-        self._apart = self._apart if pairs else [addresses, *self._apart][:RECENT_PLACES]
+        if not pairs:
+            self._apart.appendleft(addresses)
         return pairs
 
 

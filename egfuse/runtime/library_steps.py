@@ -1,11 +1,14 @@
 """What a prepared call needs for the steps that work on arrays, and not on addresses: calls and library products."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from egfuse.extract.steps import Matrix, Product
+from egfuse.ir.extents import values_of
 from egfuse.runtime.arguments import Operand
-from egfuse.runtime.arrays.library import Array, Description, Ints, NativeLibrary, device_name
+from egfuse.runtime.arrays.library import Array, Description, Ints, NativeLibrary, device_name, row_major
 from egfuse.support.errors import Error
 
 
@@ -43,15 +46,31 @@ def _text(found: Description) -> str:
     return f"{found.dtype}{list(found.shape)} on {device_name(found.gpu)}"
 
 
-def reshaper(shape: Ints) -> Callable[[Array], Array]:
-    return lambda array: array.reshape(shape)
+def multiplier(
+    product: Product, sizes: Mapping[str, int], library: NativeLibrary, gpu: int | None, like: Array
+) -> Callable[..., Any]:
+    """A function of the views of the product's operands, and of its result's view as `out=`."""
+
+    def dense(matrix: Matrix) -> Description:
+        shape = values_of(matrix.shape, sizes)
+        return Description(matrix.view.buffer.dtype, shape, row_major(shape), gpu)
+
+    result = dense(product.result)
+    multiply = library.multiplier(dense(product.left), result.dtype, product.bias is not None)
+    if not product.result.is_direct:
+        multiply = partial(_through_temporary, multiply, library.allocator(result, like))
+    shapes = [None if matrix.is_direct else dense(matrix).shape for matrix in product.operands]
+    return partial(_reshaping, multiply, shapes) if any(shapes) else multiply
 
 
-def through_temporary(multiply: Callable[..., Any], allocate: Callable[[], Array]) -> Callable[..., None]:
-    """`multiply`, for an `out` with more axes than the product has."""
+def _through_temporary(
+    multiply: Callable[..., Any], allocate: Callable[[], Array], *operands: Array, out: Array
+) -> None:
+    """For an `out` with more axes than the product has."""
+    multiply(*operands, out=(temporary := allocate()))
+    out[...] = temporary.reshape(out.shape)
 
-    def multiply_and_copy(*operands: Array, out: Array) -> None:
-        multiply(*operands, out=(temporary := allocate()))
-        out[...] = temporary.reshape(out.shape)
 
-    return multiply_and_copy
+def _reshaping(multiply: Callable[..., Any], shapes: Sequence[Ints | None], *operands: Array, out: Array) -> None:
+    """For operands with more axes than their matrices have, which `reshape` copies."""
+    multiply(*[x if shape is None else x.reshape(shape) for x, shape in zip(operands, shapes, strict=True)], out=out)

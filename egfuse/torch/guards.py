@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from torch.fx import Graph, GraphModule
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
-from egfuse.runtime.destinations import RECENT_PLACES
+from egfuse.runtime.destinations import recent_addresses
 from egfuse.support.errors import Error
 from egfuse.torch.counts import count
 from egfuse.torch.nodes import is_plain, storage_id, traced
@@ -65,7 +65,7 @@ class _OverlapGuard:
         symbolic = {p for p in self._positions if examples[p] is not None and has_free_symbols(examples[p])}
         self._lengths = [(p, 0 if p in symbolic else _length(example_inputs[p])) for p in self._positions]
         self._fixed = [] if symbolic else [length for _, length in self._lengths]
-        self._disjoint: list[list[int]] = []  # recent addresses at which tensors of those lengths do not overlap
+        self._disjoint = recent_addresses()  # at which tensors of those lengths do not overlap
         self._expected = self._overlaps(example_inputs, _place_in_storage)
 
     def fails(self, arguments: Sequence[Any]) -> bool:
@@ -81,7 +81,8 @@ class _OverlapGuard:
                 break
             end = start + length
         else:
-            self._disjoint = [addresses, *self._disjoint][:RECENT_PLACES] if self._fixed else []
+            if self._fixed:
+                self._disjoint.appendleft(addresses)
             return bool(self._expected)
         if len(found := self._overlaps(arguments, _place_in_memory)) != len(self._expected):
             return True

@@ -3,7 +3,7 @@
 import ctypes
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from importlib import import_module
 from importlib.util import find_spec
 from types import SimpleNamespace
@@ -12,12 +12,12 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from egfuse.extract.steps import Matrix, Product
-from egfuse.ir.extents import value_of, values_of
-from egfuse.ir.index import row_major
+from egfuse.ir.extents import value_of
 from egfuse.runtime.arrays import NUMPY, cupy_library, torch_library
 from egfuse.runtime.arrays.library import Array, Description, NativeLibrary
+from egfuse.runtime.calls import describe
 from egfuse.runtime.launchers import Launch
-from egfuse.runtime.library_steps import through_temporary
+from egfuse.runtime.library_steps import multiplier
 from egfuse.support.errors import Error
 
 Module: TypeAlias = Literal["torch", "cupy", "numpy"]
@@ -44,25 +44,15 @@ def launch(product: Product, sizes: Mapping[str, int], module: Module, gpu: int 
     """It takes the addresses of the operands' buffers, and then that of the result's. It runs on the default stream."""
     library, matrices = load(module, gpu), (*product.operands, product.result)
 
-    def dense(matrix: Matrix) -> Description:
-        shape = values_of(matrix.shape, sizes)
-        return Description(matrix.view.buffer.dtype, shape, values_of(row_major(shape), {}), gpu)
-
     def array(matrix: Matrix, address: int) -> Array:
         view = matrix.view
-        layout = replace(dense(matrix), shape=values_of(view.shape, sizes), strides=values_of(view.strides, sizes))
+        layout = describe(replace(view.buffer, shape=view.shape, strides=view.strides), sizes, gpu)
         return _array_at(module, address + value_of(view.offset, sizes) * layout.dtype.itemsize, layout)
 
     @lru_cache(maxsize=1)  # so that making the arrays is no part of the time
     def bound(*addresses: int) -> Callable[[], object]:
         *operands, out = map(array, matrices, addresses)
-        multiply = library.multiplier(dense(product.left), dense(product.result).dtype, product.bias is not None)
-        if not product.result.is_direct:
-            multiply = through_temporary(multiply, library.allocator(dense(product.result), out))
-        # A matrix that is not direct is copied at each call, by `reshape`.
-        shapes = [None if matrix.is_direct else dense(matrix).shape for matrix in product.operands]
-        pairs = list(zip(operands, shapes, strict=True))
-        return lambda: multiply(*(x if shape is None else x.reshape(shape) for x, shape in pairs), out=out)
+        return partial(multiplier(product, sizes, library, gpu, out), *operands, out=out)
 
     def run(_: object, *addresses: int) -> None:
         bound(*addresses)()
