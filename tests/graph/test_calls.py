@@ -193,7 +193,7 @@ def test_the_cache_and_the_workers_know_a_call_by_its_signature():
         return fusion
 
     job = Job(fusion := built(None), {}, target_named("cpu"), {"n": 8})
-    _compile(None, without_calls(fusion).to_json(), fusion.calls, [], job.options, job.target, job.sizes)
+    _compile(None, *fusion.portable(), job.options, job.target, job.sizes)
     assert cache.read(job.entry()) is not None
     assert Job(without_calls(fusion), {}, job.target, job.sizes).entry() != job.entry()
     for function in (np.abs, np.negative):
