@@ -24,7 +24,9 @@ def parse(words):
     add("--emit", choices=ROUTES, help="one route to a GPU (default: each graph takes both)")
     add("--seed", type=int, default=0, help="of the first graph (default: 0)")
     add("--count", type=int, default=1000, help="of graphs (default: 1000)")
-    add("--only", choices=KINDS, help="graphs around products, or those that mix all features: each one seed in five")
+    add("--only", choices=KINDS, help="graphs around products, those that mix all features, or the plain rest")
+    add("--quick", action="store_true", help="short graphs, with one call and only random choices")
+    add("--cores", action="store_true", help="give every product 16-bit operands, for the tensor cores")
     add("--jobs", type=int, default=os.cpu_count(), help="worker processes (default: one for each core)")
     add("--seconds", type=float, default=math.inf, help="stop after so long")
     add("--patience", type=float, default=120, help="seconds until one graph counts as hung (default: 120)")
@@ -36,9 +38,8 @@ def parse(words):
 
 def main(words=None):
     given = parse(words)
-    campaign = Campaign(
-        given.target, given.folder, (given.emit,) if given.emit else ROUTES, given.patience, given.shrink
-    )
+    routes, drawing = (given.emit,) if given.emit else ROUTES, {"quick": given.quick, "cores": given.cores}
+    campaign = Campaign(given.target, given.folder, routes, given.patience, given.shrink, drawing=drawing)
     if given.replay:
         with closing(campaign.worker()) as worker:
             failure = worker.run(Case.load(given.replay)).failure

@@ -7,6 +7,7 @@ from collections import Counter
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from threading import Event, Lock
 
@@ -27,6 +28,7 @@ class Campaign:
     patience: float = 120  # seconds until a case counts as hung
     shrinking: float = 60  # seconds for each failure
     function: object = outcome  # what the workers call
+    drawing: dict = field(default_factory=dict)  # options of `draw`
     ran: int = 0  # only the cases that came to a verdict
     failed: list = field(default_factory=list)
     census: Counter = field(default_factory=Counter)  # how many cases that passed had each feature
@@ -54,7 +56,7 @@ class Campaign:
             future.result()
 
     def worker(self):
-        return Worker(self.patience, self.function, self.target, self.routes)
+        return Worker(self.patience, partial(self.function, **self.drawing), self.target, self.routes)
 
     def __str__(self):
         routes = "" if self.target in ("cpu", "sim") else f" through {' and '.join(self.routes)}"
@@ -79,7 +81,7 @@ class Campaign:
 
     def _keep(self, worker, seed, failure):
         try:
-            case = draw(seed, self.target)
+            case = draw(seed, self.target, **self.drawing)
         except Exception:
             return  # the failure was in drawing it, and has been shown
         self.reduce(worker, case, failure, self.folder / f"{self.target}-{seed}")

@@ -61,7 +61,8 @@ class Settings:
     without: tuple = ()
     random_terms: bool = False  # any acyclic choice of e-nodes
     random_schedules: bool = False  # any legal boundaries and schedules
-    choice_seed: int = 0  # the seed of those two
+    few_schedules: bool = False  # only a random few of each body's schedules are costed
+    choice_seed: int = 0  # the seed of those three
     reloaded: bool = False  # the fusion comes back from its file, and the kernels from the disk cache
     tensor_cores: bool = False  # they get every kernel that they can run
     donated: bool = False  # kernels may write over the arguments that stay unchanged, or over copies of them

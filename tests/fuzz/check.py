@@ -19,7 +19,7 @@ from egfuse.runtime.transfer import to_numpy
 from tests.fuzz.callees import WithCalls
 from tests.fuzz.devices import OnGpu, OnHost
 from tests.fuzz.oracle import Failure, Oracle, written
-from tests.fuzz.schedules import on_tensor_cores, taking_over_small_buffers, with_wide_indices
+from tests.fuzz.schedules import among_few_schedules, on_tensor_cores, taking_over_small_buffers, with_wide_indices
 
 ROUTES = ("cuda", "ptx")
 
@@ -32,6 +32,7 @@ def check(case, target, routes=ROUTES):
     try:
         with (
             on_tensor_cores() if case.settings.tensor_cores else nullcontext(),
+            among_few_schedules(case.settings.choice_seed) if case.settings.few_schedules else nullcontext(),
             with_wide_indices() if case.settings.wide_indices else nullcontext(),
             taking_over_small_buffers(),
         ):

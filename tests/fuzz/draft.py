@@ -34,7 +34,9 @@ class Traits:
     products: bool = False
     ragged: bool = False  # the extents of products need not be multiples of 8
     mixed: bool = False  # attention, scans, sorts and scatters stand around the products
+    cores: bool = False  # its products are for the tensor cores
     calls: bool = False
+    short: bool = False  # it has few steps
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ _LARGE_WEIGHTS = {computing.reduce: 10, computing.normalise: 14, computing.both_
 # By target: the most elements in a tensor of a case with products. A large case has four times as many.
 PRODUCT_ELEMENTS = {"cpu": 30_000, "sim": 30_000, "cuda": 500_000}
 # Of every five seeds, one gives a case that is built around products, and one a case that mixes them with all else.
-_EVERY, KINDS = 5, {"products": 4, "mixed": 2}
+_EVERY, KINDS = 5, {"products": (4,), "mixed": (2,), "plain": (0, 1, 3)}
 # `x + a + b` as `x + (a + b)` is outside the bounds of the sums as they were written, where `x + a` cancels.
 # So is `a @ (b @ c)`, where `a @ b` does.
 _NOT_JUDGED = ("merge_constants", "products_associate")
@@ -36,34 +36,42 @@ def generate(seed, updates=False):
 
 def seeds_of(kind, first, count):
     """The seeds from `first` on whose cases are of one of the `KINDS`."""
-    start = first + (KINDS[kind] - first) % _EVERY
-    return range(start, start + count * _EVERY, _EVERY)
+    return [seed for seed in range(first, first + count * _EVERY) if seed % _EVERY in KINDS[kind]][:count]
 
 
-def draw(seed, target):
-    """Any case. The target decides only how often it is large, and how large."""
+def draw(seed, target, quick=False, cores=False):
+    """Any case. The target decides only how often it is large, and how large.
+
+    A `quick` case has few steps and one call. All its choices are random, which spares most of the planner's search.
+    With `cores`, a case with products has 16-bit operands, and gives the tensor cores all that they can run.
+    """
     rng = random.Random(seed)
     share, most = LARGE.get(target, LARGE["cuda"])
     traits = Traits(
-        most if rng.random() < share else SMALL,
+        most if rng.random() < share and not quick else SMALL,
         rng.choices(["plain", "special", "extreme"], [7, 2, 1])[0],
         **_common(rng),
         updates=(updates := rng.random() < 0.3),
         aliased=rng.random() < (0.6 if updates else 0.15),
         bad_index=rng.random() < 0.06,
         bindings=rng.random() < 0.5,
+        short=quick,
     )
-    if seed % _EVERY in KINDS.values():
+    if seed % _EVERY not in KINDS["plain"]:
         elements = PRODUCT_ELEMENTS.get(target, PRODUCT_ELEMENTS["cuda"]) * (4 if rng.random() < 0.08 else 1)
+        elements //= 4 if quick else 1
         # The copy engine takes only aligned rows, so most cases leave them so.
         strided, ragged = rng.random() < 0.25, rng.random() < 0.35
-        traits = replace(traits, elements=elements, products=True, strided=strided, ragged=ragged)
-    if seed % _EVERY == KINDS["mixed"]:
+        traits = replace(traits, elements=elements, products=True, strided=strided, ragged=ragged, cores=cores)
+    if seed % _EVERY in KINDS["mixed"]:
         calls = not traits.bad_index and rng.random() < 0.35
         traits = replace(traits, mixed=True, calls=calls, updates=traits.updates or rng.random() < 0.3)
     draft = _draft(rng, traits)
-    calls = first_call(draft, seed), *later_calls(draft, seed)
-    return Case(draft.fusion, calls, _settings(draft, seed))
+    calls = first_call(draft, seed), *(() if quick else later_calls(draft, seed))
+    settings = _settings(draft, seed)
+    if quick:
+        settings = replace(settings, random_terms=True, random_schedules=True, few_schedules=True, reloaded=False)
+    return Case(draft.fusion, calls, settings)
 
 
 def _common(rng):
@@ -79,7 +87,7 @@ def _draft(rng, traits):
     if traits.aliased:  # only arguments of one dtype share memory
         pool.append(draft.input(pool[0].shape, pool[0].dtype))
         draft.used.update(x.term for x in pool)
-    count = rng.choice([1, 2, 3, 4] if is_large else [1, 2, 2, 3, 3, 4, 5, 6, 8, 12])
+    count = rng.choice([1, 2, 3, 4] if is_large or traits.short else [1, 2, 2, 3, 3, 4, 5, 6, 8, 12])
     if traits.products:
         steps = (mixing if traits.mixed else multiplying).steps(draft)
     else:
@@ -142,11 +150,11 @@ def _settings(draft, seed):
     without = (*rng.choice(subsets), *_NOT_JUDGED * (numerics == "fast"))
     settings = Settings(numerics, without, draft.chance(0.3), draft.chance(0.45), seed, draft.chance(0.15))
     settings = replace(settings, donated=seed % 3 == 0, wide_indices=seed % 7 == 0)
-    if draft.traits.products and draft.chance(0.75):  # most are for egfuse's own kernels
+    if draft.traits.cores or (draft.traits.products and draft.chance(0.75)):  # most are for egfuse's own kernels
         return replace(
             settings,
             without=tuple(dict.fromkeys([*without, "library"])),
             random_schedules=draft.chance(0.7),
-            tensor_cores=draft.chance(0.85),
+            tensor_cores=draft.traits.cores or draft.chance(0.85),
         )
     return settings

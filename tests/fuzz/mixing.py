@@ -100,7 +100,8 @@ _BETWEEN = {
 
 def steps(draft):
     chosen = []
-    for feature in draft.rng.choices(list(_FEATURES), list(_FEATURES.values()), k=draft.rng.choice([2, 2, 3, 3, 4])):
+    count = 2 if draft.traits.short else draft.rng.choice([2, 2, 3, 3, 4])
+    for feature in draft.rng.choices(list(_FEATURES), list(_FEATURES.values()), k=count):
         chosen += [feature, *[call] * (draft.traits.calls and draft.chance(0.4))]
         chosen += draft.rng.choices(list(_BETWEEN), list(_BETWEEN.values()), k=draft.rng.choice([0, 0, 1]))
     return chosen

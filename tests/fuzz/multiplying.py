@@ -38,7 +38,8 @@ def operand(draft, shape, dtype):
 
 
 def first_operand(draft):
-    draft.dtype = draft.rng.choice(_MIXED_DTYPES if draft.traits.mixed else _DTYPES)
+    dtypes = _MIXED_DTYPES if draft.traits.mixed else _DTYPES
+    draft.dtype = draft.rng.choice([eg.bfloat16, eg.float16] if draft.traits.cores else dtypes)
     batch = draft.rng.choices([1, 2, 2, 3, 5], k=draft.rng.choice([0, 0, 0, 0, 1, 1, 2]))
     room = draft.traits.elements // math.prod(batch)
     first = extent(draft, 2 * math.isqrt(room))
@@ -193,6 +194,6 @@ def steps(draft):
         return draft.rng.choices(list(weights), list(weights.values()), k=draft.rng.choice(counts))
 
     chosen = some(_AROUND, [0, 0, 0, 0, 1, 1, 2])
-    for _ in range(draft.rng.choice([1, 1, 1, 1, 2, 2, 3])):
+    for _ in range(1 if draft.traits.short else draft.rng.choice([1, 1, 1, 1, 2, 2, 3])):
         chosen += some(_PRODUCTS, [1]) + some(_AROUND, [0, 1, 1, 2, 2, 3])
     return chosen

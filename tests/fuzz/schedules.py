@@ -1,6 +1,8 @@
 """Random hand schedules, and ways to make the planner do at small sizes what it does at large ones."""
 
+import random
 from contextlib import contextmanager
+from itertools import islice
 from unittest import mock
 
 import numpy as np
@@ -9,6 +11,7 @@ import egfuse as eg
 from egfuse.codegen.lower import indices
 from egfuse.extract.partition import donation
 from egfuse.extract.schedule import tile
+from egfuse.extract.schedule.family import Candidate
 from egfuse.extract.schedule.search import Search
 from egfuse.runtime.arrays.numpy import NumPy
 
@@ -31,6 +34,19 @@ def on_tensor_cores():
         yield from found or promising(search, [family for family in families if family not in tiled])
 
     return mock.patch.object(Search, "_promising", tiles_if_any)
+
+
+def among_few_schedules(seed):
+    """In this context each family offers two of its schedules that fit, drawn evenly, so that planning is quick."""
+    rng = random.Random(seed)
+
+    def sample(search, family):
+        body, machine = search.body, search._machine
+        rng.shuffle(schedules := list(family.candidates(body, machine)))
+        costed = (Candidate(family, each, family.estimate(body, each, machine)) for each in schedules)
+        return islice((candidate for candidate in costed if candidate.estimate), 2)
+
+    return mock.patch.object(Search, "_costed", sample)
 
 
 @contextmanager

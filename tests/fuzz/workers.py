@@ -21,10 +21,10 @@ class Outcome(NamedTuple):
     features: frozenset = frozenset()  # of a case that passed
 
 
-def outcome(case, target, routes):
-    """Of a case, or of the case of a seed."""
+def outcome(case, target, routes, **drawing):
+    """Of a case, or of the case that `draw` gives for a seed."""
     try:
-        case = case if isinstance(case, Case) else draw(case, target)
+        case = case if isinstance(case, Case) else draw(case, target, **drawing)
         return Outcome(features=frozenset(features(case, check(case, target, routes))))
     except Failure as failure:
         return Outcome(Failure(failure.kind, " ".join([failure.detail, *getattr(failure, "__notes__", ())])))
