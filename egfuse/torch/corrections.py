@@ -17,7 +17,7 @@ from torch._functorch import config
 from torch._functorch._aot_autograd.schemas import OutputType
 from torch._ops import HigherOrderOperator
 from torch._subclasses.functional_tensor import FunctionalTensor, disable_functional_mode
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
@@ -44,12 +44,16 @@ class Untraceable(Exception):
 def corrected(root: GraphModule) -> Iterator[None]:
     """Edits the graph and its subgraphs, and restores them at the end."""
     corrector, modules = _Corrector(), with_subgraphs(root)
-    calls = {node: (node.op, node.target) for module in modules for node in module.graph.nodes if _is_tensor_call(node)}
-    for node, (_, target) in calls.items():
-        node.op, node.target = "call_function", corrector.around(target)
+    nodes = [node for module in modules for node in module.graph.nodes if _is_tensor_call(node) or _is_region(node)]
+    calls = {node: (node.op, node.target) for node in nodes}
+    for node in nodes:
+        node.op, node.target = "call_function", _inlined if _is_region(node) else corrector.around(node.target)
     output = root.graph.output_node()
     with root.graph.inserting_before(output):
-        link = root.graph.call_function(_end_of_graph, (output.args, root.graph.find_nodes(op="placeholder")))
+        added = [root.graph.call_function(_end_of_graph, (output.args, root.graph.find_nodes(op="placeholder")))]
+    for node in (node for node, (_, target) in calls.items() if target == "item" and _is_assumed(traced(node))):
+        with node.graph.inserting_after(node):
+            added.append(node.graph.call_function(_check_item, (node.args[0], node)))
     try:
         for module in modules:
             module.recompile()
@@ -60,7 +64,8 @@ def corrected(root: GraphModule) -> Iterator[None]:
             yield
         TensorifyState.clear()  # or floats that became constants here would stay so after a graph break
     finally:
-        root.graph.erase_node(link)
+        for node in added:
+            node.graph.erase_node(node)
         for node, call in calls.items():
             node.op, node.target = call
         for module in modules:
@@ -124,6 +129,26 @@ def _is_tensor_call(node: Node) -> bool:
     if node.op not in ("call_function", "call_method") or isinstance(node.target, HigherOrderOperator):
         return False
     return any(isinstance(operand.meta.get("val", traced(operand)), Tensor) for operand in node.all_input_nodes)
+
+
+def _is_assumed(number: Any) -> bool:
+    """Whether tracing has found that an integer from the data must equal some symbolic size."""
+    is_replaced = isinstance(number, torch.SymInt) and number.node.expr != number.node._expr
+    return is_replaced and bool(number.node.expr.free_symbols)
+
+
+def _check_item(x: Tensor, assumed: Any) -> None:
+    """AOTAutograd puts that size in the integer's place, also in Dynamo's assertion. A GPU's would end its context."""
+    torch._assert_async((x == assumed).cpu(), "an integer from the data is not the size that its uses need it to be")
+
+
+def _is_region(node: Node) -> bool:
+    return node.target is torch.ops.higher_order.invoke_subgraph
+
+
+def _inlined(region: GraphModule, identifier: str, *operands: Any) -> Any:
+    """A `nested_compile_region` would stay one op, for PyTorch to run. Equal layers share their kernels without it."""
+    return Interpreter(region).run(*operands)
 
 
 def _name(target: Any) -> str:

@@ -1,5 +1,6 @@
 """The backend for `torch.compile`: AOTAutograd gives forward and backward graphs, and each becomes a program."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from egfuse.compiler.options import parse_options
 from egfuse.compiler.workers import Workers
+from egfuse.ir.terms import postorder
 from egfuse.runtime import cache
 from egfuse.runtime.parallel import thread_count
 from egfuse.support.errors import Error
@@ -33,6 +35,7 @@ from egfuse.torch.nodes import (
     is_plain,
     is_product,
     is_tensor_work,
+    is_view,
     op_name,
     user_line,
     writes_in_place,
@@ -46,7 +49,7 @@ from egfuse.torch.programs import Batch, dump_ops
 from egfuse.torch.replay.nodes import outside_graphs
 from egfuse.torch.replay.policy import replayers
 from egfuse.torch.seeds import add_seeds, drop_seeds
-from egfuse.torch.sizes import Sizes
+from egfuse.torch.sizes import Sizes, check_assumed_extents
 from egfuse.torch.slower import why_slower
 from egfuse.torch.splitter import Piece, split
 from egfuse.torch.streams import run_on_streams, uses_streams
@@ -200,7 +203,8 @@ class _Compilation:
                 for position in metadata.bw_donated_idxs or ():
                     arguments[position].meta["donated"] = True
             # PyTorch would refuse `retain_graph`. A program finds out by itself whether a value is still held.
-            metadata.bw_donated_idxs = []
+            if metadata.bw_donated_idxs:
+                metadata.bw_donated_idxs.clear()  # with tensor subclasses, a second description shares this list
         compile_bodies(module, self._compile_body, any(self.changes))
         prepared = self._prepare(module.graph, copied)
         backward, self.backward = self.backward, None
@@ -224,7 +228,8 @@ class _Compilation:
         drop_assertions(graph)
         reshape_for_as_strided(graph)
         sizes, seeding = Sizes(graph), add_seeds(graph)
-        fusible, refused = _classify(graph, SupportCheck(sizes), seeding, self.fallback)
+        check_assumed_extents(graph, sizes)
+        fusible, refused = _classify(graph, SupportCheck(sizes), seeding | _shared_views(graph), self.fallback)
         drop_seeds(refused, seeding)
         if refused and not self.fallback:
             node, reason = next(iter(refused.items()))
@@ -254,8 +259,22 @@ def _copied_results(graph: Graph, metadata: Any) -> dict[int, Node]:
     }
 
 
+def _shared_views(graph: Graph) -> set[Node]:
+    """A kernel would compute `view_as_real(z)` or `z.conj()`. If `z` is returned too, they must share its memory."""
+
+    def viewed(node: Node) -> list[Node]:
+        return node.all_input_nodes[:1] if getattr(node.target, "is_view", False) else []
+
+    by_base: dict[Node, list[list[Node]]] = defaultdict(list)
+    for result in graph.output_node().all_input_nodes:
+        base, *views = postorder([result], viewed)
+        by_base[base].append(views)
+    shared = (views for chains in by_base.values() if len(chains) > 1 for views in chains)
+    return {view for views in shared for view in views if not is_view(view)}
+
+
 def _classify(
-    graph: Graph, support: SupportCheck, seeding: set[Node], may_fall_back: bool
+    graph: Graph, support: SupportCheck, for_pytorch: set[Node], may_fall_back: bool
 ) -> tuple[set[Node], dict[Node, str]]:
     """The nodes that egfuse takes, and those that it should and cannot, with the reason."""
     fusible: set[Node] = set()
@@ -263,7 +282,7 @@ def _classify(
     for node in graph.nodes:
         if (is_item(node) and node.args[0] in fusible) or (is_product(node) and support.refusal(node) is None):
             fusible.add(node)
-        elif is_tensor_work(node) and not is_library_call(node) and node not in seeding:
+        elif is_tensor_work(node) and not is_library_call(node) and node not in for_pytorch:
             if (reason := (why_slower(node) if may_fall_back else None) or support.refusal(node)) is None:
                 fusible.add(node)
             else:

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
 from egfuse.ir import index
 from egfuse.ir.index import Index, Symbol
-from egfuse.torch.nodes import example, examples
+from egfuse.torch.nodes import example, examples, is_item
 
 
 class Sizes:
@@ -99,8 +99,32 @@ class Sizes:
 
 
 def is_size(node: Node, sizes: Sizes) -> bool:
-    """Whether the node's value follows from the sizes of the graph's arguments."""
-    return isinstance(value := example(node), torch.SymInt) and sizes.convert(value) is not None
+    """Whether the node's value follows from the sizes of the graph's arguments.
+
+    One from the data does not, even if tracing has assumed a value for it: an assertion must see the real one.
+    """
+    if not isinstance(value := example(node), torch.SymInt):
+        return False
+    return sizes.convert(value) is not None and not free_unbacked_symbols(value.node._expr)
+
+
+def check_assumed_extents(graph: Graph, sizes: Sizes) -> None:
+    """For `x[mask] + y`, tracing assumes that `x[mask]` is as long as `y`. If that is symbolic, it asserts nothing."""
+    for node in list(graph.nodes):
+        call = node.all_input_nodes[0] if is_item(node) else node
+        if not call.meta.get("unbacked_bindings") or not isinstance(value := example(node), torch.Tensor):
+            continue
+        for axis, extent in enumerate(value.shape):
+            if isinstance(extent, torch.SymInt) and sizes.convert(extent) is not None:
+                with graph.inserting_after(node):
+                    check = graph.call_function(_check_extent)
+                check.args = (node, axis, extent)  # `call_function` warns of a symbol that is no node
+
+
+@torch.fx.node.has_side_effect
+def _check_extent(x: torch.Tensor, axis: int, assumed: int) -> None:
+    if x.shape[axis] != assumed:
+        raise RuntimeError(f"a size that depends on the data is {x.shape[axis]}, and its uses need it to be {assumed}")
 
 
 class LocalSizes(Sizes):

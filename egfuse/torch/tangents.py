@@ -64,9 +64,17 @@ def pruning_refusal(backward: Graph) -> str | None:
         return None
     if torch._dynamo.config.compiled_autograd:
         return "it has several outputs, and compiled autograd cannot skip one that is unused"
+    if _has_effects(backward):
+        return "it has several outputs, and its backward pass writes to an argument or has another effect"
     if any(map(_has_unlike_parts, subclasses)):
         return "it has several outputs, and one is a tensor subclass whose inner tensors differ in shape or dtype"
     return None
+
+
+def _has_effects(backward: Graph) -> bool:
+    """The graph does not say for which outputs eager would have them. ATen's own effects only check or print."""
+    ordered = [node.args[1] for node in backward.nodes if op_name(node) == "with_effects"]
+    return any(map(writes_in_place, backward.nodes)) or any(not str(op).startswith("aten.") for op in ordered)
 
 
 @torch.fx.node.has_side_effect
@@ -152,7 +160,8 @@ def pruned(backward: Graph, pattern: Pattern, gives_none: bool) -> Graph:
     graph = copy.deepcopy(backward)
     for check in graph.find_nodes(op="call_function", target=_require_gradients):
         graph.erase_node(check)
-    states = dict(zip(_tangents(graph), pattern, strict=True))
+    least = Gradient.ZERO if _has_effects(graph) else Gradient.ABSENT  # `total += gradient` must keep the total
+    states = {node: max(state, least) for node, state in zip(_tangents(graph), pattern, strict=True)}
     for node in graph.nodes:
         if node.op == "call_function" and examples(node) and any(each in states for each in node.all_input_nodes):
             states[node] = _state(node, states)

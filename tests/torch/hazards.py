@@ -1,5 +1,6 @@
 """Programs that a compiler gets wrong without an error unless it takes care, for any device."""
 
+import itertools
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -123,6 +124,24 @@ def check_casts_that_overflow_and_narrow_steps(device):
 
     x = torch.tensor([-1.5, 256, 300, 200.1, 1000, -1e6], device=device)
     assert_like_eager(compiled(function)(x), function(x), 0)
+
+
+def check_a_size_from_the_data_is_held_to_what_tracing_assumed(device):
+    def by_item(marks, x):
+        torch._check((count := marks.sum().item()) == x.shape[0])
+        return x * count
+
+    def by_shape(marks, x):
+        torch._check((places := marks.nonzero()).shape[0] == x.shape[0])
+        return places[1:, 0], x * 2
+
+    x, marks = rnd(3).to(device), torch.tensor([[1, 0, 1, 1], [1, 0, 0, 1]], device=device)
+    for function, dynamic in itertools.product((by_item, by_shape), (False, True)):
+        with torch._dynamo.config.patch(capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True):
+            forward = compiled(function, dynamic, fallback=True)
+            torch.testing.assert_close(forward(marks[0], x), function(marks[0], x))
+            with pytest.raises(RuntimeError, match=r"Runtime assertion failed|its uses need it to be"):
+                forward(marks[1], x)
 
 
 def check_eight_threads_compile_and_call(device):

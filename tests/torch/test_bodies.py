@@ -68,3 +68,18 @@ def test_linspace(dynamic):
     got, want = compiled(ranges, dynamic)(x := rnd(100)), ranges(x)
     assert_like_eager(got, want, 1e-6)
     assert all(a[0] == b[0] and a[-1] == b[-1] for a, b in zip(got[2:], want[2:], strict=True))
+
+
+def test_a_nested_region_is_compiled():
+    @torch.compiler.nested_compile_region
+    def layer(x, w):
+        return (x @ w).sin()
+
+    def gradient(function):
+        w = rnd(3, 3, seed=1).requires_grad_()
+        return torch.autograd.grad(function(rnd(2, 3), w).sum(), w)
+
+    def model(x, w):
+        return layer(layer(x, w), w)
+
+    assert_like_eager(gradient(compiled(model)), gradient(model))

@@ -124,3 +124,20 @@ def test_a_dump_has_the_kernels_work_and_the_sizes_that_ran(tmp_path, monkeypatc
     (layouts,) = read_calls(fusion := eg.load(path), path)
     assert [layout.shape for layout in layouts] == [(7, 5), (), (7, 5)]  # the second is the pair that `peaks` gives
     assert_like_eager(eg.compile(fusion)(x, False, -x)[0], x.atan())
+
+
+def test_a_mixture_of_experts_with_sizes_from_the_data():
+    def mixture(x, router, experts):
+        weights, chosen = (x @ router).softmax(-1).topk(2)
+        total = torch.zeros_like(x)
+        for number, expert in enumerate(experts):
+            tokens, ranks = torch.where(chosen == number)
+            total.index_add_(0, tokens, F.silu(x[tokens] @ expert) * weights[tokens, ranks, None])
+        return total
+
+    forward = compiled(mixture, fallback=True)
+    for seed in range(4):  # so few tokens that an expert may get one, or none
+        leaves = [each.requires_grad_() for each in (rnd(2, 4, seed=seed), rnd(4, 3), rnd(3, 4, 4))]
+        with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+            results = forward(*leaves), mixture(*leaves)
+        torch.testing.assert_close(*((y, torch.autograd.grad(y.sum(), leaves)) for y in results))

@@ -56,3 +56,16 @@ def test_between_calls_of_the_library():
         return torch.fft.irfft(spectrum), spectrum.conj(), (spectrum @ spectrum.mH) * 2
 
     agrees(function, rnd(3, 8), rnd(5, dtype=torch.complex64), fallback=True)
+
+
+def test_a_result_and_its_parts_share_their_memory():
+    def function(x):
+        z, pairs = torch.complex(x, x * 2), x * 3
+        return z, z.imag, z.conj(), pairs, torch.view_as_complex(pairs)
+
+    torch._dynamo.reset()
+    forward = torch.compile(function, backend="egfuse", fullgraph=True, options={"fallback": False})
+    found, expected = forward(rnd(3, 2)), function(rnd(3, 2))
+    for results in found, expected:
+        results[0].mul_(2), results[3].add_(1)
+    torch.testing.assert_close(found, expected)

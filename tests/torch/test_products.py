@@ -176,3 +176,13 @@ def test_logits_are_saved_at_most_once(width, copies, tensor_cores):
     gradients, saved = step(compiled(loss), *tensors)
     assert_as_accurate_as_eager(gradients, loss, *tensors)
     assert [each.dtype for each in saved if each.numel() == 48 * 56] == [torch.bfloat16] * copies
+
+
+def test_integers_below_their_maximum_are_not_taken_for_a_softmax(tensor_cores):
+    def function(q, k, v):
+        scores = (q @ k.mT).float()
+        signs = (scores > 0).to(torch.uint8)
+        return (scores.softmax(-1) * (signs - signs.amax(-1, keepdim=True))).to(v.dtype) @ v
+
+    heads = [rnd(2, 48, 8, dtype=torch.bfloat16, seed=seed) for seed in range(3)]
+    assert_as_accurate_as_eager(step(compiled(function), *heads)[0], function, *heads)

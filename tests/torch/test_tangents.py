@@ -79,3 +79,42 @@ def test_a_jagged_tensor_is_compiled_unless_its_gradient_may_be_absent_beside_an
     assert (x.grad, y.grad.tolist()) == (None, [2] * 3)
     compiled(lambda x: x * 3)(x).values().sum().backward()
     assert x.grad.values().tolist() == [[3] * 3] * 3
+
+
+def test_a_graph_of_a_subclass_may_be_retained_after_one_that_was_not():
+    forward, x = compiled(lambda x: (x @ x).sin()), TwoTensor(torch.eye(3), torch.eye(3)).requires_grad_()
+    first, second = (torch.autograd.grad(forward(x).sum(), x, retain_graph=retain)[0] for retain in (False, True))
+    torch.testing.assert_close(first.a, second.a)
+
+
+class Tracked(torch.autograd.Function):
+    """Keeps a running size of its gradient, as scaling for float8 does."""
+
+    @staticmethod
+    def forward(context, x, scale):
+        context.save_for_backward(scale)
+        return x * 2
+
+    @staticmethod
+    def backward(context, gradient):
+        context.saved_tensors[0].add_(gradient.abs().max())
+        return gradient * 2, None
+
+
+def test_the_backward_pass_of_an_unused_output_changes_no_buffer():
+    x, scale = values().requires_grad_(), torch.ones(())
+    with pytest.warns(UserWarning, match="its backward pass writes"):
+        used, _ = compiled(lambda x, scale: (x.sin(), Tracked.apply(x, scale)), fallback=True)(x, scale)
+    used.sum().backward()
+    assert scale == 1
+
+
+def test_a_buffer_is_kept_if_the_only_output_gets_no_gradient():
+    class Blocked(torch.autograd.Function):
+        forward, backward = staticmethod(lambda _, x: x * 1), staticmethod(lambda _, gradient: None)
+
+    forward, x, scale = compiled(lambda x, scale: Tracked.apply(x, scale)), values().requires_grad_(), torch.ones(())
+    Blocked.apply(forward(x, scale)).sum().backward()
+    assert scale == 1
+    forward(x, scale).sum().backward()
+    assert scale == 2

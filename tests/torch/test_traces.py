@@ -96,3 +96,11 @@ def test_what_aotautograd_does_at_run_time_is_left_to_it(traced, case):
 
     for _ in range(2):
         assert traced(function, rnd(5).requires_grad_(case == "gradient"), dynamic=case == "symbolic")
+
+
+def test_pytorch_s_switches_for_its_caches_are_followed(traced):
+    def is_traced(**settings):
+        with torch.compiler.config.patch(settings):
+            return traced(lambda x: x * 2, rnd(5))
+
+    assert is_traced() and not is_traced() and is_traced(force_disable_caches=True) and is_traced(cache_key_tag="new")

@@ -239,6 +239,15 @@ def test_the_user_s_copy_of_an_image_is_not_taken_for_the_one_in_its_old_layout(
     assert_like_eager(compiled(block)(x, weight), block(x, weight), 5e-2)
 
 
+def test_an_image_gets_its_old_layout_back_where_pytorch_copies_it(calls):
+    def block(x, weight, keep):
+        return F.conv2d(x[keep], weight).flatten(1) * 2
+
+    tensors = rnd(3, 4, 5, 6).bfloat16(), rnd(4, 4, 3, 3, seed=1).bfloat16() / 6, torch.tensor([True, False, True])
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        assert_like_eager(compiled(block, fallback=True)(*tensors), block(*tensors), 5e-2)
+
+
 def test_an_image_and_its_alias_share_their_memory(calls):
     def block(x, weight):
         image = F.conv2d(x, weight)

@@ -23,7 +23,9 @@ def put_channels_last(graph: Graph) -> None:
         if operand in moved and operand.target is aten.alias.default:  # the copies must share their memory too
             copies[operand] = emit(user, aten.alias.default, copy(operand.all_input_nodes[0], user))
         elif operand in moved:
-            copies[operand] = emit(user, aten.clone.default, operand)
+            # A fusion follows the fake value. PyTorch, which copies what no fusion can, follows the keyword.
+            old_format = torch._prims_common.suggest_memory_format(moved[operand])
+            copies[operand] = emit(user, aten.clone.default, operand, memory_format=old_format)
             copies[operand].meta["val"] = moved[operand]
         else:
             copies[operand] = emit(user, aten.clone.default, operand, memory_format=_LAST)

@@ -117,6 +117,8 @@ def _under_mask(node: Node) -> Node | None:
 def _subtracts_its_maximum(node: Node) -> bool:
     if node.target is not aten.sub.Tensor or node.kwargs or len(node.all_input_nodes) != 2:
         return False
+    if not example(node).is_floating_point():  # a difference of integers may wrap around, and be positive
+        return False
     x, top = map(_attached, node.all_input_nodes)
     return family_of(top) is aten.amax and _attached(top.all_input_nodes[0]) is x and top.args[2:] == (True,)
 

@@ -31,6 +31,8 @@ class _Unknown(Exception):
 
 
 def trace_key(module: GraphModule, arguments: Sequence[Any], options: Options) -> str | None:
+    if torch.compiler.config.force_disable_caches:
+        return None
     context = TracingContext.try_get()
     if context is None or context.fakify_first_call or not all(map(is_plain, arguments)):
         return None
@@ -116,6 +118,7 @@ def _settings(devices: Sequence[torch.device]) -> list[object]:
         (torch.__version__, torch.version.git_version, torch.version.cuda, torch.backends.cpu.get_cpu_capability()),
         state.__getstate__(),  # grad mode, the default dtype, determinism, TF32 and more, as Dynamo guards them
         torch.is_inference_mode_enabled(),
+        torch.compiler.config.cache_key_tag,
         torch.utils.deterministic.fill_uninitialized_memory,  # type: ignore[attr-defined]
         [(torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")],
         [setting() for setting in attention],  # type: ignore[no-untyped-call]
