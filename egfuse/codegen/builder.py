@@ -131,6 +131,11 @@ class Builder:
             value = self.apply(op, *(self.pack([(value, k + n) for n in range(half)]) for k in (0, half)))
         return self.fold(op, [self.element(value, k) for k in range(value.width)])
 
+    def shuffle(self, value: ir.Operand, distance: int) -> ir.Value:
+        result = self.value("other", value.dtype, value.width)
+        self.emit(ir.Shuffle(result, value, distance))
+        return result
+
     def declare(self, hint: str, initial: ir.Operand) -> ir.Value:
         """A value that can be assigned. Use it only through `read`, since equal ops on it are computed once."""
         result = self.value(hint, initial.dtype, initial.width)

@@ -245,7 +245,6 @@ class Send:
     address: Address
     rank: Operand
     value: Operand
-    mask: Operand | None = None
 
 
 @dataclass(frozen=True)
@@ -296,6 +295,9 @@ class WarpProduct:
 
 # The statements from here to `Roles` are sm_90's. A panel is a matrix in shared memory with rows of 64 16-bit elements,
 # from a multiple of 1,024 bytes on. It is swizzled: its element `(r, c)` lies at `64 * r + (c ^ 8 * (r % 8))`.
+
+PANEL_ALIGNMENT = 1024  # bytes, after which the swizzle repeats
+MOST_IN_PHASE = (1 << 20) - 1  # arrivals, and bytes, that an mbarrier can count
 
 
 @dataclass(frozen=True, eq=False)
@@ -412,7 +414,7 @@ class Panels:
 
 @dataclass(frozen=True)
 class GroupProduct:
-    """`sums = a @ b`, or `+=` where the scalar bool `adds` holds, by the four warps of a warpgroup (`wgmma`).
+    """`sums = a @ b`, or `+=` if it `adds`, by the four warps of a warpgroup (`wgmma`).
 
     `a` is 64 x 16, and `b` 16 x n, for a multiple of 8 up to 256. Warp `w` has the rows from `16 * w` on, as
     fragments: of the float32 `sums`, a declared value of width `n / 2`, and of `a` if that is a value, of width 8.
@@ -421,7 +423,7 @@ class GroupProduct:
     sums: Value
     a: Panels | Operand
     b: Panels
-    adds: Operand
+    adds: bool
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from egfuse.codegen import ir, registers
+from egfuse.codegen.ir import MOST_IN_PHASE, PANEL_ALIGNMENT
 from egfuse.ir.dtypes import DType, bfloat16, bool_, float16, float32, int32, int64
 from egfuse.ir.ops import OPS
 
@@ -21,8 +22,6 @@ _GPU_ONLY = (
 )  # fmt: skip
 _PRODUCTS = (ir.LoadFragment, ir.StoreFragment, ir.WarpProduct, ir.StartProducts, ir.WaitProducts, ir.Pin)
 _PIPELINE = (ir.Arrive, ir.WaitPhase, ir.LoadBox, ir.StoreBox, ir.WaitBoxes, ir.AsyncFence, ir.Elect, ir.Roles)
-_PANEL_ALIGNMENT = 1024  # bytes
-_BARRIER_LIMIT = 1 << 20  # an mbarrier counts fewer arrivals than this, and fewer bytes
 
 
 class InvalidKernel(Exception):
@@ -106,13 +105,13 @@ class _Verifier:
                 self.memories.add(parameter)
         for shared in kernel.shared:
             _require(shared.size >= 0, f"{shared.name} has a negative size")
-            is_possible = shared.alignment.bit_count() == 1 and shared.alignment <= _PANEL_ALIGNMENT
-            _require(is_possible, f"the alignment of {shared.name} is a power of 2, and {_PANEL_ALIGNMENT} at most")
+            is_possible = shared.alignment.bit_count() == 1 and shared.alignment <= PANEL_ALIGNMENT
+            _require(is_possible, f"the alignment of {shared.name} is a power of 2, and {PANEL_ALIGNMENT} at most")
             self.claim(shared.name)
             self.memories.add(shared)
         for barriers in kernel.barriers:
             _require(self.gpu, "a CPU kernel has no barrier")
-            _require(barriers.size >= 1 and 0 < barriers.arrivals < _BARRIER_LIMIT, f"{barriers} cannot be made")
+            _require(barriers.size >= 1 and 0 < barriers.arrivals <= MOST_IN_PHASE, f"{barriers} cannot be made")
             self.claim(barriers.name)
         self.check_block(kernel.body)
         self.statement = None
@@ -221,6 +220,9 @@ class _Verifier:
         if self.gpu and width * dtype.itemsize not in (1, 2, 4, 8, 16):
             raise InvalidKernel(f"a GPU accesses 1, 2, 4, 8 or 16 bytes, not {width * dtype.itemsize}")
         self.use_as(index, int64 if index.dtype is int64 else int32, 1, "an index")
+        self.check_mask(mask)
+
+    def check_mask(self, mask: ir.Operand | None) -> None:
         if mask is not None:
             self.use_as(mask, bool_, 1, "a mask")
 
@@ -316,9 +318,9 @@ class _Verifier:
                 _require(context.opened is not None, "OpenMailboxes comes before JoinCluster")
                 _require(not context.joined and not context.in_loop, "the cluster is joined once")
                 self.context = replace(context, joined=True)
-            case ir.Send(address, rank, value, mask):
+            case ir.Send(address, rank, value):
                 self.check_mailbox(address.memory)
-                self.check_address(address, value.dtype, 1, mask)
+                self.check_address(address, value.dtype, 1, None)
                 self.use_as(value, value.dtype, 1, "a value sent")
                 self.use_as(rank, int32, 1, "a rank")
             case ir.Receive(mailbox):
@@ -364,14 +366,13 @@ class _Verifier:
         self.check_sums(product.sums)
         needed, start = registers.product_registers(product), registers.starting_registers(self.kernel)
         _require(needed <= start, f"a product needs {needed} registers, and each thread starts with {start}")
-        self.use_as(product.adds, bool_, 1, "whether a product adds")
         for operand in product.a, product.b:
             if not isinstance(operand, ir.Panels):
                 self.use_as(operand, dtype, 8, "a left operand")
                 continue
-            self.check_matrix(operand.address, dtype, _PANEL_ALIGNMENT)
+            self.check_matrix(operand.address, dtype, PANEL_ALIGNMENT)
             stride_bytes = 2 * (operand.stride or 0)
-            _require(stride_bytes in range(0, 1 << 18, _PANEL_ALIGNMENT), "panels are a multiple of 1,024 bytes apart")
+            _require(stride_bytes in range(0, 1 << 18, PANEL_ALIGNMENT), "panels are a multiple of 1,024 bytes apart")
 
     def check_sums(self, sums: ir.Value) -> None:
         self.use(sums)
@@ -396,9 +397,8 @@ class _Verifier:
         match statement:
             case ir.Arrive(barriers, index, mask, expected_bytes):
                 self.check_barrier(barriers, index)
-                _require(0 <= expected_bytes < _BARRIER_LIMIT, "a barrier expects less than 1 MiB")
-                if mask is not None:
-                    self.use_as(mask, bool_, 1, "a mask")
+                _require(0 <= expected_bytes <= MOST_IN_PHASE, "a barrier expects less than 1 MiB")
+                self.check_mask(mask)
             case ir.WaitPhase(barriers, index, parity):
                 self.check_barrier(barriers, index)
                 self.use_as(parity, int32, 1, "a parity")
@@ -409,8 +409,7 @@ class _Verifier:
             case ir.StoreBox(source, map_, coordinates, mask):
                 _require(map_.written, f"{map_.name} is read-only")
                 self.check_box(source, map_, coordinates)
-                if mask is not None:
-                    self.use_as(mask, bool_, 1, "a mask")
+                self.check_mask(mask)
             case ir.WaitBoxes(pending):
                 _require(pending >= 0, "the number of pending boxes is not negative")
             case ir.Elect(result):
@@ -429,14 +428,12 @@ class _Verifier:
         _require(len(coordinates) == len(map_.box), "a box has a coordinate for each axis")
         for coordinate in coordinates:
             self.use_as(coordinate, int32, 1, "a coordinate")
-        self.check_matrix(address, map_.dtype, _PANEL_ALIGNMENT)
+        self.check_matrix(address, map_.dtype, PANEL_ALIGNMENT)
 
     def check_roles(self, roles: tuple[ir.Role, ...]) -> None:
         _require(32 * sum(role.warps for role in roles) == self.kernel.threads, "roles divide all the block's warps")
-        possible, start = (
-            range(registers.FEWEST, registers.MOST + 1, registers.STEP),
-            registers.starting_registers(self.kernel),
-        )
+        possible = range(registers.FEWEST, registers.MOST + 1, registers.STEP)
+        start = registers.starting_registers(self.kernel)
         for number, role in enumerate(roles, 1):
             may_be_partial = number == len(roles) and role.registers is None
             _require(role.warps > 0 and (role.warps % 4 == 0 or may_be_partial), "a role has whole warpgroups")

@@ -11,9 +11,10 @@ from functools import partial
 import numpy as np
 
 from egfuse.codegen import ir
+from egfuse.codegen.ir import PANEL_ALIGNMENT
 from egfuse.simulator.batch import Access, Array
 from egfuse.simulator.clocks import Engine
-from egfuse.simulator.layouts import PANEL_ALIGNMENT, PANEL_WIDTH, swizzle
+from egfuse.simulator.layouts import PANEL_WIDTH, swizzle
 from egfuse.simulator.phases import Phases
 from egfuse.simulator.regions import GlobalMemory, Region
 from egfuse.simulator.shared_memory import SharedMemory
@@ -32,10 +33,8 @@ class View:
 def refusal(tensor_map: ir.TensorMap, view: View) -> str | None:
     """Why the driver would not encode this map, or the IR does not allow it."""
     box, itemsize = tensor_map.box, tensor_map.dtype.itemsize
-    if not 2 <= len(box) <= 5 or not len(box) == len(view.extents) == len(view.strides):
-        return f"has a box of {len(box)} axes for a tensor of {len(view.extents)}, and needs 2 to 5 of each"
-    if itemsize != 2 or box[0] != PANEL_WIDTH or not 1 <= box[1] <= 256 or any(extent != 1 for extent in box[2:]):
-        return f"has a box of {box} {tensor_map.dtype}, which is not a panel of up to 256 rows"
+    if not len(box) == len(view.extents) == len(view.strides):
+        return f"has a box of {len(box)} axes for a tensor of {len(view.extents)}"
     if (view.region.address + view.offset * itemsize) % 16:
         return "starts at an address that is not a multiple of 16 bytes"
     if not all(1 <= extent <= 1 << 32 for extent in view.extents):

@@ -145,7 +145,7 @@ class _Interpreter:
                     arrays[result] = (
                         from_bits(to_bits(value), result.dtype) if bitwise else convert(value, result.dtype)
                     )
-                case ir.Load() | ir.Store() | ir.Put() | ir.Report() | ir.Send() | ir.Prefetch():
+                case ir.Load() | ir.Store() | ir.Put() | ir.Report() | ir.Prefetch():
                     self.access_memory(statement, self.threads(active, statement.mask))
                 case ir.Declare(result, initial):
                     values.require_settled(result, "early reuse", "declares")
@@ -185,6 +185,10 @@ class _Interpreter:
                     self.shared.open_mailboxes(self.in_batch(active), mailboxes)
                 case ir.JoinCluster():
                     self.shared.join_cluster(self.in_batch(active))
+                case ir.Send(address, rank, operand):
+                    threads = self.threads(active)
+                    ranks, bits = values.pick(rank, threads)[0], to_bits(values.pick(operand, threads))
+                    self.shared.send(self.access("sends to", address, threads, 1), ranks, bits)
                 case ir.Receive(mailbox):
                     yield from self.shared.receive(self.in_batch(active), mailbox)
                 case ir.WarpProduct(result, a, b, addend):
@@ -229,9 +233,7 @@ class _Interpreter:
         ]
         roles.interleave(self.batch, programs)
 
-    def access_memory(
-        self, statement: ir.Load | ir.Store | ir.Put | ir.Report | ir.Send | ir.Prefetch, threads: Array
-    ) -> None:
+    def access_memory(self, statement: ir.Load | ir.Store | ir.Put | ir.Report | ir.Prefetch, threads: Array) -> None:
         values = self.values
         if not len(threads):
             if isinstance(statement, ir.Load):
@@ -256,9 +258,6 @@ class _Interpreter:
                 self.globals[address.memory].write(access("puts to", value.width), bits, is_put=True)
             case ir.Report(address):
                 self.globals[address.memory].write(access("reports to", 1), np.ones(1), is_put=True)
-            case ir.Send(_, rank, value):
-                bits = to_bits(values.pick(value, threads))
-                self.shared.send(access("sends to", 1), values.pick(rank, threads)[0], bits)
             case ir.Prefetch(address) if self.batch.kernel.threads > 1:
                 self.globals[address.memory].prefetch(access("prefetches", 1))
 

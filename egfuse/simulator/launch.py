@@ -1,4 +1,4 @@
-"""One launch: checks its arguments against the kernel and the hardware's limits, and runs its blocks in batches."""
+"""One launch: checks its arguments against the kernel, and runs its blocks in batches."""
 
 from collections.abc import Sequence
 from typing import TypeAlias
@@ -7,12 +7,11 @@ import numpy as np
 
 from egfuse.codegen import ir
 from egfuse.ir.dtypes import Number
-from egfuse.simulator import boxes, roles
+from egfuse.simulator import boxes
 from egfuse.simulator.batch import Array, Batch
 from egfuse.simulator.boxes import View
 from egfuse.simulator.faults import SimulationError
 from egfuse.simulator.interpreter import run_batches
-from egfuse.simulator.phases import MAX_COUNT
 from egfuse.simulator.regions import GlobalMemory, Region
 from egfuse.simulator.values import uniform
 
@@ -34,7 +33,9 @@ def simulate(kernel: ir.Kernel, blocks: int, arguments: Sequence[Argument]) -> N
     if blocks < 0 or blocks % kernel.cluster:
         raise SimulationError("launch", kernel.name, f"{blocks} blocks do not make clusters of {kernel.cluster}")
     scalars, regions, views = _bind(kernel, arguments)
-    _check_limits(kernel, views if blocks else {})
+    for tensor_map, view in views.items() if blocks else ():
+        if (reason := boxes.refusal(tensor_map, view)) is not None:
+            raise SimulationError("launch", kernel.name, f"{tensor_map.name} {reason}")
     memories = _memories(kernel, regions)
     globals_: dict[ir.Memory, GlobalMemory] = {p: memory for p, memory in memories.items() if isinstance(p, ir.Global)}
     maps = {parameter: (view, memories[parameter]) for parameter, view in views.items()}
@@ -71,18 +72,6 @@ def _bind(
             wanted = {ir.Value: "a number", ir.Global: "a region", ir.TensorMap: "a view"}[type(parameter)]
             raise SimulationError("launch", kernel.name, f"{parameter.name} must be {wanted} of {parameter.dtype}")
     return scalars, regions, views
-
-
-def _check_limits(kernel: ir.Kernel, views: dict[ir.TensorMap, View]) -> None:
-    for tensor_map, view in views.items():
-        if (reason := boxes.refusal(tensor_map, view)) is not None:
-            raise SimulationError("launch", kernel.name, f"{tensor_map.name} {reason}")
-    for barriers in kernel.barriers:
-        if not 1 <= barriers.arrivals <= MAX_COUNT:
-            raise SimulationError("launch", kernel.name, f"{barriers.name} cannot count {barriers.arrivals} arrivals")
-    for statement in kernel.body:
-        if isinstance(statement, ir.Roles) and (reason := roles.refusal(kernel, statement.roles)) is not None:
-            raise SimulationError("launch", kernel.name, reason)
 
 
 def _memories(

@@ -12,7 +12,6 @@ import numpy as np
 from egfuse.simulator.batch import Array
 
 PANEL_WIDTH = 64  # elements in a row
-PANEL_ALIGNMENT = 1024  # bytes, after which the swizzle repeats
 
 
 def swizzle(indices: Array) -> Array:

@@ -16,8 +16,6 @@ from egfuse.codegen import ir
 from egfuse.simulator.batch import Array, Wait
 from egfuse.simulator.clocks import Clocks, Engine
 
-MAX_COUNT = (1 << 20) - 1  # of a phase's arrivals, and of its bytes
-
 
 @dataclass
 class _Barrier:
@@ -74,8 +72,8 @@ class Phases:
                 self._fail(arriving[room], f"arrives at {barrier.name}, beyond the {barrier.arrivals} of its phase")
             barrier.arrived += len(arriving)
             barrier.announced += expected_bytes * len(arriving)
-            if barrier.announced > MAX_COUNT:
-                self._fail(arriving[0], f"announces more than {MAX_COUNT} bytes in one phase of {barrier.name}")
+            if barrier.announced > ir.MOST_IN_PHASE:
+                self._fail(arriving[0], f"announces more than {ir.MOST_IN_PHASE} bytes in one phase of {barrier.name}")
             barrier.clocks.append(self.clocks.known[arriving].max(axis=0))
             self._advance(barrier, arriving[0])
 

@@ -11,9 +11,10 @@ from functools import partial
 import numpy as np
 
 from egfuse.codegen import ir
+from egfuse.codegen.ir import PANEL_ALIGNMENT
 from egfuse.simulator.batch import Access, Array
 from egfuse.simulator.clocks import Clocks, Engine
-from egfuse.simulator.layouts import PANEL_ALIGNMENT, PANEL_WIDTH, from_fragments, swizzle, to_fragments
+from egfuse.simulator.layouts import PANEL_WIDTH, from_fragments, swizzle, to_fragments
 from egfuse.simulator.shared_memory import SharedMemory
 from egfuse.simulator.values import Values
 
@@ -47,7 +48,7 @@ class Products:
                     a = from_fragments(values.pick(product.a, group).astype(np.float32)).reshape(64, 16)
                 total = a @ self._matrix(product.b, 2 * sums.width, group, engine).T
                 held = values.withhold(sums)
-                if self._uniform(product.adds, group, f"whether to add to {sums.name}"):
+                if product.adds:
                     total += totals[sums] if sums in totals else from_fragments(held[:, columns]).reshape(64, -1)
                 totals[sums] = total
             for sums, total in totals.items():
@@ -76,18 +77,14 @@ class Products:
                 names = ", ".join(sorted(value.name for value in groups[0].sums))
                 self.batch.fail("unfinished product", f"{self.batch.describe(thread)} ends with no wait for {names}")
 
-    def _uniform(self, operand: ir.Operand, group: Array, what: str) -> int:
-        value = self.values.pick(operand, group)[0]
-        if (differs := value != value[0]).any():
-            first, other = self.batch.describe(group[0]), self.batch.describe(group[differs.argmax()])
-            self.batch.fail("divergence", f"{first} and {other} disagree on {what}")
-        return int(value[0])
-
     def _matrix(self, panels: ir.Panels, extent: int, group: Array, engine: Engine) -> Array:
         """An operand in float32, with `extent` rows and the 16 steps of the summed axis as its columns."""
         memory, stride = panels.address.memory, panels.stride
-        start = self._uniform(panels.address.index, group, f"where a product reads {memory.name}")
-        start += panels.address.offset
+        indices = self.values.pick(panels.address.index, group)[0]
+        if (differs := indices != indices[0]).any():
+            first, other = self.batch.describe(group[0]), self.batch.describe(group[differs.argmax()])
+            self.batch.fail("divergence", f"{first} and {other} disagree on where a product reads {memory.name}")
+        start = int(indices[0]) + panels.address.offset
         if (reason := _misalignment(memory, start, stride, extent)) is not None:
             self.batch.fail(
                 "misaligned", f"{self.batch.describe(group[0])} multiplies {memory.name}[{start}], {reason}"

@@ -5,25 +5,6 @@ from collections.abc import Iterator, Sequence
 from egfuse.codegen import ir
 from egfuse.simulator.batch import Batch, Wait
 
-_REGISTERS_PER_LANE = 512  # in each of a multiprocessor's four schedulers, which its warps share
-
-
-def refusal(kernel: ir.Kernel, roles: Sequence[ir.Role]) -> str | None:
-    """Why these roles would fail or hang on a GPU. A `setmaxnreg` waits for ever for registers that nobody gives up."""
-    warps = sum(role.warps for role in roles)
-    if warps * 32 != kernel.threads:
-        return f"its roles have {warps} warps, and its blocks {kernel.threads} threads"
-    for number, role in enumerate(roles):
-        if role.warps % 4 and (role.registers is not None or number < len(roles) - 1):
-            return f"role {number} has {role.warps} warps, which are not whole warpgroups"
-        if role.registers is not None and (role.registers % 8 or not 24 <= role.registers <= 256):
-            return f"role {number} has {role.registers} registers, which is not a multiple of 8 from 24 to 256"
-    at_launch = min(_REGISTERS_PER_LANE // -(-warps * kernel.resident // 4) // 8 * 8, 256)
-    wanted = sum(role.warps * 32 * (role.registers or at_launch) for role in roles)
-    if wanted > at_launch * kernel.threads:
-        return f"its roles want {wanted} registers, and a block starts with {at_launch} x {kernel.threads}"
-    return None
-
 
 def parts(batch: Batch, roles: Sequence[ir.Role]) -> Iterator[tuple[ir.Role, int, int]]:
     """The role, first thread and size of each part: a warpgroup, or a warp where they may differ."""

@@ -170,7 +170,8 @@ def mailboxes():
     block, slot = np.meshgrid(np.arange(blocks), np.arange(cluster), indexing="ij")
     for box in boxes:
         value = w.convert(w.apply("add", w.apply("multiply", w.block_number, 100), w.thread), box.dtype)
-        w.emit(ir.Send(ir.Address(box, rank), w.thread, value, sender))
+        with w.when(sender):
+            w.emit(ir.Send(ir.Address(box, rank), w.thread, value))
         w.emit(ir.Receive(box))
         expected = convert(100 * (block - block % cluster + slot) + block % cluster, box.dtype)
         w.store(w.output("received", expected), w.row(cluster), w.load(box, w.thread, 1, sender), sender)

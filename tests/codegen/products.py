@@ -99,7 +99,7 @@ def by_warpgroups(dtype, m, n, k, width=256, a_layout="k", b_layout="k"):
             return ir.Panels(ir.Address(stages, index, offset + 1024 * j), 4096)
 
         pairs = [(operand(a_layout, own, 0, j), operand(b_layout, stage, 8192, j)) for j in range(4)]
-        products = (ir.GroupProduct(sums, *pair, constant(True, bool_) if j else adds) for j, pair in enumerate(pairs))
+        products = (ir.GroupProduct(sums, *pair, adds or j > 0) for j, pair in enumerate(pairs))
         w.emit(ir.StartProducts(tuple(products)))
         w.emit(ir.WaitProducts(0, (sums,)))
         if a_layout == "r":
@@ -108,14 +108,14 @@ def by_warpgroups(dtype, m, n, k, width=256, a_layout="k", b_layout="k"):
         w.emit(ir.Arrive(empty, slot, w.apply("equal", w.lane, 0)))
 
     with w.role(roles, 8, 232):
-        sums = w.declare("sums", constant(0, float32, width // 2))
+        sums = w.declare("sums", constant(np.nan if b_layout == "k" else 0, float32, width // 2))
         if b_layout == "k":  # both ways to start the sums
-            multiply(sums, ZERO, constant(False, bool_))
+            multiply(sums, ZERO, False)
             with w.loop("step", steps - 1) as step:
-                multiply(sums, w.apply("add", step, 1), constant(True, bool_))
+                multiply(sums, w.apply("add", step, 1), True)
         else:
             with w.loop("step", steps) as step:
-                multiply(sums, step, w.apply("greater", step, 0))
+                multiply(sums, step, True)
         pairs, buffer = w.convert(w.read(sums), dtype), w.sum((w.warp, 1024))
         for column in range(0, width, 64):
             w.emit(ir.WaitBoxes(0))

@@ -104,6 +104,7 @@ def test_arrays_are_aligned_with_few_gaps():
 
 def test_the_kernels_are_right_in_the_simulator():
     assert is_right(by_warpgroups(bfloat16, 72, 136, 392, 128, "r", "t"), target_named("sim"))
+    assert is_right(by_warpgroups(bfloat16, 72, 72, 136, 128), target_named("sim"))
     assert is_right(by_warps(float16, 100, 136, with_roundings), target_named("sim"), epilogue=with_roundings)
 
 

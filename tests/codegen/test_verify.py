@@ -34,7 +34,7 @@ def result(dtype=float32, width=1, name="result"):
     return ir.Value(name, dtype, width)
 
 
-SEND = ir.Send(at(MAIL), INDEX, REAL, FLAG)
+SEND = ir.Send(at(MAIL), INDEX, REAL)
 GPU_ONLY = [
     ir.Barrier(),
     ir.WarpBarrier(),
@@ -85,7 +85,7 @@ def test_the_cpu_has_no_gpu_statement(statement):
 
 PANEL, FULL = ir.Shared("panel", bfloat16, 4096, 1024), ir.PhaseBarriers("full", 2, 1)
 MAP, SUMS = ir.TensorMap("map", bfloat16, (64, 8)), result(width=4, name="sums")
-PRODUCT = ir.GroupProduct(SUMS, ir.Panels(at(PANEL)), ir.Panels(at(PANEL), 1024), FLAG)
+PRODUCT = ir.GroupProduct(SUMS, ir.Panels(at(PANEL)), ir.Panels(at(PANEL), 1024), True)
 LOAD_BOX = ir.LoadBox(at(PANEL), MAP, (INDEX, INDEX), FULL, INDEX)
 
 
@@ -101,6 +101,8 @@ def roles(*shares, body=()):
 BROKEN = [
     ("power of 2", tiled(shared=(replace(PANEL, alignment=48),))),
     ("not a panel", tiled(parameters=(replace(MAP, box=(32, 8)),))),
+    ("not a panel", tiled(parameters=(replace(MAP, box=(64, 264)),))),
+    ("cannot be made", tiled(barriers=(replace(FULL, arrivals=1 << 20),))),
     ("not barriers of this kernel", tiled(LOAD_BOX, barriers=())),
     ("a coordinate for each axis", tiled(replace(LOAD_BOX, coordinates=(INDEX,)))),
     ("aligned to 1024", tiled(replace(LOAD_BOX, target=at(HALVES)))),
@@ -115,6 +117,9 @@ BROKEN = [
     ("whole warpgroups", tiled(roles((1, None), (11, None)))),
     ("in eights", tiled(roles((8, 100), (4, 40)))),
     ("more registers than they give up", tiled(roles((8, 240), (4, 40)))),
+    ("more registers than they give up", tiled(roles((8, 240), (4, 32)))),
+    ("more registers than they give up", tiled(roles((8, 232), (4, None)))),
+    ("24 to 256 registers", tiled(roles((8, 232), (4, 16)))),
     ("holds no barrier", tiled(roles((12, None), body=(ir.If(FLAG, (ir.Barrier(),)),)))),
     ("multiple of 32", kernel(threads=48)),
     ("1024 at most", kernel(threads=2048)),

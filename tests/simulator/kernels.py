@@ -106,9 +106,8 @@ class Tiles(Builder):
 
 
 def hopper_product(
-    a, b, fault=None, *, transposed=(False, False), from_registers=False, turns=False, in_flight=0, blocks=2,
-    registers=(232, 40),
-):  # fmt: skip
+    a, b, fault=None, *, transposed=(False, False), from_registers=False, turns=False, in_flight=0, blocks=2
+):
     """`a @ b.T` by a producer and two consumers, which share a tile of 128 x 128 or take turns with tiles of 64 x 128.
 
     A `transposed` operand has its summed axis first in memory.
@@ -169,8 +168,7 @@ def hopper_product(
                 left = (
                     fragment(start + slab * PANEL, slice) if from_registers else panels(0, start + slab * PANEL, slice)
                 )
-                adds = k.apply("less", operand(0), (step + slice).operand)
-                products.append(ir.GroupProduct(sums, left, panels(1, start + slabs * PANEL, slice), adds))
+                products.append(ir.GroupProduct(sums, left, panels(1, start + slabs * PANEL, slice), True))
             if from_registers:
                 k.unless("no fence after fragments", ir.AsyncFence())
             k.emit(ir.StartProducts(tuple(products)))
@@ -201,7 +199,7 @@ def hopper_product(
         slab = 0 if turns else group
         with k.loop((rounds + 1 - group) // 2 if turns else rounds) as own:
             round = own * 2 + group if turns else own
-            sums = k.declare("sums", constant(np.nan, float32, 64))
+            sums = k.declare("sums", constant(0, float32, 64))
             if turns and fault != "no turns":
                 k.wait(turn, group, (own + group + 1) % 2)
             multiply(sums, round, slab)
@@ -215,9 +213,9 @@ def hopper_product(
         k.unless("no wait at the end", ir.WaitBoxes())
 
     with k.roles():
-        with k.role(8, registers[0]):
+        with k.role(8, 232):
             consume()
-        with k.role(4, registers[1]):
+        with k.role(4, 40):
             produce()
 
     out = np.zeros((m, n), dtype.numpy)

@@ -45,16 +45,8 @@ class Sketch(Builder):
     def store(self, memory, index, value, mask=None):
         self.emit(ir.Store(self.at(memory, index), value, mask))
 
-    def shuffle(self, value, distance):
-        result = self.value("other", value.dtype, value.width)
-        self.emit(ir.Shuffle(result, value, distance))
-        return result
-
     def only(self, thread):
         return self.apply("equal", self.thread, thread)
-
-    def when(self, condition):
-        return self.block(lambda body: ir.If(condition, body))
 
     def loop(self, counter, count):
         return self.block(lambda body: ir.For(counter, count, body))
@@ -396,7 +388,8 @@ def mailing(steps):
     rank, value = k.apply("bitwise_and", k.block_number, 3), k.load(k.x, k.block_number)
 
     def send(senders, target=k.thread):
-        k.emit(ir.Send(k.at(k.tile, rank), target, value, k.apply("less", k.thread, senders)))
+        with k.when(k.apply("less", k.thread, senders)):
+            k.emit(ir.Send(k.at(k.tile, rank), target, value))
 
     def join_in_three_blocks():
         with k.when(k.apply("less", rank, 3)):

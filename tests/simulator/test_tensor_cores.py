@@ -7,7 +7,7 @@ import pytest
 
 from egfuse.codegen import ir
 from egfuse.codegen.builder import constant
-from egfuse.ir.dtypes import bfloat16, bool_, float16, float32
+from egfuse.ir.dtypes import bfloat16, float16, float32
 from egfuse.simulator import SimulationError
 from tests.simulator.kernels import PANEL, Tiles, ampere_product, hopper_product, matrix, operand, region, view
 
@@ -56,10 +56,6 @@ BROKEN = [
     ("too many arrivals expected", {}, "deadlock", r"thread 261 .* phase 0 of empty\[0\], which has 8 of 9 arrivals"),
     ("no release", {}, "deadlock", r"thread 261 .* empty\[0\], .*; thread 0 .* full\[0\], .*; thread 128 .* full\[0\]"),
     ("no wait at the end", {}, "unfinished copy", r"stores a box from staging\[\d+\], and ends without waiting"),
-    (None, {"registers": (240, 32)}, "launch", "want 65536 registers, .* starts with 168 x 384"),
-    (None, {"registers": (232, None)}, "launch", "want 80896 registers"),
-    (None, {"registers": (228, 40)}, "launch", "228 registers, which is not a multiple of 8"),
-    (None, {"registers": (232, 16)}, "launch", "16 registers, .* from 24 to 256"),
 ]  # fmt: skip
 
 
@@ -107,7 +103,7 @@ class Small(Tiles):
     def multiply(self, start=0, stride=None, width=4):
         sums, a = self.declare("sums", constant(0, float32, width)), constant(1, bfloat16, 8)
         b = ir.Panels(self.at(self.tile, start), stride)
-        self.emit(ir.StartProducts((ir.GroupProduct(sums, a, b, constant(True, bool_)),)))
+        self.emit(ir.StartProducts((ir.GroupProduct(sums, a, b, True),)))
         return sums
 
     def run(self, threads=128):
@@ -141,8 +137,6 @@ def test_a_box_is_swizzled_and_has_zeros_outside_the_tensor():
 @pytest.mark.parametrize(
     ("options", "layout", "message"),
     [
-        ({"box": (32, 8)}, {}, "not a panel"),
-        ({"box": (64, 264)}, {}, "not a panel of up to 256 rows"),
         ({"box": (64, 8, 1)}, {}, "a box of 3 axes for a tensor of 2"),
         ({}, {"offset": 4}, "starts at an address that is not a multiple of 16"),
         ({}, {"strides": (1, 68)}, "positive multiples of 16 bytes"),

@@ -5,17 +5,19 @@ there. It does not see through `prmt`, so each is followed by one that changes n
 sorting network, inside which nothing is negated.
 """
 
+from collections.abc import Iterable
+
 from egfuse.codegen import ir
 from egfuse.codegen.legalize.dead_code import mentioned
 
 GUARD = " prmt.b32 %0, %0, %0, 0x3254;"
 
 
-def unguarded_extremes(kernel: ir.Kernel) -> set[ir.Value]:
+def unguarded_extremes(statements: Iterable[ir.Statement]) -> set[ir.Value]:
     """Those of loaded values and of other extremes, whose results are only stored or used by more of their kind."""
     plain: set[ir.Value] = set()
     found: set[ir.Value] = set()
-    for statement in ir.walk(kernel.body):
+    for statement in statements:
         match statement:
             case ir.Load(result):
                 plain.add(result)

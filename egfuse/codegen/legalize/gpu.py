@@ -78,12 +78,12 @@ class _Selector(Words):
         super().__init__()
         self._fields, self._expander = fields, Expander(self)
         self._capability, self._changing = capability, kernel.changing
-        self._has_fragments = any(isinstance(statement, ir.WarpProduct) for statement in ir.walk(kernel.body))
+        statements = list(ir.walk(kernel.body))
+        self._has_fragments = any(isinstance(statement, ir.WarpProduct) for statement in statements)
+        self._unmasked = {_piece(s.address) for s in statements if isinstance(s, ir.Load) and s.mask is None}
+        self._unguarded = unguarded_extremes(statements)
         self.barriers = barriers(kernel)
         self.tensor_cores = TensorCores(self, kernel, self.barriers)
-        loads = (statement for statement in ir.walk(kernel.body) if isinstance(statement, ir.Load))
-        self._unmasked = {_piece(load.address) for load in loads if load.mask is None}
-        self._unguarded = unguarded_extremes(kernel)
 
     def parameter(self, parameter: ir.Global | ir.Value | ir.TensorMap) -> ir.Global | ir.Value | ir.TensorMap:
         if not isinstance(parameter, ir.Value) or not parameter.dtype.is_narrow:
@@ -157,8 +157,8 @@ class _Selector(Words):
                 self._open(mailboxes)
             case ir.JoinCluster():
                 self.add(Effect("join_cluster", "barrier.cluster.wait;"))
-            case ir.Send(address, rank, value, mask):
-                self._send(address, rank, value, mask)
+            case ir.Send(address, rank, value):
+                self._send(address, rank, value)
             case ir.Receive(mailbox):
                 wait = "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], 0;"
                 text = f"{{ .reg .pred done; again: {wait} @!done bra again; }}"
@@ -265,8 +265,8 @@ class _Selector(Words):
             self.publish_barriers()
         self.add(Effect("arrive_at_cluster", "barrier.cluster.arrive.relaxed;"))
 
-    def _send(self, address: ir.Address, rank: ir.Operand, value: ir.Operand, mask: ir.Operand | None) -> None:
+    def _send(self, address: ir.Address, rank: ir.Operand, value: ir.Operand) -> None:
         remote = ".reg .b32 slot, bell; mapa.shared::cluster.u32 slot, %0, %2; mapa.shared::cluster.u32 bell, %1, %2; "
         store = f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b{8 * value.dtype.itemsize}"
         text = f"{store} [slot], %3, [bell];"
-        self.effect("send", text, [address, self._barrier(address.memory), (rank, 0), (value, 0)], mask, before=remote)
+        self.effect("send", text, [address, self._barrier(address.memory), (rank, 0), (value, 0)], before=remote)

@@ -132,7 +132,7 @@ class TensorCores:
         words = self._words
         first_uses = {product.sums: product for product in reversed(products)}
         for sums, product in reversed(first_uses.items()):
-            if not _overwrites(product):
+            if product.adds:
                 self._pin(sums)
         held: dict[ir.Operand, ir.Value] = {}
         for a in dict.fromkeys(product.a for product in products if not isinstance(product.a, ir.Panels)):
@@ -162,7 +162,7 @@ class TensorCores:
     def _multiply(self, product: ir.GroupProduct, a: ir.Operand) -> None:
         """`a` is a descriptor's low word, or the four words of a fragment."""
         sums, dtype = product.sums, product.b.address.memory.dtype
-        inputs = [*elements(a), (self._descriptor(product.b), 0)]
+        inputs = (*elements(a), (self._descriptor(product.b), 0))
         a_at, b_at = sums.width, sums.width + a.width
         before = f".reg .b64 b; mov.b64 b, {{%{b_at}, {_DESCRIPTOR_HIGH_WORD:#x}}}; "
         shared = [panels for panels in (product.a, product.b) if isinstance(panels, ir.Panels)]
@@ -171,22 +171,12 @@ class TensorCores:
             before, a_text = f".reg .b64 a; mov.b64 a, {{%{a_at}, {_DESCRIPTOR_HIGH_WORD:#x}}}; {before}", "a"
         else:
             a_text, layouts = registers_text(a_at, 4), f"r{layouts}"
-        if isinstance(product.adds, ir.Constant):
-            verb, adds = ("add_product", "1") if product.adds.bits else ("set_product", "0")
-        else:
-            verb, adds = "set_or_add_product", "adds"
-            before += f".reg .pred adds; setp.ne.b32 adds, %{b_at + 1}, 0; "
-            inputs.append((product.adds, 0))
         shape, kind = f"m64n{2 * sums.width}k16", PTX_TYPES[dtype]
         transposes = ", ".join("0" if panels.stride is None else "1" for panels in shared)
-        operands = f"{registers_text(0, sums.width)}, {a_text}, b, {adds}, 1, 1, {transposes}"
+        operands = f"{registers_text(0, sums.width)}, {a_text}, b, {int(product.adds)}, 1, 1, {transposes}"
         text = f"{{ {before}wgmma.mma_async.sync.aligned.{shape}.f32.{kind}.{kind} {operands}; }}"
-        name = f"{verb}_{shape}_{layouts}_{dtype}"
-        self._words.add(Effect(name, text, tuple(inputs), sums, "assigned" if _overwrites(product) else "updated"))
-
-
-def _overwrites(product: ir.GroupProduct) -> bool:
-    return isinstance(product.adds, ir.Constant) and not product.adds.bits
+        name = f"{'add' if product.adds else 'set'}_product_{shape}_{layouts}_{dtype}"
+        self._words.add(Effect(name, text, inputs, sums, "updated" if product.adds else "assigned"))
 
 
 def _producer_waits(kernel: ir.Kernel) -> set[ir.Statement]:

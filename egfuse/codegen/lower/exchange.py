@@ -36,9 +36,7 @@ def exchange(context: Context, peers: Peers, items: Sequence[tuple[str, ir.Opera
     lanes = max(1, min(peers.count, warp // peers.stride))
     for step in range(lanes.bit_length() - 1):
         for n, (op, _) in enumerate(items):
-            other = builder.value("other", values[n].dtype, values[n].width)
-            builder.emit(ir.Shuffle(other, values[n], peers.stride << step))
-            values[n] = builder.apply(op, values[n], other)
+            values[n] = builder.apply(op, values[n], builder.shuffle(values[n], peers.stride << step))
     if lanes < peers.count or peers.cluster > 1:
         kinds: dict[tuple[str, DType], list[int]] = {}
         for n, (op, _) in enumerate(items):

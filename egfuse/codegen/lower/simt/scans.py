@@ -97,8 +97,7 @@ class TeamScans:
     def _shuffled(self, value: ir.Operand, distance: int) -> ir.Operand:
         builder = self._builder
         word = builder.convert(value, int32) if value.dtype.itemsize < 4 else value
-        builder.emit(ir.Shuffle(other := builder.value("other", word.dtype, word.width), word, distance))
-        return builder.convert(other, value.dtype)
+        return builder.convert(builder.shuffle(word, distance), value.dtype)
 
     def _by_all(self, scanner: Scanner, totals: Sequence[State]) -> Iterator[tuple[State, State]]:
         """For each of a warp's totals: the state of the warps before it, and that of all. Each thread reads all."""

@@ -8,4 +8,5 @@ for both instructions
     cores.py                   what all these ask of the instruction
 for `wgmma`                    program.py, group_cores.py, group_streams.py, column_values.py, rings.py, boxes.py
 for `mma.sync`                 warps/
+for few rows, from registers   thin.py, which uses none of the others
 """

@@ -6,8 +6,7 @@ from egfuse.codegen import ir
 from egfuse.codegen.lower.context import Context
 from egfuse.codegen.lower.tile.panels import Panels, lay_out
 from egfuse.codegen.lower.tile.places import Chunk, Place, Thread
-from egfuse.codegen.lower.tile.rings import PANEL_ALIGNMENT, Ring
-from egfuse.extract.loops.space import index_at
+from egfuse.codegen.lower.tile.rings import Ring
 from egfuse.extract.schedule.tile.matrices import PANEL, Matrix
 from egfuse.extract.schedule.tile.program import Delivery
 from egfuse.extract.schedule.tile.schedule import GROUP_WARPS, STORE_BUFFERS, WARP_ROWS, GroupSchedule
@@ -34,8 +33,7 @@ def _box(
     if (tiled := matrix.tiled(rows)) not in context.maps:
         name = context.builder.name(f"{matrix.buffer.name} map")
         context.maps[tiled] = ir.TensorMap(name, matrix.buffer.dtype, tiled.box, is_written)
-    index = place.batch | index_at(matrix.inner.loops, inner) | index_at(matrix.outer.loops, outer)
-    return context.maps[tiled], tuple(context.indices.value(x, int32) for x in matrix.coordinates(inner, outer, index))
+    return context.maps[tiled], tuple(context.indices.value(x, int32) for x in place.coordinates(matrix, inner, outer))
 
 
 class BoxStores:
@@ -43,7 +41,7 @@ class BoxStores:
 
     def __init__(self, context: Context, s: GroupSchedule, dtype: DType) -> None:
         size = s.groups * GROUP_WARPS * STORE_BUFFERS * WARP_ROWS * PANEL
-        self._context, self._memory = context, context.allocate("outgoing", dtype, size, PANEL_ALIGNMENT)
+        self._context, self._memory = context, context.allocate("outgoing", dtype, size, ir.PANEL_ALIGNMENT)
         self._count = 0
 
     def restart(self) -> None:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from egfuse.codegen import ir
-from egfuse.codegen.builder import constant
 from egfuse.codegen.lower.context import Context
 from egfuse.codegen.lower.tile.cores import DEPTH, FirstOperand, Sums
 from egfuse.codegen.lower.tile.panels import Panels, lay_out
@@ -13,7 +12,6 @@ from egfuse.codegen.lower.tile.rings import Ring
 from egfuse.extract.loops.body import Scalar
 from egfuse.extract.schedule.tile.axes import Product
 from egfuse.extract.schedule.tile.program import Delivery, Staged, TileProgram
-from egfuse.ir.dtypes import bool_
 from egfuse.ir.index import Index
 
 
@@ -99,7 +97,7 @@ class GroupCores:
             for slab, target in sums.items():
                 row = self._thread.slab_row(slab)
                 first = left.operand(context, product.summed, step, row) if left else fragments[slab][step // DEPTH]
-                parts.append(ir.GroupProduct(target, first, b, constant(adds or step > 0, bool_)))
+                parts.append(ir.GroupProduct(target, first, b, adds or step > 0))
         self._builder.emit(ir.StartProducts(tuple(parts)))
         used = ((x, p.combine) for p in products for x in (staged, program.staged_b(p)) if x)
         self._in_flight.append((sums, [(self._find(x, combine)[0], combine) for x, combine in used]))

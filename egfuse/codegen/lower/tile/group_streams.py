@@ -87,8 +87,8 @@ class GroupStreams(Streams):
                 ring.release(use + step + (ring.stages - 1), cores.first_lane(step - 1))
         if self._turns and stream is self._program.streams[-1]:
             self._turns.pass_on(self._tile, cores.first_lane())
-        owners = dict.fromkeys(self._program.accumulator_of[joint[0].combine] for joint in joints)
-        self._builder.emit(ir.WaitProducts(0, tuple(x for owner in owners for x in self._sums[owner].values())))
+        sums = dict.fromkeys(value for joint in joints for value in self._sums_of(joint[0]).values())
+        self._builder.emit(ir.WaitProducts(0, tuple(sums)))
         for ring, use in rings:
             ring.release(use + steps.count - 1, cores.first_lane())
 

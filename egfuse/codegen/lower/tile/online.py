@@ -24,7 +24,7 @@ from egfuse.ir.dtypes import float32
 class OnlineSums:
     def __init__(self, context: Context, products: Sequence[Product], folds: Sequence[Scalar], slabs: int) -> None:
         """All of them have one monoid, one `x` and one scale."""
-        self._context, self._builder, self.products, self._folds = context, context.builder, products, folds
+        self._context, self._builder, self.products = context, context.builder, products
         self._x, self._axis, self._rows = products[0].a, products[0].summed, range(2 * slabs)
         scales = [s.kind for s in products[0].combine.operands[2:] if isinstance(s.kind, Fixed)]
         self._scale = [ir.Constant(scale.bits, float32) for scale in scales]  # a list of one, or of none

@@ -15,7 +15,7 @@ from egfuse.codegen.lower.indices import Mask
 from egfuse.codegen.lower.slot import Slot
 from egfuse.extract.loops.space import index_at, multiple_of, size_of
 from egfuse.extract.schedule.tile.axes import Axis
-from egfuse.extract.schedule.tile.matrices import PANEL
+from egfuse.extract.schedule.tile.matrices import PANEL, Matrix
 from egfuse.extract.schedule.tile.schedule import GROUP_WARPS, SLAB, WARP_ROWS, GroupSchedule, TileSchedule
 from egfuse.ir.index import Index, Loop, Variable, ceil_divide, divide, minimum, total, unflatten
 
@@ -47,6 +47,11 @@ class Place:
 
     def at_step(self, axis: Axis, number: Index, is_edge: bool = True) -> "Place":
         return replace(self, numbers=self.numbers | {axis: number}, whole_step=None if is_edge else axis)
+
+    def coordinates(self, matrix: Matrix, inner: Index, outer: Index) -> tuple[Index, ...]:
+        """Of the element of `matrix` at these positions along its two axes, in this tile's batch."""
+        index = self.batch | index_at(matrix.inner.loops, inner) | index_at(matrix.outer.loops, outer)
+        return matrix.coordinates(inner, outer, index)
 
     def inside(self, axis: Axis, position: Index) -> Mask:
         """Where a position of this tile is inside the axis."""

@@ -25,7 +25,7 @@ from egfuse.codegen.lower.tile.writes import Writer
 from egfuse.extract.loops.body import Body
 from egfuse.extract.schedule.tile.program import Delivery
 from egfuse.extract.schedule.tile.schedule import GROUP_WARPS, REGISTERS, GroupSchedule
-from egfuse.ir.dtypes import bool_, int32
+from egfuse.ir.dtypes import DType, bool_, int32
 from egfuse.ir.index import Index
 
 
@@ -45,7 +45,7 @@ class _Block:
             if delivery.staged
         }
         dtypes = dict.fromkeys(write.buffer.dtype for write in program.boxed)
-        self._boxes: dict[object, Stores] = {dtype: BoxStores(context, s, dtype) for dtype in dtypes}
+        self._boxes: dict[DType, Stores] = {dtype: BoxStores(context, s, dtype) for dtype in dtypes}
         self._turns = Turns(context) if s.ping_pong else None
 
     def run(self) -> None:

@@ -36,8 +36,7 @@ def as_fragment(context: Context, lane: Index, value: ir.Operand) -> ir.Operand:
         sides = [[k for k in range(value.width) if k // 2 // distance % 2 == side] for side in (0, 1)]
         low, high = (builder.pack([(value, k) for k in side]) for side in sides)
         keeps_high = context.indices.test(lane // distance % 2 - 1)
-        taken = builder.value("other", value.dtype, low.width)
-        builder.emit(ir.Shuffle(taken, builder.apply("where", keeps_high, low, high), distance))
+        taken = builder.shuffle(builder.apply("where", keeps_high, low, high), distance)
         halves = builder.apply("where", keeps_high, taken, low), builder.apply("where", keeps_high, high, taken)
         places = {k: (half, n) for half, side in zip(halves, sides, strict=True) for n, k in enumerate(side)}
         return builder.pack([places[k] for k in range(value.width)])

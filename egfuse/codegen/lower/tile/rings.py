@@ -9,8 +9,6 @@ from egfuse.codegen.lower.context import Context
 from egfuse.ir.dtypes import DType, int32
 from egfuse.ir.index import Index
 
-PANEL_ALIGNMENT = 1024
-
 
 def phase_barriers(context: Context, hint: str, size: int, arrivals: int) -> ir.PhaseBarriers:
     context.barriers.append(ir.PhaseBarriers(context.builder.name(hint), size, arrivals))
@@ -21,7 +19,7 @@ class Ring:
     def __init__(self, context: Context, hint: str, dtype: DType, size: int, stages: int, warps: int) -> None:
         """Each stage has `size` elements, and is read by so many `warps`."""
         self._context, self._size, self.stages = context, size, stages
-        self.memory = context.allocate(hint, dtype, size * stages, PANEL_ALIGNMENT)
+        self.memory = context.allocate(hint, dtype, size * stages, ir.PANEL_ALIGNMENT)
         self.full = phase_barriers(context, f"{hint} full", stages, 1)
         self._empty = phase_barriers(context, f"{hint} empty", stages, warps)
 

@@ -70,8 +70,11 @@ class Streams(ABC):
             values.hold_sums(self._program.accumulator_of[product.combine], self._sums[owner], number * width)
 
     def _start(self, values: Fragments, joint: Sequence[Product]) -> None:
-        sums = self._sums[self._program.accumulator_of[joint[0].combine]]
+        sums = self._sums_of(joint[0])
         self._cores.start(joint, sums, lambda slab: values.first_operand(joint[0], slab), 0, adds=True)
 
     def _joint_sums(self, joints: Sequence[Sequence[Product]]) -> Joints:
-        return {joint[0]: (joint, self._sums[self._program.accumulator_of[joint[0].combine]]) for joint in joints}
+        return {joint[0]: (joint, self._sums_of(joint[0])) for joint in joints}
+
+    def _sums_of(self, product: Product) -> Sums:
+        return self._sums[self._program.accumulator_of[product.combine]]

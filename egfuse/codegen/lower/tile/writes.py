@@ -22,14 +22,14 @@ from egfuse.extract.schedule.tile.axes import Axis
 from egfuse.extract.schedule.tile.matrices import PANEL
 from egfuse.extract.schedule.tile.program import TileProgram
 from egfuse.extract.schedule.tile.resources import chunks_ahead, direct_reads, pieces
-from egfuse.ir.dtypes import int32
+from egfuse.ir.dtypes import DType, int32
 from egfuse.ir.index import Index, flatten, is_nonnegative, row_major, substitute
 
 Piece = tuple[Chunk | None, int]  # and its slab
 
 
 class Writer:
-    def __init__(self, context: Context, program: TileProgram, thread: Thread, boxes: dict[object, Stores]) -> None:
+    def __init__(self, context: Context, program: TileProgram, thread: Thread, boxes: dict[DType, Stores]) -> None:
         self._context, self._program, self._nest, self._thread = context, program, program.nest, thread
         self._schedule, self._boxes = thread.schedule, boxes
         self._ahead = chunks_ahead(program, thread.schedule)
@@ -171,7 +171,6 @@ class Writer:
             half = value.width // 2
             low, high = (builder.pack([(value, start + k) for k in range(half)]) for start in (0, half))
             keeps_high = self._context.indices.test(self._thread.lane // distance % 2 - 1)
-            given = builder.apply("where", keeps_high, low, high)
-            builder.emit(ir.Shuffle(taken := builder.value("other", value.dtype, half), given, distance))
+            taken = builder.shuffle(builder.apply("where", keeps_high, low, high), distance)
             value = builder.apply(op, builder.apply("where", keeps_high, high, low), taken)
         return builder.convert(value, dtype)

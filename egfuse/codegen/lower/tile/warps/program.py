@@ -23,7 +23,7 @@ from egfuse.codegen.lower.tile.writes import Writer
 from egfuse.extract.loops.body import Body
 from egfuse.extract.schedule.tile.program import Delivery
 from egfuse.extract.schedule.tile.warps.schedule import EVERY_TILE, WarpSchedule
-from egfuse.ir.dtypes import int32
+from egfuse.ir.dtypes import DType, int32
 from egfuse.ir.index import Index
 
 _ALL_BANKS = 128  # bytes; the swizzle avoids conflicts if a panel's rows start at a multiple of it
@@ -46,7 +46,7 @@ def lower(context: Context, body: Body, s: WarpSchedule, block: Index) -> None:
             cores.is_arriving = True
 
     ring = allocate("ring", s.stages * s.stage_elements(program)) if s.stage_elements(program) else None
-    stores: dict[object, Stores] = {}
+    stores: dict[DType, Stores] = {}
     if program.boxed:
         memory = ring if ring and s.stores_through_ring(program) else allocate("outgoing", s.outgoing_elements(program))
         stores = {write.buffer.dtype: PieceStores(context, memory) for write in program.boxed}

@@ -8,7 +8,6 @@ from egfuse.codegen.lower.context import Context
 from egfuse.codegen.lower.indices import simplify_all
 from egfuse.codegen.lower.tile.panels import Panels
 from egfuse.codegen.lower.tile.places import Chunk, Place, Thread
-from egfuse.extract.loops.space import index_at
 from egfuse.extract.schedule.tile.matrices import ALIGNED, PANEL, Matrix
 from egfuse.extract.schedule.tile.schedule import WARP_ROWS
 from egfuse.ir.index import Loop, total
@@ -41,8 +40,7 @@ class PieceStores:
             builder.emit(ir.Load(piece, panel.piece(context, row, column), context.indices.mask(exists)))
             inner = place.origin(chunk.axis) + chunk.start + column
             outer = place.origin(matrix.outer) + thread.warp_row(slab) + row
-            index = place.batch | index_at(matrix.inner.loops, inner) | index_at(matrix.outer.loops, outer)
-            steps = zip(matrix.coordinates(inner, outer, index), (1, matrix.pitch, matrix.rest_stride), strict=False)
+            steps = zip(place.coordinates(matrix, inner, outer), (1, matrix.pitch, matrix.rest_stride), strict=False)
             offset = matrix.start + total(position * stride for position, stride in steps)
             mask = context.indices.mask((*exists, *place.inside(chunk.axis, inner), *place.inside(matrix.outer, outer)))
             target = context.indices.address(context.memories[matrix.buffer], offset)

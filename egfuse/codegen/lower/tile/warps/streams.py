@@ -83,7 +83,7 @@ class WarpStreams(Streams):
         self._fill(stream, steps)
         cores.wait(s.stages - 2)
         carried = {key: builder.declare("fragment", value) for key, value in self._slice(stream, 0, 0).items()}
-        sums = {product: self._sums[self._program.accumulator_of[product.combine]] for product in stream.products}
+        sums = {product: self._sums_of(product) for product in stream.products}
         with self._context.repeat("step", steps.count, steps.most) as step:
             now: Slice = {key: builder.read(variable) for key, variable in carried.items()}
             tiles = {value: cores.tiles(value) for each in sums.values() for value in each.values()}
