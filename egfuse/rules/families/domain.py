@@ -15,14 +15,8 @@ from egfuse.rules.language.variables import Binary, Constant, Reduction, Unary
 
 
 @rule
-def reshapes_cancel(x: Tensor, inner: Map, outer: Map) -> Rewrite:
-    both_reshape = is_reshape(inner, x.shape), is_reshape(outer, inner.shape)
-    return view(view(x, inner), outer), x, outer.shape == x.shape, *both_reshape
-
-
-@rule
 def reshapes_merge(x: Tensor, inner: Map, outer: Map) -> Rewrite:
-    """Whatever shape lay between, the result is the same term."""
+    """Whatever shape lay between, the result is the same term. Two that cancel leave an identity view."""
     both_reshape = is_reshape(inner, x.shape), is_reshape(outer, inner.shape)
     return view(view(x, inner), outer), view(x, reshaping(x.shape, outer.shape)), *both_reshape
 

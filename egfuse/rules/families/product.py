@@ -66,12 +66,6 @@ def _is_lower(rest: IndexMap, whole: IndexMap) -> bool:
     return len(rest.shape) < len(whole.shape)
 
 
-@respelling
-def permutation_enters_labels(dot: Product, a: Tensor, b: Tensor, m: Map) -> Rewrite:
-    whole = dot(a, b)
-    return view(whole, m), _apply(labels.permuted(dot, m, whole.shape), 0, a, b), used_once(whole)
-
-
 @rule(numerics="default")
 def product_in_sum(x: Tensor, m: Map, y: Tensor, n: Map, axes: Axes) -> Rewrites:
     """Only where each operand is read again for every row of the other. Anything less is bound by memory."""

@@ -61,17 +61,6 @@ def through_view(head: Contract, side: int, mapping: IndexMap) -> tuple[Contract
 
 
 @computed
-def permuted(head: Contract, mapping: IndexMap, source: Shape) -> Contract:
-    """The product whose result is that of `head`, of the shape `source`, under a permutation."""
-    own = coordinates(len(mapping.shape))
-    if len(own) != head.rank or set(mapping.index) != set(own) or mapping.index == own:
-        raise NoMatch
-    if mapping.shape != tuple(source[label] for label in map(mapping.index.index, own)):
-        raise NoMatch
-    return labelled(head.left, head.right, [mapping.index.index(i) for i in own])
-
-
-@computed
 def of_sum(left: IndexMap, right: IndexMap, axes: Sequence[int]) -> tuple[Contract, IndexMap, IndexMap]:
     """The sum over `axes` of the product of two views, as a head and the views of its operands.
 

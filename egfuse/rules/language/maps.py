@@ -97,10 +97,8 @@ def bounded(expression: Index, shape: Shape) -> Index:
 
 
 @computed
-def simplified(mapping: IndexMap, *picked: Index) -> IndexMap:
-    """For a gather's map, `picked` is the extent of the pick."""
-    domain = (*mapping.shape, *picked)
-    return IndexMap(mapping.shape, _through(mapping.index, _own(domain), domain))
+def simplified(mapping: IndexMap) -> IndexMap:
+    return IndexMap(mapping.shape, _through(mapping.index, _own(mapping.shape), mapping.shape))
 
 
 @computed

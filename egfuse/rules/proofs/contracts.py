@@ -162,12 +162,6 @@ class Contracts(Indices):
 
         return AnyProduct(lambda _: self._theory.fresh(AXES), at, shapes), rest
 
-    def permuted(self, product: AnyProduct, mapping: AnyMap, source: Any) -> AnyProduct:
-        return product._replace(
-            at=lambda side, i, point: product.at(side, mapping.at(i, NO_PICK), point),
-            shapes=lambda a, b: (mapping.shape, product.shapes(a, b)[1]),
-        )
-
     def onto_result(self, product: AnyProduct, side: int, mapping: AnyMap, shape: Any) -> AnyMap:
         return AnyMap(shape, lambda i, _: mapping.at(product.at(side, i, _ORIGIN), NO_PICK))
 

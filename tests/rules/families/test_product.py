@@ -28,7 +28,6 @@ def fires(name, function, *shapes, dtype=BF16, **options):
     [
         (lambda a, b: (a @ b.T, eg.einsum("ik,jk->ij", a, b)), [(4, 6), (5, 6)]),
         (lambda a, b: (a.T @ b.T, eg.einsum("ki,jk->ij", a, b)), [(6, 4), (5, 6)]),
-        (lambda a, b: ((a @ b).T, eg.einsum("ik,kj->ji", a, b)), [(4, 6), (6, 5)]),
         (lambda a, b: (a @ eg.broadcast_to(b, (3, 6, 5)), a @ b), [(3, 4, 6), (6, 5)]),
         (lambda a, b: (eg.sum(a[:, :, None] * b, axis=1), a @ b), [(4, 6), (6, 5)]),
         (lambda a, b: (eg.sum(b * a[:, None], axis=-1), eg.einsum("ik,jk->ij", a, b)), [(4, 6), (5, 6)]),
