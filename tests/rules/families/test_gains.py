@@ -36,6 +36,10 @@ def total(x):
     return eg.sum(x, axis=1, keepdims=True)
 
 
+def softmax(x):
+    return (powers := eg.exp(x - eg.max(x, axis=1, keepdims=True))) / total(powers)
+
+
 def flat_exponentials(x):
     return eg.sum(eg.exp(x - eg.max(eg.reshape(x, (8, -1)), axis=1)[:, None, None]), axis=(1, 2))
 
@@ -69,7 +73,7 @@ FASTER = {
     "inverse_functions": (lambda x: eg.log(eg.exp(x)) * 2, SQUARE),
 }  # fmt: skip
 LESS_WORK = {
-    "gather_of_view": (lambda x, i: eg.take((x / total(x)).T, i, axis=0), (4096, 32000), picks(16)),
+    "gather_of_view": (lambda x, i: eg.take(softmax(x).T, i, axis=0), (4096, 32000), picks(16)),
     "view_of_gather": (lambda x, i: eg.take(x * 2, i, axis=0)[:, -1], (32000, 1024), picks(64, 1024)),
     "gather_of_constant": (lambda x, i: eg.take(total(x) / 3, i, axis=0), (32000, 1024), picks(24000)),
     "double_negation": (lambda x: eg.exp(eg.negative(-x)), SQUARE),
