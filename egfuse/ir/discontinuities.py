@@ -47,6 +47,11 @@ def before_discontinuities(terms: Sequence[Term]) -> set[Term]:
     return _paths_to(operand for term in filter(sees_last_bits, terms) for operand in term.operands)
 
 
+def gathered_before_discontinuities(terms: Sequence[Term]) -> set[Term]:
+    """Those of them whose path to a discontinuity runs through a gather."""
+    return _paths_to(term for term in before_discontinuities(terms) if isinstance(term.head, Gather))
+
+
 def exact_quotients(terms: Sequence[Term], roots: Sequence[Term]) -> set[Term]:
     """The quotients and roots that no mode approximates. `terms` are all those under `roots`, operands first.
 

@@ -6,7 +6,7 @@ Each takes all the terms under some roots, operands first, and those roots, and 
 from collections import defaultdict
 from collections.abc import Sequence
 
-from egfuse.ir.discontinuities import before_discontinuities
+from egfuse.ir.discontinuities import before_discontinuities, gathered_before_discontinuities
 from egfuse.ir.terms import Cast, Contract, Full, Pointwise, Term, View
 
 _ADDITIONS = Pointwise("add"), Pointwise("subtract")
@@ -65,8 +65,12 @@ def _is_scaling(term: Term) -> bool:
     return term.head == Pointwise("multiply") and any(map(is_constant, term.operands))
 
 
-def epilogues(terms: Sequence[Term], roots: Sequence[Term]) -> set[Term]:
-    """The products, and the pointwise work on them that needs no reduction of a product first."""
+def summable_epilogues(terms: Sequence[Term], roots: Sequence[Term]) -> set[Term]:
+    """The products, and the pointwise work on them that needs no reduction of a product first.
+
+    A sum may stand for a gather from these. It may not in `floor(take(p / 41))`: the path back from a discontinuity
+    ends at a sum, so the quotient would no longer be exact.
+    """
     found: set[Term] = set()
     later: set[Term] = set()
     for term in terms:
@@ -77,7 +81,7 @@ def epilogues(terms: Sequence[Term], roots: Sequence[Term]) -> set[Term]:
             later.add(term)
         elif follows:
             (found if isinstance(term.head, Pointwise | Cast | View) else later).add(term)
-    return found
+    return found and found - gathered_before_discontinuities(terms)
 
 
 def with_private_operand(side: int, terms: Sequence[Term], roots: Sequence[Term]) -> set[Term]:

@@ -177,7 +177,7 @@ def gather_as_masked_sum(x: Tensor, picks: Tensor, m: Map, n: Extent) -> Rewrite
     axis, wide = found[0], eg.astype(picks, int64)
     pick = eg.minimum(eg.maximum(eg.where(wide < 0, wide + n, wide), 0), n - 1)
     hit = iota(x.shape, _coordinate(axis)) == view(pick, found[1])
-    conditions = Among("is_epilogue", x, products.epilogues), x.dtype.is_float, n > 0
+    conditions = Among("is_summable_epilogue", x, products.summable_epilogues), x.dtype.is_float, n > 0
     for element, is_narrow in (x, ~x.dtype.is_narrow), (eg.astype(x, float32), x.dtype.is_narrow):
         total = reduce("sum", (axis,), eg.where(hit, element, -0.0))
         picked = view(total if element is x else eg.astype(total, x.dtype), reshaping(total.shape, m.shape))

@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 
 import egfuse as eg
+from egfuse.compiler.pipeline import compile_at_random
+from egfuse.extract.random_choices import RandomChoices
 from egfuse.graph.functions.products import unrounded
 from egfuse.ir.terms import Contract, Term
 from egfuse.rules import Product, contract
@@ -168,6 +170,26 @@ def test_a_pick_from_each_row_of_a_product_is_a_masked_sum(dtype):
     assert fires(name, logits, (12, 6), (6, 9), picks, dtype=dtype)
     assert not fires(name, logits, (12, 6), (6, 9), [(12, 2), eg.int32], dtype=dtype)
     assert not fires(name, lambda x, labels: eg.take_along_axis(x, labels, axis=1), (12, 9), picks, dtype=dtype)
+
+
+@pytest.mark.parametrize("after", [lambda x: x, lambda x: x * 2])
+def test_a_quotient_that_is_picked_for_a_floor_stays_exact(after):
+    """41 * (1 / 41) is less than 1."""
+
+    def buckets(h, w, labels):
+        return eg.floor(eg.take_along_axis(after(wide(h @ w) / 41), labels, axis=1))
+
+    arrays = np.eye(8, 16).astype(BF16.numpy), np.full((16, 16), 41, BF16.numpy), np.arange(8)[:, None]
+    assert not fires("gather_as_masked_sum", buckets, (8, 16), (16, 16), [(8, 1), eg.int64])
+    program = compile_at_random(eg.jit(buckets).trace(*arrays), RandomChoices(0), target="sim")
+    assert (program(*arrays) == after(1)).all()
+
+
+def test_a_pick_is_a_masked_sum_beside_an_argmax():
+    def evaluate(h, w, labels):
+        return eg.take_along_axis(logits := wide(h @ w) / 41, labels, axis=1), eg.argmax(logits, axis=1)
+
+    assert fires("gather_as_masked_sum", evaluate, (8, 16), (16, 16), [(8, 1), eg.int64])
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16])
