@@ -33,7 +33,7 @@ def is_discontinuous(term: Term) -> bool:
     match term.head:
         case Pointwise(op):
             return not OPS[op].smooth and op != "where"
-        case Cast() | Reduce() | Gather():
+        case Cast() | Reduce() | Gather() | Component():  # a `Component` may be the positions that a sort finds
             return not all(dtype.is_float for dtype in term.type.dtypes)
     return False
 

@@ -174,6 +174,15 @@ def test_a_quotient_before_a_jump_is_not_approximated(target):
         np.testing.assert_array_equal(actual, expected)
 
 
+@pytest.mark.parametrize("target", ["cpu", "sim"])
+def test_keys_round_as_written_where_their_order_is_read(target):
+    def order(a, b, c):
+        return np.argsort(a * b + c - c, axis=1, kind="stable")
+
+    arrays = *np.random.default_rng(0).standard_normal((2, 2, 64)).astype(np.float16), np.full((2, 64), 8, np.float16)
+    np.testing.assert_array_equal(eg.jit(order, target=target)(*arrays), order(*arrays))
+
+
 @pytest.mark.parametrize(
     "sides", [lambda x: (x + 1e8 + -1e8 + 1, x + 1), lambda x: (x * 1e-30 * 1e-30 * 1e30, x * 1e-30)]
 )
