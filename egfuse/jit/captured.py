@@ -43,6 +43,7 @@ _MOST_ITEMS = 64  # of a container that can change; each is looked at in every c
 _MOST_VALUES = 1000  # functions, containers and objects; beyond that a guard costs as much as a trace
 _IMMUTABLE_TYPE = 1 << 8  # `Py_TPFLAGS_IMMUTABLETYPE`, which no class statement sets
 _LIBRARIES = {*sys.stdlib_module_names, *MODULES, "jax", "cupy"}  # a warning names the line that calls into them
+_OF_DEFAULT_DTYPE = ("arange", "empty", "eye", "finfo", "full", "linspace", "ones", "tensor", "zeros")  # in `torch`
 _DICTS = (dict, OrderedDict)
 _PLAIN_BASES = {object, SimpleNamespace, ModuleType, FunctionType, ABC, Generic}  # no state but attributes
 _NO_OPERATORS = {"__init__", "__new__", "__post_init__", "__getstate__", "__setstate__", "__replace__", "__wrapped__"}
@@ -69,7 +70,7 @@ class Captured:
         self.arrays: list[tuple[Any, Site]] = []
         self.taken: dict[int, dict[Any, Any]] = {}  # by the id of a holder: the items or attributes that were followed
         self.calls_type = False  # which no tensor can answer as an array or a number does
-        self.names_array_class = self._names_finfo = False
+        self.names_array_class = self._names_default_dtype = False
         self._used: set[str] = set()  # the names of operations, attributes and built-in functions
         self._seen: dict[object, object] = {}
         self._waiting: list[tuple[Any, Site | None]] = []
@@ -108,7 +109,7 @@ class Captured:
     def watch_default_dtypes(self, has_only_floats: bool) -> None:
         """They decide dtypes of a trace, although the function does not name them. Asking PyTorch takes 70 ns."""
         torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
-        matters = self._names_finfo or not has_only_floats  # `torch.finfo()` is that of the default
+        matters = self._names_default_dtype or not has_only_floats
         if torch and matters and any(isinstance(value, torch.Tensor) for value in self._arguments):
             self.guard.add(self._setting, "{}() is not {}", torch.get_default_dtype, torch.get_default_dtype())
         if jax and any(isinstance(value, jax.Array) for value in self._arguments):
@@ -135,7 +136,7 @@ class Captured:
     def _add(self, value: Any, site: Site | None) -> None:
         torch = sys.modules.get("torch")
         self.names_array_class |= value is np.ndarray or value is getattr(torch, "Tensor", MISS)
-        self._names_finfo |= value is getattr(torch, "finfo", MISS)
+        self._names_default_dtype |= any(value is getattr(torch, name, MISS) for name in _OF_DEFAULT_DTYPE)
         identity = (id(value.__self__), id(value.__func__)) if type(value) is MethodType else id(value)
         if len(self._seen) > _MOST_VALUES:
             self._refuse(site)

@@ -93,6 +93,13 @@ def dialect_of(array: Any) -> Dialect:
     return Dialect(xp, type(array)) if xp is not np and hasattr(xp, "ones") else NUMPY
 
 
+def overrides_torch_functions(value: Any) -> bool:
+    """Whether it is of a subclass of PyTorch's tensor that gives PyTorch's functions a meaning of its own."""
+    tensor, kind = getattr(sys.modules.get("torch"), "Tensor", ()), type(value)
+    subclasses = [base for base in kind.__mro__ if base is not tensor and issubclass(base, tensor)]
+    return any(isinstance(vars(base).get("__torch_function__"), classmethod) for base in subclasses)
+
+
 def device_of(array: Any) -> Any:
     return getattr(array, "device", None)
 

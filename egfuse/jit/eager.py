@@ -23,11 +23,12 @@ from egfuse.graph.tensor import Tensor
 from egfuse.ir.dtypes import DType
 from egfuse.jit import layouts
 from egfuse.jit.arguments import is_array
-from egfuse.jit.arrays import ELEMENTWISE, VIEWS, Recorder, TracedArray, TracedComplex, in_memory, real_part
+from egfuse.jit.arrays import TracedArray, TracedComplex, in_memory, real_part
 from egfuse.jit.constants import Constant, Recipe, is_constant, mapped, replay
 from egfuse.jit.dialects import Kind, as_complex, as_pairs, device_of, dialect_of, is_complex_array
 from egfuse.jit.jax_functions import jax_namesake
 from egfuse.jit.promotion import CREATING
+from egfuse.jit.recorder import ELEMENTWISE, VIEWS, Recorder
 from egfuse.jit.results import viewer
 from egfuse.jit.traced import Traced
 from egfuse.runtime.arguments import Operand

@@ -19,7 +19,7 @@ from egfuse.graph.tensor import Tensor
 from egfuse.jit import nesting, table
 from egfuse.jit.arguments import Leaf, is_array, is_number, key_of, numbers_of, static, with_symbols, without_numbers
 from egfuse.jit.captured import Captured
-from egfuse.jit.dialects import as_pairs, device_of, dialect_of
+from egfuse.jit.dialects import as_pairs, device_of, dialect_of, overrides_torch_functions
 from egfuse.jit.guards import Guard, Site
 from egfuse.jit.nesting import Structure
 from egfuse.jit.overlap import into, merge_repeats, overlap
@@ -184,6 +184,9 @@ class Jitted:
             self._warn("is run uncompiled, as it may test `type` of an array: use `isinstance`")
             return None
         if any(is_jax_tracer(array) for array, _ in captured.arrays):
+            return None
+        if any(map(overrides_torch_functions, (*leaves, *(array for array, _ in captured.arrays)))):
+            self._warn("is run uncompiled, as a tensor's class has its own `__torch_function__`: use `as_subclass`")
             return None
         if not captured.compared_arrays.isdisjoint(map(id, leaves)):
             self._warn("is run uncompiled where an argument is also a captured array, as it may compare the two")

@@ -87,10 +87,15 @@ def elementwise(
 
 
 def converted(x: Any, dtype: Any, dialect: Dialect) -> Any:
-    """The library's cast. NumPy takes a float to a narrow integer by way of a wide one, so 300.0 is 44 in uint8."""
+    """The library's cast. NumPy takes a float to a narrow integer by way of a wide one, so 300.0 is 44 in uint8.
+
+    PyTorch does so for the unsigned ones.
+    """
     target = any_dtype(dtype)
     if dialect.wraps_floats and any_dtype(x.dtype).is_float and target.is_integer:
         x = functions.astype(x, int32 if target.itemsize < 4 else int64 if target is uint32 else target)
+    elif dialect.is_torch and any_dtype(x.dtype).is_float and target.number_kind == "uint" and target.itemsize < 8:
+        x = functions.astype(x, int64)
     return functions.astype(x, dtype)
 
 

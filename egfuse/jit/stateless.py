@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from egfuse.ir.dtypes import DType
-from egfuse.jit.table import tensors
+from egfuse.jit.table import pytorch
 
 # Their attributes are taken to be constant. Each is still judged for itself.
 MODULES = {"math", "cmath", "operator", "itertools", "functools", "numbers", "numpy", "ml_dtypes", "torch", "egfuse"}
 MODULES |= {"numpy.fft", "numpy.lib", "numpy.lib.stride_tricks", "numpy.linalg"}
 MODULES |= {"torch.fft", "torch.linalg", "torch.nn", "torch.nn.functional"}
 
-_VALUES = (NoneType, EllipsisType, bool, int, float, complex, str, bytes, range, slice, object, DType)
+_VALUES = (NoneType, EllipsisType, bool, int, float, complex, str, bytes, range, object, DType)
 _WHOLE_MODULES = {"math", "cmath", "_operator", "itertools", "numbers", "collections.abc", "ml_dtypes"}
 _OWN = ("egfuse.graph.", "egfuse.ir.", "egfuse.support.errors")
 _BY_NAME = {
@@ -42,6 +42,8 @@ def is_stateless(value: Any) -> bool:
     kind = type(value)
     if kind in _VALUES or issubclass(kind, np.dtype | np.number | np.bool_ | np.character | np.finfo | np.iinfo):
         return True
+    if kind is slice:
+        return all(map(is_stateless, (value.start, value.stop, value.step)))
     if kind.__module__ == "torch" and kind.__name__ in ("dtype", "device", "Size", "finfo", "iinfo"):
         return True
     if kind.__module__ == "ml_dtypes" or kind.__name__ == "_ScalarMeta":  # that of `jax.numpy.float32` and the like
@@ -66,7 +68,7 @@ def is_stateless(value: Any) -> bool:
         return all(map(is_stateless, value._field_defaults.values()))
     if module in _WHOLE_MODULES or (module.startswith(_OWN) and not module.startswith("egfuse.graph.files")):
         return True
-    if module.startswith("torch") and tensors.name_of(value) is not None:
+    if module.startswith("torch") and pytorch.name_of(value) is not None:
         return True
     homes = [home for home, names in _BY_NAME.items() if value.__name__ in names.split()]
     return any(getattr(sys.modules.get(home), value.__name__, None) is value for home in homes)

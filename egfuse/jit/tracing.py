@@ -19,12 +19,13 @@ from egfuse.ir.index import Expr
 from egfuse.ir.terms import full
 from egfuse.jit import nesting, table
 from egfuse.jit.arguments import Array, Leaf, Same, Scalar, Static, is_array, is_number, is_static, leaf_of, static
-from egfuse.jit.arrays import Recorder, TooLong, TracedArray, TracedComplex, in_memory, real_part
+from egfuse.jit.arrays import TracedArray, TracedComplex, in_memory, real_part
 from egfuse.jit.captured import Captured
 from egfuse.jit.containers import Changed, changes, containers, contents, store
 from egfuse.jit.dialects import NUMPY, as_complex, as_pairs, is_complex_array
 from egfuse.jit.eager import TRACING
 from egfuse.jit.nesting import Structure
+from egfuse.jit.recorder import Recorder, TooLong
 from egfuse.jit.results import Alias, TracedProgram, aliases_of
 from egfuse.jit.specialization import specializes_to
 from egfuse.jit.stand_ins import StandIns

@@ -12,7 +12,7 @@ dtype   a dtype that every one can be cast to       one     one of its arguments
 
 import numpy as np
 
-from egfuse.jit.table import tensors
+from egfuse.jit.table import pytorch
 
 
 def _each(names, *sources):
@@ -241,10 +241,10 @@ mask: s.__setitem__(s.argmax(0) == np.arange(p), s[::-1] * 2)
 complex: z.__imul__(x), z.real.__iadd__(1), z[..., :1].__setitem__(..., 2j), z[::-1] * 1
 """)
 
-TORCH = _each(" ".join(tensors._DTYPES), "one(mask, j, s).$().double()")
+TORCH = _each(" ".join(pytorch._DTYPES), "one(mask, j, s).$().double()")
 TORCH |= {
     name: [source.replace("$", name) for source in sources]
-    for name in tensors._ELEMENTWISE
+    for name in pytorch._ELEMENTWISE
     for sources in [["a.$()", "torch.$(a)", "x.$_()", "a.$(one(b, c, 2))", "torch.$(a, c)", "x.$_(y)"]]
 }
 TORCH |= _listed("""
@@ -362,6 +362,30 @@ isclose: torch.isclose(x, y, atol=1)
 scaled_dot_product_attention: torch.nn.functional.$(s[None], s[None], s[None], is_causal=keep)
 binary_cross_entropy_with_logits: torch.nn.functional.$(s, s.sigmoid())
 """)
-for _name in tensors.CALLED:
+for _name in pytorch.CALLED:
     if _name not in TORCH:
         TORCH[_name] = [f"torch.{_name.replace('_', '.', 1)}({'s, s' if _name == 'linalg_solve' else 's'})"]
+
+# On the arrays of `table_check.Edge`. Those that do not start with `np.` are PyTorch's.
+EDGES = [
+    "np.nansum(x[:1], 0, out=x[1]), np.nancumsum(h, 0, None, h)",
+    "np.concatenate([u, 1], axis=None), np.concatenate([x, 1.5], axis=None)",
+    "np.linalg.norm(x[0], np.float64(3))",
+    "np.array([i[0, 0], 0.5], 'i8', like=i)",
+    "np.linspace([0, 1, 2], x[0], 3)",
+    "np.add.at(i[0], [0, 1, 2], u[0].astype('u8'))",
+    "np.ravel(x).flat.__setitem__(np.array([[0, 1], [2, 3]]), [[6], [7], [8], [9]])",
+    "torch.add(x, u, alpha=3), torch.sub(x, h, alpha=3), torch.sub(i, u, alpha=-1), x.add_(u, alpha=2)",
+    "torch.addcmul(x, u, u), torch.addcmul(i, u, u, value=0.5)",
+    "torch.addcdiv(h, h, h, value=100), torch.addcdiv(x, u, x + 1, value=3)",
+    "torch.lerp(h, -h, 0.25)",
+    "h.std(), h.std(1), z.std()",
+    "x.sum(dtype=torch.uint8), x.cumsum(1, dtype=torch.uint8), u.copy_(x)",
+    "u.__setitem__(0, x[0])",
+    "u.clamp_min(-1)",
+    "torch.einsum('ij->', u), torch.einsum('ij->i', u > 3), torch.einsum('ij,ij->i', u, u)",
+    "torch.nn.functional.l1_loss(u, u.flip(0), reduction='sum'), torch.nn.functional.l1_loss(z, z * 2)",
+    "torch.nn.functional.silu(z, inplace=True), torch.nn.functional.dropout(x[0].expand(2, 3), 0.5, False, True)",
+    "x[:0].chunk(2)",
+    "x.where(condition=u > 3, other=h)",
+]

@@ -72,6 +72,24 @@ class Case:
         return f"seed {self.seed} of `{self.source}` with {given}"
 
 
+class Edge(Case):
+    """A case on fixed arrays, whose values overflow or wrap in a dtype that is too narrow."""
+
+    ARRAYS = (
+        ("x", "f4", [[1.5, -2, 0.25], [4, 0, 7]]),
+        ("h", "f2", [[1000, -2000, 300], [60000, 5, -600]]),
+        ("u", "u1", [[200, 3, 0], [255, 100, 7]]),
+        ("i", "i8", [[2**62 + 1, -2, 3], [2**53 + 1, 0, 5]]),
+        ("z", "c8", [[1 + 2j, -1j, 0], [3, -2 + 1j, 4j]]),
+    )
+
+    def __init__(self, source, torch=None):
+        self.source, self.seed, self.torch, self.names = source, 0, torch, {"np": np, "torch": torch}
+        self.parameters = [name for name, _, _ in self.ARRAYS]
+        self.arrays = [np.array(values, dtype) for _, dtype, values in self.ARRAYS]
+        self.eps = np.finfo("f4").eps
+
+
 def check(case, compiled):
     """Whether the library takes the case. Raises if egfuse then differs, `compiled` or by the reference."""
     with warnings.catch_warnings(), np.errstate(all="ignore"):

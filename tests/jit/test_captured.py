@@ -456,7 +456,7 @@ def test_a_changing_number_beside_views_updates_and_indices(dtype, compiled):
     assert len([pipeline for pipeline, _ in compiled if pipeline.fusion.updates]) == 2
 
 
-@pytest.mark.parametrize("name", ["integers", "mask", "where", "zeros", "full", "finfo", "floats"])
+@pytest.mark.parametrize("name", ["integers", "mask", "where", "zeros", "full", "finfo", "made", "floats"])
 def test_the_default_dtype_of_pytorch(name):
     torch = pytest.importorskip("torch")
     function = {
@@ -466,6 +466,7 @@ def test_the_default_dtype_of_pytorch(name):
         "zeros": lambda x: x + eg.zeros(3),
         "full": lambda x: x + eg.full((3,), 0.5),
         "finfo": lambda x: x * torch.finfo().bits,
+        "made": lambda x: x.to(torch.zeros(1).dtype) * 2,
         "floats": lambda x: eg.where(x > 1, eg.mean(x), 0.5) / 2,
     }[name]
     f, x = eg.jit(function), torch.arange(3.0)
@@ -475,6 +476,32 @@ def test_the_default_dtype_of_pytorch(name):
         torch.testing.assert_close(f(x), function(x), rtol=0, atol=0)
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+def test_an_array_in_a_captured_slice():
+    start = np.array(1)
+    window = slice(start, None)
+    f = eg.jit(lambda x: x[window] * 2)
+    with pytest.warns(UserWarning, match="traced at each call"):
+        assert len(f(X)) == len(X) - 1
+    start[...] = 2
+    assert len(f(X)) == len(X) - 2
+
+
+def test_a_tensor_with_functions_of_its_own_runs_the_plain_function():
+    torch = pytest.importorskip("torch")
+
+    class Doubling(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            result = super().__torch_function__(function, types, args, kwargs)
+            return result * 2 if function is torch.exp else result
+
+    f, x = eg.jit(lambda x: torch.exp(x)), torch.zeros(3)
+    with warnings.catch_warnings(action="error"):
+        assert f(torch.nn.Parameter(x, requires_grad=False)).tolist() == f(x).tolist() == f(x).tolist() == [1] * 3
+    with pytest.warns(UserWarning, match="uncompiled"):
+        assert f(x.as_subclass(Doubling)).tolist() == [2] * 3
 
 
 VIEWS = {

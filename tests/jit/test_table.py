@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 import torch
 
-from egfuse.jit.table import dispatch, entries, methods, tensors, ufuncs
+import egfuse as eg
+from egfuse.jit.table import dispatch, entries, methods, pytorch, ufuncs
 from tests.jit import table_cases
-from tests.jit.table_check import Case, check
+from tests.jit.table_check import Case, Edge, check
 
 GROUPS = ["NUMPY", "UFUNCS", "METHODS", "INDEXING", "TORCH"]
 MANUAL = Path(__file__).parents[2] / "docs" / "numpy.md"
@@ -39,6 +40,32 @@ def test_traces(group):
     run(group, 0, 1 if group == "TORCH" else 2, compiled=False)
 
 
+@pytest.mark.parametrize("source", table_cases.EDGES)
+def test_edges(source):
+    assert check(Edge(source, None if source.startswith("np.") else torch), compiled=False)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "torch.embedding(u.long() % 2, u.long() % 2)",
+        "torch.nn.functional.elu_(x, 2.0, 3.0)",
+        "np.ravel(x).flat.__setitem__(np.array([[0, 1], [2, 3]]), [[8], [9]])",
+    ],
+)
+def test_a_call_that_only_looks_like_an_entry_is_refused(source):
+    with pytest.raises(eg.Error):
+        check(Edge(source, None if source.startswith("np.") else torch), compiled=False)
+
+
+def test_joining_by_index_takes_any_rank():
+    def join(m):
+        return np.r_[m, m], np.c_[m[None], m[None]], np.c_[m, m[:, 0]], np.r_[m[0], 1]
+
+    m = np.arange(6.0).reshape(2, 3)
+    np.testing.assert_equal(eg.jit(join)(m), join(m))
+
+
 def test_indexing_compiles():
     run("INDEXING", 0, 1, compiled=True)
 
@@ -53,7 +80,7 @@ def test_at_length(group, count, compiled):
 def test_every_function_has_a_case():
     assert {*entries.ENTRIES, *dispatch.CALLED} == {*table_cases.NUMPY}
     assert {*methods.METHODS, *methods.NAMESAKES} - {*table_cases.METHODS} == {"compress", "tolist"}
-    assert {*table_cases.TORCH} == tensors.NAMES
+    assert {*table_cases.TORCH} == pytorch.NAMES
     assert {name for name in ufuncs.COMPOSED if hasattr(np, name)} <= {*table_cases.UFUNCS}
 
 
@@ -72,5 +99,5 @@ def test_the_manual_lists_the_table():
     assert listed("run by NumPy") == {*dispatch.CALLED, "linalg.lstsq"}
     assert listed("refused") == {*dispatch.SHAPED_BY_DATA}
     assert listed("methods") == {*methods.METHODS, *methods.NAMESAKES} - {"compress", "tolist"}
-    assert listed("tensors:") == dotted(tensors.NAMES - {*tensors.CALLED})
-    assert listed("run by PyTorch") == dotted(tensors.CALLED)
+    assert listed("tensors:") == dotted(pytorch.NAMES - {*pytorch.CALLED})
+    assert listed("run by PyTorch") == dotted(pytorch.CALLED)

@@ -10,7 +10,7 @@ import torch
 
 import egfuse as eg
 from egfuse.compiler.pipeline import Pipeline
-from egfuse.jit import arrays
+from egfuse.jit import recorder
 from egfuse.jit.table import dispatch, entries
 from egfuse.jit.tracing import Tracer
 from tests.jit.test_captured import counting
@@ -330,7 +330,7 @@ def element_by_element(x):
 )
 @pytest.mark.filterwarnings("ignore")
 def test_what_cannot_be_traced_is_named(function, line, advice, monkeypatch):
-    monkeypatch.setattr(arrays, "MOST_STEPS", 300)
+    monkeypatch.setattr(recorder, "MOST_STEPS", 300)
     with pytest.raises(eg.Error, match=advice) as raised:
         eg.jit(function)(X.copy())
     assert "test_unedited.py:" in str(raised.value)

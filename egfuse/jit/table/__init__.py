@@ -10,7 +10,7 @@ from egfuse.jit.table.dispatch import array_function
 from egfuse.jit.table.entries import asarray
 from egfuse.jit.table.methods import attribute
 from egfuse.jit.table.namespaces import CONVERSIONS, CONVERTING, namespace
-from egfuse.jit.table.tensors import torch_function
+from egfuse.jit.table.pytorch import torch_function
 from egfuse.jit.table.ufuncs import array_ufunc
 
 __all__ = [

@@ -26,6 +26,7 @@ from egfuse.jit.table.entries import (
     f,
     fresh,
     has_traced,
+    operand,
     recorder,
     require,
     row_major_copy,
@@ -116,6 +117,7 @@ def linspace(
     if not has_traced((start, stop)):
         return asarray(asked(recorder().dialect.xp.linspace, start, stop, num, endpoint, dtype=dtype))
     covers(num > 1 and (dtype is None or np.issubdtype(dtype, np.inexact)), "this linspace")
+    start, stop = operand(start), operand(stop)
     span = asarray(stop * 1.0 - start * 1.0)
     steps = create("arange", num)[(slice(None), *[None] * span.ndim)]
     points = cast(steps, span.dtype) * (span / (num - endpoint)) + start
@@ -143,6 +145,8 @@ def array(
     if not has_traced(object):
         made = asarray(asked(recorder().dialect.xp.asarray, object, dtype))
         return made if isinstance(object, np.ndarray) and not copy and made.dtype == object.dtype else fresh(made)
+    if isinstance(object, list | tuple) and dtype is not None:  # each item is cast alone, not by way of a common dtype
+        object = [array(item, dtype) for item in object]
     converted = cast(x := asarray(object), dtype)
     require(copy is not False or converted is x, "a copy cannot be avoided")
     if copy or converted is not x:

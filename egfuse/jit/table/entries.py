@@ -20,9 +20,10 @@ from egfuse.ir.index import row_major
 from egfuse.ir.terms import Term
 from egfuse.jit import layouts, promotion
 from egfuse.jit.arguments import is_array
-from egfuse.jit.arrays import Recorder, TracedArray, each_part, real_part, sample
+from egfuse.jit.arrays import TracedArray, each_part, real_part, sample
 from egfuse.jit.dialects import Kind, refusal
 from egfuse.jit.eager import TRACING
+from egfuse.jit.recorder import Recorder
 from egfuse.jit.traced import Traced
 from egfuse.support.errors import Error, user_line
 

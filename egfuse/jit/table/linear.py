@@ -110,7 +110,7 @@ def matrix_trace(x: Array, /, *, offset: int = 0, dtype: Any = None) -> Any:
 
 @entry("linalg.vector_norm")
 def vector_norm(x: Array, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Any:
-    covers(isinstance(ord, int | float) and x.size, f"the norm {ord} of {x}")
+    covers(isinstance(ord := listed(ord), int | float) and x.size, f"the norm {ord} of {x}")
     x = cast(x, np.float64) if x.dtype.kind in "biu" else x
     if abs(ord) == math.inf:
         return (f.max if ord > 0 else f.min)(abs(x), axis, keepdims=keepdims)

@@ -1,4 +1,4 @@
-"""The attributes and methods of a traced array. Those of PyTorch's tensors are in `tensors.py`."""
+"""The attributes and methods of a traced array. Those of PyTorch's tensors are in `pytorch/`."""
 
 from functools import partial
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from egfuse.graph.registry import NoAttributeError
-from egfuse.jit.table import tensors
+from egfuse.jit.table import pytorch
 from egfuse.jit.table.creation import require_device
 from egfuse.jit.table.entries import ENTRIES, Function, covers, require, row_major_copy
 from egfuse.jit.table.library_calls import library_call
@@ -87,7 +87,7 @@ def attribute(x: Any, name: str) -> Any:
         case "itemsize" | "nbytes":
             return x.dtype.itemsize * (x.size if name == "nbytes" else 1)
     if dialect.is_torch:
-        return tensors.attribute(x, name)
+        return pytorch.attribute(x, name)
     if not x.weak and (name in METHODS or name in NAMESAKES):
         return partial(as_in_library(METHODS.get(name) or getattr(np, name), dialect), x)
     raise NoAttributeError(f"the attribute .{name} of the array {x} cannot be traced, at {user_line()}")

@@ -87,10 +87,10 @@ def _converting(function: Function) -> Function:
 
 
 class _Joining:
-    """`np.r_` or `np.c_`, which is `own`, as the function `join` of a list of arrays."""
+    """`np.r_` or `np.c_`, which is `own`. It gives each part its axes by `raised`, and joins them along `axis`."""
 
-    def __init__(self, own: Any, join: Function) -> None:
-        self._own, self._join = own, join
+    def __init__(self, own: Any, raised: Function, axis: int) -> None:
+        self._own, self._raised, self._axis = own, raised, axis
 
     def __getitem__(self, key: Any) -> Any:
         if not has_traced(key):
@@ -99,10 +99,14 @@ class _Joining:
         covers(not any(isinstance(item, str) for item in items), "np.r_ or np.c_ with a string")
         parts = [np.r_[item] if isinstance(item, slice) else operand(item) for item in items]
         dtype = np.result_type(*parts)  # a Python number takes the dtype of the arrays
-        return self._join([cast(asarray(part), dtype) for part in parts])
+        return np.concatenate([self._raised(cast(asarray(part), dtype)) for part in parts], self._axis)
+
+
+def _as_columns(x: Any) -> Any:
+    return x if x.ndim > 1 else np.atleast_2d(x).T
 
 
 # What stands in for NumPy and its conversions, by the id of each.
 CONVERTING: dict[int, Any] = {id(getattr(np, name)): _converting(getattr(np, name)) for name in _CONVERTING}
-CONVERTING |= {id(np.r_): _Joining(np.r_, np.hstack), id(np.c_): _Joining(np.c_, np.column_stack)}
+CONVERTING |= {id(np.r_): _Joining(np.r_, np.atleast_1d, 0), id(np.c_): _Joining(np.c_, _as_columns, -1)}
 CONVERTING[id(np)] = _StandIn(np, lambda name, own: CONVERTING.get(id(own), own))

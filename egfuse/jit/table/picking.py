@@ -148,7 +148,9 @@ class Flat:
         return fresh(self._array.flatten()[key])
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        elements = self._array.flatten()
+        elements, key = self._array.flatten(), operand(key) if isinstance(key, list) else key
+        if np.ndim(key) > 1:  # NumPy takes the values in order, and does not broadcast them
+            key, value = np.ravel(key), np.ravel(asarray(value))
         elements[key] = value
         self._array[...] = f.reshape(elements, self._array.shape)
 

@@ -109,8 +109,10 @@ def _accumulating(name: str, filler: int) -> None:
 
 def _without_nans(name: str, function: Function, filler: int) -> None:
     @entry(name)
-    def without_nans(a: Array, *args: Any, **keywords: Any) -> Any:
-        return function(_replace_nans(a, filler), *args, **keywords)
+    def without_nans(
+        a: Array, axis: Any = None, dtype: Any = None, out: Any = None, *args: Any, **keywords: Any
+    ) -> Any:
+        return function(_replace_nans(a, filler), axis, dtype, None, *args, **keywords)
 
 
 def _extreme(name: str, filler: float) -> None:

@@ -25,6 +25,7 @@ from egfuse.jit.table.entries import (
     f,
     fresh,
     has_traced,
+    operand,
     require,
     row_major_copy,
     viewed,
@@ -180,7 +181,11 @@ def ifftshift(x: Array, axes: Any = None) -> Any:
 
 
 @entry()
-def concatenate(arrays: Arrays, /, axis: Any = 0, out: Any = None, *, dtype: Any = None) -> Any:
+def concatenate(arrays: Any, /, axis: Any = 0, out: Any = None, *, dtype: Any = None) -> Any:
+    if axis is None and dtype is None:  # a Python number takes the dtype of the arrays
+        common = np.result_type(*map(operand, arrays))
+        return f.concat([cast(asarray(a), common) for a in arrays], None)
+    arrays = list(map(asarray, arrays))
     require(dtype is None or all(np.can_cast(a.dtype, dtype, "same_kind") for a in arrays), "the cast is not same_kind")
     return f.concat([cast(a, dtype) for a in arrays], axis)
 

@@ -170,7 +170,7 @@ def _at(ufunc: np.ufunc, a: Any, key: Any, *others: Any) -> None:
     values = [asarray(other) for other in others]
     is_scatter = ufunc in _SCATTERING and isinstance(a, TracedArray) and a.dtype != np.bool_
     is_scatter = is_scatter and (ufunc in (np.add, np.subtract) or values[0].dtype == a.dtype)
-    if not is_scatter or not np.can_cast(values[0].dtype, a.dtype, "same_kind"):
+    if not is_scatter or not np.can_cast(np.result_type(a.dtype, values[0].dtype), a.dtype, "same_kind"):
         return a._replace(library_call(f"{ufunc.__name__}.at", _at_in_a_copy, (ufunc, a, key, *others), {}))  # type: ignore[no-any-return]
     if (place := recorder().locate(a, key)).picks is None:  # no element comes twice
         a[key] = ufunc(a[key], values[0])
