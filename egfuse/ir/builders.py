@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from egfuse.ir.dtypes import DType
 from egfuse.ir.index import Index
-from egfuse.ir.terms import Cast, Head, IndexMap, Pointwise, Term, View, coordinates, interpret
+from egfuse.ir.terms import Cast, Component, Head, IndexMap, Pointwise, Term, View, coordinates, interpret
 
 
 def cast(term: Term, dtype: DType) -> Term:
@@ -23,6 +23,12 @@ def view(term: Term, shape: Sequence[Index], index: Sequence[Index]) -> Term:
         for i, coordinate, extent in zip(index, coordinates(len(shape)), shape, strict=True)
     )
     return term if same else Term(View(mapping), term)
+
+
+def components(term: Term) -> tuple[Term, ...]:
+    """Each value of a reduction, a scan or a sort."""
+    count = len(term.type.dtypes)
+    return (term,) if count == 1 else tuple(Term(Component(position), term) for position in range(count))
 
 
 def with_heads(roots: Sequence[Term], head_of: Callable[[Term], Head]) -> list[Term]:

@@ -3,11 +3,10 @@
 Each takes all the terms under some roots, operands first, and those roots, and gives a set of the terms.
 """
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 from egfuse.ir.discontinuities import before_discontinuities, gathered_before_discontinuities
-from egfuse.ir.terms import Cast, Contract, Full, Pointwise, Term, View
+from egfuse.ir.terms import Cast, Contract, Full, Pointwise, Term, View, users_of
 
 _ADDITIONS = Pointwise("add"), Pointwise("subtract")
 
@@ -27,10 +26,7 @@ def optional_roundings(terms: Sequence[Term], roots: Sequence[Term]) -> set[Term
     """
     if not (products := [term for term in terms if is_rounded_product(term) and term.dtype.itemsize == 2]):
         return set()
-    users: defaultdict[Term, list[Term | None]] = defaultdict(list, {root: [None] for root in roots})
-    for term in terms:
-        for operand in term.operands:
-            users[operand].append(term)
+    users = users_of(terms, roots)
 
     def sole_user(term: Term) -> Term | None:
         """Past views and constant factors."""

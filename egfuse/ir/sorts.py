@@ -13,7 +13,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from egfuse.ir.builders import cast, pointwise, view
+from egfuse.ir.builders import cast, components, pointwise, view
 from egfuse.ir.dtypes import Number, int32, int64
 from egfuse.ir.index import Index, exact_quotient, interval, maximum, minimum
 from egfuse.ir.terms import (
@@ -169,8 +169,7 @@ def _bisect(low: Term, high: Term, most: Index, holds: Callable[[Term], Term]) -
 
 
 def _short(row: Sequence[Term], count: Index, descending: bool, bitonic: bool = False) -> Row:
-    result = Term(ShortSort(count, descending, bitonic), *row)
-    return (result,) if len(row) == 1 else (Term(Component(0), result), Term(Component(1), result))
+    return components(Term(ShortSort(count, descending, bitonic), *row))
 
 
 def _numbered(x: Term, order: _Order) -> Row:

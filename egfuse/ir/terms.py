@@ -7,8 +7,8 @@ them, in constant time at any depth. Nothing is implicit: the operands of a poin
 from __future__ import annotations
 
 import os
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from graphlib import CycleError
@@ -357,6 +357,8 @@ class Term:
         return f"<{self.head} -> {self.dtype}{list(self.shape)}>"
 
 
+Users: TypeAlias = Mapping[Term, Sequence[Term | None]]
+
 _INTERNED: WeakValueDictionary[tuple[object, ...], Term] = WeakValueDictionary()
 _INTERNING = Lock()
 os.register_at_fork(before=_INTERNING.acquire, after_in_parent=_INTERNING.release, after_in_child=_INTERNING.release)
@@ -393,6 +395,15 @@ def postorder(roots: Iterable[Node], operands: Callable[[Node], Sequence[Node]])
 def walk(roots: Iterable[Term], stop: Callable[[Term], bool] = lambda _: False) -> list[Term]:
     """Every term under `roots`, once, operands first. A term at which to `stop` is listed, but not entered."""
     return postorder(roots, lambda term: () if stop(term) else term.operands)
+
+
+def users_of(terms: Iterable[Term], roots: Iterable[Term]) -> Users:
+    """Who reads each term, once for each use. None stands for the use of a root."""
+    users: defaultdict[Term, list[Term | None]] = defaultdict(list, {root: [None] for root in roots})
+    for term in terms:
+        for operand in term.operands:
+            users[operand].append(term)
+    return users
 
 
 def interpret(roots: Sequence[Term], step: Callable[[Term, list[Value]], Value]) -> list[Value]:

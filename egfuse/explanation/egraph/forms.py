@@ -7,12 +7,8 @@ from egfuse.explanation.nodes import literal, spelling, subscripts
 from egfuse.explanation.views import view_kinds
 from egfuse.ir.terms import Cast, Component, Contract, Full, Input, Iota, Pointwise, Reduce, Scan, Term, View, postorder
 from egfuse.rules.egraph import EGraph, ENode
+from egfuse.rules.language.patterns import SIGNS
 
-_SIGNS = {
-    "add": "+", "subtract": "-", "multiply": "*", "divide": "/", "floor_divide": "//", "remainder": "%", "pow": "**",
-    "less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">=", "equal": "==", "not_equal": "!=",
-    "bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^",
-}  # fmt: skip
 _OPERAND_CHARACTERS = 160  # a longer operand is given by its class, since sharing makes text grow exponentially
 _MOST_FORMS = 32  # of a class that has fewer nodes
 
@@ -77,8 +73,8 @@ class Forms:
                 return name if name.isidentifier() else repr(name)
             case Full():
                 return literal(node.head)
-            case Pointwise(op) if op in _SIGNS:
-                return f"({f' {_SIGNS[op]} '.join(operands)})"
+            case Pointwise(op) if op in SIGNS and len(operands) == 2:
+                return f"({f' {SIGNS[op]} '.join(operands)})"
             case Pointwise(op):
                 return f"{op}({listed})"
             case Cast(dtype):

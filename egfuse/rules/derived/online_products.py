@@ -11,7 +11,6 @@ logsumexp, a clamped maximum or a sink needs no case of its own.
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -31,13 +30,15 @@ from egfuse.ir.terms import (
     Reduce,
     Select,
     Term,
+    Users,
     View,
     coordinates,
     full,
+    users_of,
     walk,
 )
 from egfuse.rules.derived.row_limits import within_row_limits
-from egfuse.rules.derived.scores import Scores, Users, in_float32, is_rounded_scaling, times, unrounded
+from egfuse.rules.derived.scores import Scores, in_float32, is_rounded_scaling, times, unrounded
 from egfuse.rules.derived.summands import Summand, summands
 from egfuse.rules.language import maps
 from egfuse.rules.language.attributes import NoMatch
@@ -53,11 +54,7 @@ def online_products(terms: Sequence[Term], roots: Sequence[Term]) -> dict[Term, 
     products = [t for t in terms if isinstance(t.head, Contract) and t.operands[0].dtype in (float16, bfloat16)]
     if not products or not any(isinstance(term.head, Pointwise) and term.head.op in _BASES for term in terms):
         return {}
-    users: defaultdict[Term, list[Term | None]] = defaultdict(list, {root: [None] for root in roots})
-    for term in terms:
-        for operand in term.operands:
-            users[operand].append(term)
-    found: dict[Term, Term] = {}
+    users, found = users_of(terms, roots), dict[Term, Term]()
     for product in products:
         found |= next(_rewrites(product, users), {})
     return found

@@ -5,7 +5,7 @@ and concatenations between them. Here every view moves down to the scores themse
 term. `view(exp(x - view(max(x))))` becomes `exp(view(x) - spread(max(view(x))))`.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -25,6 +25,7 @@ from egfuse.ir.terms import (
     Select,
     Shape,
     Term,
+    Users,
     View,
     coordinates,
     walk,
@@ -32,7 +33,6 @@ from egfuse.ir.terms import (
 from egfuse.rules.language import maps
 from egfuse.rules.language.attributes import NoMatch
 
-Users: TypeAlias = Mapping[Term, Sequence[Term | None]]  # None stands for a root of the graph
 Statistic: TypeAlias = Callable[[Term, IndexMap], Term | None]
 
 MOST_OPS = 96  # between the scores and the product

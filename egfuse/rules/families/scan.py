@@ -10,12 +10,12 @@ from collections.abc import Sequence
 
 from egfuse.graph import functions as eg
 from egfuse.graph.tensor import Tensor
-from egfuse.ir.builders import pointwise, replaced, view
+from egfuse.ir.builders import components, pointwise, replaced, view
 from egfuse.ir.dtypes import Number
 from egfuse.ir.index import interval, typical
 from egfuse.ir.monoids import MONOIDS
 from egfuse.ir.scans import SCANS
-from egfuse.ir.terms import Component, IndexMap, Reduce, Scan, Select, Term, coordinates, full
+from egfuse.ir.terms import IndexMap, Reduce, Scan, Select, Term, coordinates, full
 from egfuse.rules.definition import Rewrites, derived_by
 from egfuse.rules.language.derivation import Derived
 
@@ -34,23 +34,23 @@ def _in_blocks(terms: Sequence[Term], roots: Sequence[Term]) -> dict[Term, Term]
     return found
 
 
-def _seeds(state: Sequence[Term], head: Scan, block: int) -> list[Term]:
+def _seeds(state: Sequence[Term], head: Scan, block: int) -> Sequence[Term]:
     """For each block, the state of all the elements before it. The last block, which may be short, is not read."""
     axis, shape = head.axis, state[0].shape
     *point, step = coordinates(len(shape) + 1)
     blocks = (*replaced(shape, axis, (shape[axis] - 1) // block), block)
     totals = _totals(head.monoid, [view(x, blocks, replaced(point, axis, point[axis] * block + step)) for x in state])
     identity = SCANS[head.monoid].identity([x.dtype for x in state])
-    return _values(
+    return components(
         Term(head, *(_padded(x, axis, value, at_start=True) for x, value in zip(totals, identity, strict=True)))
     )
 
 
-def _totals(monoid: str, state: Sequence[Term]) -> list[Term]:
+def _totals(monoid: str, state: Sequence[Term]) -> Sequence[Term]:
     """The last state of a scan along the last axis."""
     axis = len(state[0].shape) - 1
     if monoid in MONOIDS:
-        return _values(Term(Reduce(monoid, (axis,)), *state))
+        return components(Term(Reduce(monoid, (axis,)), *state))
     # A reduction has no order. But each addend only needs the product of the factors after it.
     factors, addends = state
     index, last = coordinates(axis + 1), factors.shape[axis] - 1
@@ -69,11 +69,6 @@ def _padded(x: Term, axis: int, value: Number, at_start: bool) -> Term:
     inside = position if at_start else x.shape[axis] - 1 - position
     head = Select(inside, IndexMap(shape, replaced(index, axis, position)), IndexMap(shape, ()))
     return Term(head, x, full((), value, x.dtype))
-
-
-def _values(term: Term) -> list[Term]:
-    count = len(term.type.dtypes)
-    return [term] if count == 1 else [Term(Component(position), term) for position in range(count)]
 
 
 @derived_by(_in_blocks, numerics="strict")

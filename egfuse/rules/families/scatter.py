@@ -15,7 +15,6 @@ from egfuse.ir.terms import IndexMap, Reduce, Scatter, Term, full
 from egfuse.rules.definition import Rewrites, derived_by
 from egfuse.rules.language.derivation import Derived
 
-_MONOIDS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
 _MOST_COPIES = 64
 _FEWEST_UPDATES = 16  # of each element of a copy, on average; so to fill and reduce the copies is little work
 
@@ -37,10 +36,11 @@ def _privatised(term: Term, head: Scatter, op: str, copies: int) -> Term:
     placing = {variable for each in index for variable in variables(each)}
     meeting = [axis for axis in range(len(shape)) if Coordinate(axis) not in placing]
     turn = flatten([Coordinate(axis).expr for axis in meeting], row_major(tuple(shape[axis] for axis in meeting)))
-    (identity,) = MONOIDS[_MONOIDS[op]].identity([term.dtype])
+    (monoid,) = (each for each in MONOIDS.values() if [stage.op for stage in each.stages] == [op])
+    (identity,) = monoid.identity([term.dtype])
     spread = Scatter(IndexMap(shape, (turn % copies, *index)), head.extent, op)
     totals = Term(spread, full((copies, *term.shape), identity, term.dtype), picks, values)
-    return pointwise(op, base, Term(Reduce(_MONOIDS[op], (0,)), totals))
+    return pointwise(op, base, Term(Reduce(monoid.name, (0,)), totals))
 
 
 @derived_by(_in_copies)

@@ -254,7 +254,7 @@ def _broadcast(term: Term, shape: Shape) -> Term:
     return Term(View(outer), term)
 
 
-_SIGNS = {
+SIGNS = {
     "add": "+", "subtract": "-", "multiply": "*", "divide": "/", "floor_divide": "//", "remainder": "%", "pow": "**",
     "bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^", "bitwise_left_shift": "<<", "bitwise_right_shift": ">>",
     "less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">=", "equal": "==", "not_equal": "!=",
@@ -279,7 +279,7 @@ class Call(TensorPattern):
         if name == "assign":
             raise Error("`assign` writes to an input, and a rule is an equation between values: use the value itself")
         self.name, self.keywords, self.parts = name, tuple(kwargs), (tuple(args), tuple(kwargs.values()))
-        self.sign = "unary" if name in _SIGNS and len(args) == 1 else _SIGNS.get(name)
+        self.sign = "unary" if name in SIGNS and len(args) == 1 else SIGNS.get(name)
         self.operands = tuple(part for part in flattened((*args, *kwargs.values())) if isinstance(part, TensorPattern))
         for part in parts_of(self.parts):
             if isinstance(part, Tensor) and part.fusion is not None:
@@ -317,8 +317,8 @@ class Call(TensorPattern):
         )
 
     def __repr__(self) -> str:
-        if self.name in _SIGNS:
-            return operator_text(_SIGNS[self.name], self.parts[0])
+        if self.name in SIGNS:
+            return operator_text(SIGNS[self.name], self.parts[0])
         if self.name == "getitem":
             return f"{operand_text(self.parts[0][0])}[{_key_text(self.parts[0][1])}]"
         named = [f"{keyword}={value!r}" for keyword, value in zip(self.keywords, self.parts[1], strict=True)]

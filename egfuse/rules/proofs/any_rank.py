@@ -5,7 +5,6 @@ A tensor is a function of an index. For `view(view(x, inner), outer) -> x if is_
 That both sides have one shape, and read only inside their tensors, is taken as given: it is checked at each match.
 """
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -21,9 +20,9 @@ from egfuse.rules.language import attributes as kinds
 from egfuse.rules.language.attributes import Computed, NoMatch, Opaque, Pattern, Variable
 from egfuse.rules.language.conditions import Fact, Licence, Present, Within
 from egfuse.rules.language.equation import Equation
-from egfuse.rules.language.patterns import Node, Number, Operation, TensorPattern
+from egfuse.rules.language.patterns import SIGNS, Node, Number, Operation, TensorPattern
 from egfuse.rules.language.variables import Constant, Product, Reduction
-from egfuse.rules.proofs.arithmetic import Arithmetic, Bits, Reals, Unprovable, Value, function
+from egfuse.rules.proofs.arithmetic import COMPARISONS, RING, Arithmetic, Bits, Reals, Unprovable, Value, function
 from egfuse.rules.proofs.cases import Case, Choose, dtypes_of
 from egfuse.rules.proofs.contracts import (
     AXES,
@@ -41,19 +40,8 @@ from egfuse.rules.proofs.contracts import (
 )
 from egfuse.rules.proofs.theory import Domain, Rounds, Theory
 
-_SIGNS = {"==": "equal", "!=": "not_equal", "<": "less", "<=": "less_equal", ">": "greater", ">=": "greater_equal"}
-_SIGNS |= {"+": "add", "-": "subtract", "*": "multiply", "/": "divide"}
-_ON_INTEGERS = {
-    "==": "eq",
-    "!=": "ne",
-    "<": "lt",
-    "<=": "le",
-    ">": "gt",
-    ">=": "ge",
-    "+": "add",
-    "-": "sub",
-    "*": "mul",
-}
+# The operators on attributes that the solver is told of, each with its op.
+_INFIX = {SIGNS[op]: op for op in (*COMPARISONS, "add", "subtract", "multiply", "divide")}
 
 
 class _Unknown(NamedTuple):
@@ -402,7 +390,7 @@ class Claim:
                 return arithmetic.apply("negative", x)
             case _, a, b if sign in ("&", "|"):
                 return (z3.And if sign == "&" else z3.Or)(self._truth(a), self._truth(b))
-            case _, a, b if sign in _SIGNS:
+            case _, a, b if sign in _INFIX:
                 return self._infix(sign, a, b)
         sides = (0, 1) if isinstance(parts[0], AnyProduct) else ()
         described = AnyMap | AnyExpression | AnyProduct | z3.ExprRef
@@ -421,10 +409,9 @@ class Claim:
             )
             dtypes = {x.dtype for x in (a, b) if isinstance(x, Value)}
             is_exact = all(isinstance(x, Value) or (isinstance(x, int) and abs(x) < 2**53) for x in (a, b))
-            if dtypes == {float64} or (dtypes == {int64} and is_exact and OPS[_SIGNS[sign]].predicate):
-                return self.arithmetic.apply(_SIGNS[sign], a, b)
-        elif sign in _ON_INTEGERS:
-            op = getattr(operator, _ON_INTEGERS[sign])
+            if dtypes == {float64} or (dtypes == {int64} and is_exact and OPS[_INFIX[sign]].predicate):
+                return self.arithmetic.apply(_INFIX[sign], a, b)
+        elif op := RING.get(_INFIX[sign]):
             if all(type(x) is int or z3.is_int(x) for x in (a, b)):
                 return op(a, b)
             if sign in "+-*" and all(isinstance(x, int | AnyExpression) for x in (a, b)):

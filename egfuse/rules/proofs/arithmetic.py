@@ -20,15 +20,15 @@ from egfuse.ir.rounding import finfo
 from egfuse.rules.language.ranges import Range
 
 NEAREST = z3.RNE()
-_COMPARISONS = {
-    "equal": "eq",
-    "not_equal": "ne",
-    "less": "lt",
-    "less_equal": "le",
-    "greater": "gt",
-    "greater_equal": "ge",
+COMPARISONS: dict[str, Callable[..., Any]] = {
+    "equal": operator.eq,
+    "not_equal": operator.ne,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
 }
-_RING: dict[str, Callable[..., Any]] = {
+RING: dict[str, Callable[..., Any]] = {
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
@@ -37,9 +37,9 @@ _RING: dict[str, Callable[..., Any]] = {
     "abs": lambda x: z3.If(x < 0, -x, x),
     "maximum": lambda a, b: z3.If(a < b, b, a),
     "minimum": lambda a, b: z3.If(b < a, b, a),
-    **{op: getattr(operator, name) for op, name in _COMPARISONS.items()},
+    **COMPARISONS,
 }
-_INTEGERS: dict[str, Callable[..., Any]] = _RING | {
+_INTEGERS: dict[str, Callable[..., Any]] = RING | {
     "bitwise_and": operator.and_,
     "bitwise_or": operator.or_,
     "bitwise_xor": operator.xor,
@@ -66,7 +66,7 @@ def _symmetric(op: Callable[..., Any], /, *operands: Any) -> Any:
     return -result if sum(signs) % 2 else result
 
 
-_FLOATS: dict[str, Callable[..., Any]] = _RING | {
+_FLOATS: dict[str, Callable[..., Any]] = RING | {
     "subtract": lambda a, b: a + -b,
     "multiply": partial(_symmetric, operator.mul),
     "divide": partial(_symmetric, operator.truediv),
@@ -334,8 +334,8 @@ class Reals(Bits):
                 logarithm = function("log", x.sort(), x)
                 self._needs(self._exp(logarithm) == x)
                 return logarithm
-            case _, *operands if op in _RING:
-                return _RING[op](*operands)
+            case _, *operands if op in RING:
+                return RING[op](*operands)
         return None
 
     def _needs(self, fact: Any) -> None:
