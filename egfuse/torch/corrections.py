@@ -22,8 +22,9 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
-from egfuse.torch.nodes import is_plain, storage_id, traced, with_subgraphs
-from egfuse.torch.probes import eager_layouts, hint, layout_of
+from egfuse.torch.nodes import edited, is_dense, is_plain, storage_id, traced, with_subgraphs
+from egfuse.torch.probes import eager_layouts, layout_of
+from egfuse.torch.sizes import hint
 from egfuse.torch.tangents import link_gradients
 
 # The modules whose functions have no effect but on their operands, so that a probe may call them.
@@ -43,33 +44,27 @@ class Untraceable(Exception):
 @contextmanager
 def corrected(root: GraphModule) -> Iterator[None]:
     """Edits the graph and its subgraphs, and restores them at the end."""
-    corrector, modules = _Corrector(), with_subgraphs(root)
-    nodes = [node for module in modules for node in module.graph.nodes if _is_tensor_call(node) or _is_region(node)]
-    calls = {node: (node.op, node.target) for node in nodes}
-    for node in nodes:
-        node.op, node.target = "call_function", _inlined if _is_region(node) else corrector.around(node.target)
+    corrector, nodes = _Corrector(), [node for module in with_subgraphs(root) for node in module.graph.nodes]
+    calls = [*filter(_is_tensor_call, nodes)]
+    functions = {node: corrector.around(node.target) for node in calls}
+    functions |= {node: _inlined for node in nodes if node.target is torch.ops.higher_order.invoke_subgraph}
+    # A gradient would be copied into the strides of its output, and windows may overlap.
+    has_windows = any(_name(node.target) in _WINDOWS for node in calls)
+    settings = {"guess_tangent_strides_as_outputs": False} if has_windows else {}
+    with edited(root, functions, _add_checks(root, calls)), config.patch(settings), _keeping_writes(root):
+        yield
+    TensorifyState.clear()  # or floats that became constants here would stay so after a graph break
+
+
+def _add_checks(root: GraphModule, calls: Sequence[Node]) -> list[Node]:
     output = root.graph.output_node()
     with root.graph.inserting_before(output):
         added = [root.graph.call_function(_end_of_graph, (output.args, root.graph.find_nodes(op="placeholder")))]
-    for node in (node for node, (_, target) in calls.items() if target == "item" and _is_assumed(traced(node))):
-        with node.graph.inserting_after(node):
-            added.append(node.graph.call_function(_check_item, (node.args[0], node)))
-    try:
-        for module in modules:
-            module.recompile()
-        # A gradient would be copied into the strides of its output, and windows may overlap.
-        has_windows = any(_name(target) in _WINDOWS for _, target in calls.values())
-        settings = {"guess_tangent_strides_as_outputs": False} if has_windows else {}
-        with config.patch(settings), _keeping_writes(root):
-            yield
-        TensorifyState.clear()  # or floats that became constants here would stay so after a graph break
-    finally:
-        for node in added:
-            node.graph.erase_node(node)
-        for node, call in calls.items():
-            node.op, node.target = call
-        for module in modules:
-            module.recompile()
+    for node in calls:
+        if node.target == "item" and _is_assumed(traced(node)):
+            with node.graph.inserting_after(node):
+                added.append(node.graph.call_function(_check_item, (node.args[0], node)))
+    return added
 
 
 @contextmanager
@@ -142,10 +137,6 @@ def _check_item(x: Tensor, assumed: Any) -> None:
     torch._assert_async((x == assumed).cpu(), "an integer from the data is not the size that its uses need it to be")
 
 
-def _is_region(node: Node) -> bool:
-    return node.target is torch.ops.higher_order.invoke_subgraph
-
-
 def _inlined(region: GraphModule, identifier: str, *operands: Any) -> Any:
     """A `nested_compile_region` would stay one op, for PyTorch to run. Equal layers share their kernels without it."""
     return Interpreter(region).run(*operands)
@@ -166,8 +157,7 @@ def _tensors(tree: Any) -> list[Tensor]:
 
 def _is_ordinary(tensor: Tensor) -> bool:
     """Whether it stands for a strided tensor of no subclass, with no pending negation and no `torch.func` transform."""
-    is_strided = type(tensor) is FunctionalTensor and tensor.layout is torch.strided and not tensor.is_nested
-    return is_strided and not tensor.is_conj() and not tensor.is_neg()
+    return type(tensor) is FunctionalTensor and is_dense(tensor) and not tensor.is_conj() and not tensor.is_neg()
 
 
 def _write_count(tensor: Any) -> Any:

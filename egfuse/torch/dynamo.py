@@ -1,6 +1,5 @@
 """The backend for `torch.compile`: AOTAutograd gives forward and backward graphs, and each becomes a program."""
 
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -15,11 +14,11 @@ from torch.fx import Graph, GraphModule, Node
 
 from egfuse.compiler.options import parse_options
 from egfuse.compiler.workers import Workers
-from egfuse.ir.terms import postorder
 from egfuse.runtime import cache
 from egfuse.runtime.parallel import thread_count
 from egfuse.support.errors import Error
 from egfuse.torch.attention.calls import attention_as_terms
+from egfuse.torch.attention.known_masks import drop_known_masks
 from egfuse.torch.bodies import compile_bodies
 from egfuse.torch.corrections import Untraceable, check_changed_arguments, corrected
 from egfuse.torch.counts import count
@@ -30,17 +29,13 @@ from egfuse.torch.modes import Mode, mode_named
 from egfuse.torch.nodes import (
     drop_assertions,
     examples,
-    is_item,
     is_library_call,
     is_plain,
-    is_product,
     is_tensor_work,
-    is_view,
     op_name,
     user_line,
     writes_in_place,
 )
-from egfuse.torch.passes.attention import drop_known_masks
 from egfuse.torch.passes.convolutions import multiply_patches
 from egfuse.torch.passes.layouts import put_channels_last, reshape_for_as_strided
 from egfuse.torch.passes.partition import partition
@@ -50,9 +45,9 @@ from egfuse.torch.replay.nodes import outside_graphs
 from egfuse.torch.replay.policy import replayers
 from egfuse.torch.seeds import add_seeds, drop_seeds
 from egfuse.torch.sizes import Sizes, check_assumed_extents
-from egfuse.torch.slower import why_slower
 from egfuse.torch.splitter import Piece, split
 from egfuse.torch.streams import run_on_streams, uses_streams
+from egfuse.torch.support import classify
 from egfuse.torch.tangents import (
     Boxed,
     by_pattern,
@@ -64,7 +59,6 @@ from egfuse.torch.tangents import (
 )
 from egfuse.torch.traces.keys import trace_key
 from egfuse.torch.traces.stored import from_json, to_json, unboxed
-from egfuse.torch.translation import SupportCheck
 from egfuse.torch.wrapper import wrap
 
 _FEWEST_CORES, _FEWEST_NODES = 4, 36  # for workers to pay; the nodes are those of Dynamo's graph
@@ -229,7 +223,7 @@ class _Compilation:
         reshape_for_as_strided(graph)
         sizes, seeding = Sizes(graph), add_seeds(graph)
         check_assumed_extents(graph, sizes)
-        fusible, refused = _classify(graph, SupportCheck(sizes), seeding | _shared_views(graph), self.fallback)
+        fusible, refused = classify(graph, sizes, seeding, self.fallback)
         drop_seeds(refused, seeding)
         if refused and not self.fallback:
             node, reason = next(iter(refused.items()))
@@ -257,34 +251,3 @@ def _copied_results(graph: Graph, metadata: Any) -> dict[int, Node]:
         for position, index in enumerate(metadata.mutated_inp_runtime_indices)
         if not metadata.input_info[index].mutates_metadata
     }
-
-
-def _shared_views(graph: Graph) -> set[Node]:
-    """A kernel would compute `view_as_real(z)` or `z.conj()`. If `z` is returned too, they must share its memory."""
-
-    def viewed(node: Node) -> list[Node]:
-        return node.all_input_nodes[:1] if getattr(node.target, "is_view", False) else []
-
-    by_base: dict[Node, list[list[Node]]] = defaultdict(list)
-    for result in graph.output_node().all_input_nodes:
-        base, *views = postorder([result], viewed)
-        by_base[base].append(views)
-    shared = (views for chains in by_base.values() if len(chains) > 1 for views in chains)
-    return {view for views in shared for view in views if not is_view(view)}
-
-
-def _classify(
-    graph: Graph, support: SupportCheck, for_pytorch: set[Node], may_fall_back: bool
-) -> tuple[set[Node], dict[Node, str]]:
-    """The nodes that egfuse takes, and those that it should and cannot, with the reason."""
-    fusible: set[Node] = set()
-    refused: dict[Node, str] = {}
-    for node in graph.nodes:
-        if (is_item(node) and node.args[0] in fusible) or (is_product(node) and support.refusal(node) is None):
-            fusible.add(node)
-        elif is_tensor_work(node) and not is_library_call(node) and node not in for_pytorch:
-            if (reason := (why_slower(node) if may_fall_back else None) or support.refusal(node)) is None:
-                fusible.add(node)
-            else:
-                refused[node] = reason
-    return fusible, refused

@@ -14,7 +14,7 @@ from egfuse.runtime.destinations import recent_addresses
 from egfuse.support.errors import Error
 from egfuse.torch.counts import count
 from egfuse.torch.nodes import is_plain, storage_id, traced
-from egfuse.torch.probes import hint
+from egfuse.torch.sizes import hint
 
 Function = Callable[..., Any]
 

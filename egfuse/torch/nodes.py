@@ -2,7 +2,8 @@
 
 import operator
 import re
-from collections.abc import Container
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -42,6 +43,27 @@ def with_subgraphs(root: GraphModule) -> list[GraphModule]:
     return [module for module in root.modules() if isinstance(module, GraphModule)]
 
 
+@contextmanager
+def edited(root: GraphModule, targets: Mapping[Node, Callable[..., Any]], added: Sequence[Node] = ()) -> Iterator[None]:
+    """Gives nodes other `targets`. At the end it restores them and erases those `added`: the graph may yet be run."""
+    originals = {node: (node.op, node.target) for node in targets}
+    graphs = {node.graph for node in (*targets, *added)}
+    modules = [module for module in with_subgraphs(root) if module.graph in graphs]
+    try:
+        for node, target in targets.items():
+            node.op, node.target = "call_function", target
+        for module in modules:
+            module.recompile()
+        yield
+    finally:
+        for node in added:
+            node.graph.erase_node(node)
+        for node, original in originals.items():
+            node.op, node.target = original
+        for module in modules:
+            module.recompile()
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     """Equal for tensors of one storage, fake or real."""
     return int(tensor.untyped_storage()._cdata)
@@ -64,7 +86,15 @@ def is_plain(value: object) -> bool:
     """Whether it is a tensor with strides and memory of its own, and of no subclass."""
     if not isinstance(value, torch.Tensor) or type(value) not in (torch.Tensor, torch.nn.Parameter, FakeTensor):
         return False
-    return value.layout is torch.strided and not value.is_nested and torch._C._has_storage(value)
+    return is_dense(value) and torch._C._has_storage(value)
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested
+
+
+def is_complex(node: Node) -> bool:
+    return any(tensor.is_complex() for tensor in examples(node))
 
 
 def is_item(node: Node) -> bool:

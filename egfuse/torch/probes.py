@@ -18,6 +18,8 @@ from torch._dispatch.python import no_python_dispatcher
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_unflatten
 
+from egfuse.torch.sizes import hint
+
 _SHORT = 3  # the longest axis in a first probe
 _MOST_ELEMENTS = 1 << 20  # of a tensor in any probe
 
@@ -60,15 +62,6 @@ class Layout:
 def layout_of(tensor: torch.Tensor, operand: int | None = None) -> Layout:
     shape, strides = (tuple(map(hint, numbers)) for numbers in (tensor.shape, tensor.stride()))
     return Layout(shape, strides, tensor.dtype, tensor.device, operand)
-
-
-def hint(value: Any) -> Any:
-    """The value that a symbol has in the call that is traced. Unlike `int(value)`, it adds no guard."""
-    if not isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
-        return value
-    if value.node.hint is None:
-        raise LookupError("the value depends on the data")
-    return value.node.hint
 
 
 def eager_layouts(function: Callable[..., Any], args: Any, kwargs: Any, traced: Sequence[torch.Tensor]) -> list[Layout]:

@@ -13,6 +13,29 @@ from egfuse.ir.index import Index, Symbol
 from egfuse.torch.nodes import example, examples, is_item
 
 
+def hint(value: Any) -> Any:
+    """The value that a symbol has in the call that is traced. Unlike `int(value)`, it adds no guard."""
+    if not isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return value
+    if value.node.hint is None:
+        raise LookupError("the value depends on the data")
+    return value.node.hint
+
+
+def typical(size: int | torch.SymInt) -> int:
+    """For estimates: the size's hint, or 1 if it depends on the data."""
+    return int(size.node.hint or 1) if isinstance(size, torch.SymInt) else size
+
+
+def typical_elements(node: Node) -> int:
+    """Of the node's first result."""
+    return sum(math.prod(map(typical, tensor.shape)) for tensor in examples(node)[:1])
+
+
+def typical_bytes(node: Node) -> int:
+    return sum(typical_elements(node) * tensor.element_size() for tensor in examples(node))
+
+
 class Sizes:
     """The symbols of one graph whose values can be read from its arguments."""
 
@@ -52,17 +75,6 @@ class Sizes:
     def convert_all(self, values: Any) -> tuple[Index, ...] | None:
         converted = [each for each in map(self.convert, values) if each is not None]
         return tuple(converted) if len(converted) == len(values) else None
-
-    def typical(self, value: int | torch.SymInt) -> int:
-        """For estimates only. Unlike `int(value)`, it adds no guard."""
-        return int(value.node.hint or 1) if isinstance(value, torch.SymInt) else value
-
-    def elements(self, node: Node) -> int:
-        """Of the node's first result, typically."""
-        return sum(math.prod(map(self.typical, tensor.shape)) for tensor in examples(node)[:1])
-
-    def bytes(self, node: Node) -> int:
-        return sum(self.elements(node) * tensor.element_size() for tensor in examples(node))
 
     def _convert(self, expression: Any) -> Index | None:
         if expression not in self._known:

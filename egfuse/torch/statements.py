@@ -42,8 +42,7 @@ class Statements:
 
     def __init__(self, sizes: Sizes, lasting: Collection[Node]) -> None:
         self.sizes, self.lasting = sizes, lasting
-        self.scope: dict[str, Any] = {"_reinterpret": reinterpret, "_lasting_view": _lasting_view}
-        self.scope["_restride"] = _restride
+        self.scope = dict[str, Any](_reinterpret=reinterpret, _lasting_view=_lasting_view, _restride=_restride)
         self.steps: list[list[str]] = [[]]  # the lines of each; what it was the last to use is deleted after them
         self.names: dict[Node, str] = {}
         self.last_use: dict[Node, int] = {}

@@ -28,6 +28,8 @@ from egfuse.torch.nodes import (
     device_of,
     example,
     examples,
+    is_complex,
+    is_dense,
     is_item,
     is_rounded,
     is_update,
@@ -42,7 +44,6 @@ from egfuse.torch.ops.table import Row, convert, viewed
 from egfuse.torch.sizes import Sizes, is_size
 from egfuse.torch.splitter import Piece
 
-_PUT_BACK = (torch.ops.aten.select_scatter.default, torch.ops.aten.slice_scatter.default)  # take only its values
 _NUMBERS = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
 _TOLD_BY_TEXT = Node | bool | int | float | str | None | torch.SymInt | torch.dtype | torch.device
 
@@ -72,7 +73,7 @@ def structure(piece: Piece, sizes: Sizes) -> Hashable:
 
     def layout(node: Node) -> object:
         tensors = [
-            (t.dtype, t.device, sizes.convert_all(t.shape), sizes.convert_all(t.stride())) if _is_dense(t) else t.layout
+            (t.dtype, t.device, sizes.convert_all(t.shape), sizes.convert_all(t.stride())) if is_dense(t) else t.layout
             for t in examples(node)
         ]
         return tensors or type(example(node))
@@ -99,16 +100,8 @@ def _donated(piece: Piece) -> list[int]:
     return [position for position, node in marked if all(user in own or is_view(user) for user in node.users)]
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
-    return tensor.layout is torch.strided and not tensor.is_nested
-
-
-def _is_complex(node: Node) -> bool:
-    return any(tensor.is_complex() for tensor in examples(node))
-
-
-def _row(node: Node) -> Row | None:
-    return (complex_row_for if any(map(_is_complex, (node, *node.all_input_nodes))) else row_for)(node.target)
+def row_of(node: Node) -> Row | None:
+    return (complex_row_for if any(map(is_complex, (node, *node.all_input_nodes))) else row_for)(node.target)
 
 
 def translate(piece: Piece, sizes: Sizes) -> Translation:
@@ -120,7 +113,7 @@ def translate(piece: Piece, sizes: Sizes) -> Translation:
             builder.apply(node)
     for node in piece.outputs:
         builder.output(node)
-    real = [node for node in piece.inputs if not _is_complex(node)]  # the program cannot look into the others
+    real = [node for node in piece.inputs if not is_complex(node)]  # the program cannot look into the others
     whole_axes = {atom_of(extent) for node in real for extent in builder.values[node].shape}
     size_carriers: list[str | int] = [name for name in names_in(*builder.indices) if Symbol(name) not in whole_axes]
     if not size_carriers and all(is_number(node, piece.device) for node in real):
@@ -128,42 +121,6 @@ def translate(piece: Piece, sizes: Sizes) -> Translation:
     for extent in size_carriers:
         builder.fusion.input((Symbol(extent).expr if isinstance(extent, str) else extent,), eg.bool, strides=(0,))
     return Translation(builder.fusion, tuple(size_carriers))
-
-
-class SupportCheck:
-    """Tells which nodes egfuse can compile, by translating each kind of node once, alone."""
-
-    def __init__(self, sizes: Sizes) -> None:
-        self._sizes = sizes
-        self._verdicts: dict[Hashable, str | None] = {}
-
-    def refusal(self, node: Node) -> str | None:
-        """Why `node`, which computes on tensors, must be left to PyTorch. None if it need not be."""
-        if _row(node) is None and (not is_update(node) or _is_complex(node)):
-            return "egfuse lacks this op"
-        if is_update(node) and any(user.op != "output" for user in node.users):
-            return "its result is read"
-        device, inputs = device_of(node), [n for n in node.all_input_nodes if not is_size(n, self._sizes)]
-        for tensor in (tensor for each in (node, *inputs) for tensor in examples(each)):
-            if not _is_dense(tensor) or tensor.is_neg():
-                return "a tensor is sparse, nested or lazily negated"
-            if device.type not in ("cpu", "cuda") or (tensor.device != device and (tensor.dim() or not tensor.is_cpu)):
-                return f"a tensor is on {tensor.device}"
-        if node.kwargs.get("pin_memory"):
-            return "its result is pinned"
-        is_new = not is_view(node) and not is_update(node)
-        is_put_back = all(user.target in _PUT_BACK and user.args[0] is not node for user in node.users)
-        if is_new and not is_put_back and any(self._sizes.convert(t.storage_offset()) != 0 for t in examples(node)):
-            return "its result starts inside its storage"
-        outputs = (node,) if is_new and isinstance(example(node), torch.Tensor) else ()
-        piece = Piece(device, tuple(inputs), (node,), outputs)
-        if (key := structure(piece, self._sizes)) not in self._verdicts:
-            try:
-                translate(piece, self._sizes)
-                self._verdicts[key] = None
-            except (Error, TypeError) as error:  # TypeError: an overload, or a symbol, that the row does not take
-                self._verdicts[key] = str(error)
-        return self._verdicts[key]
 
 
 class Builder:
@@ -210,7 +167,7 @@ class Builder:
             self.values[node] = eg.broadcast_to(convert(new, target.dtype), target.shape)
             self.fusion.output(_conformed(self.values[node], Result(target.shape, target.dtype)), into=target)
             return
-        if (translate_op := _row(node)) is None:
+        if (translate_op := row_of(node)) is None:
             raise Error("egfuse lacks this op")
         in_place = bool(args) and type(args[0]) is Tensor and origin(args[0].term) in self.updated
         wanted = [
@@ -239,7 +196,7 @@ class _PieceBuilder(Builder):
         self.piece = piece
         given: dict[Node, Opaque] = {}
         for node in piece.inputs:
-            if _is_complex(node) and not is_number(node, piece.device):
+            if is_complex(node) and not is_number(node, piece.device):
                 given[node] = opaque_input(self.fusion)
             else:
                 self.declare(node, is_number(node, piece.device))
@@ -260,7 +217,7 @@ class _PieceBuilder(Builder):
     def call(self, node: Node) -> None:
         """A result that kernels read may be copied, to mend its layout. One that shares memory must also stay as is."""
         is_read = node in self.read and not is_size(node, self.sizes)
-        is_special = is_read and (_is_complex(node) or is_number(node, self.piece.device))
+        is_special = is_read and (is_complex(node) or is_number(node, self.piece.device))
         if is_read and not (is_special or may_alias(node) or node in self.aliased):
             self.values[node] = self._call(node, self.piece.calls[node], self._array(node))
             self.objects[node] = Operand(self.values[node])
@@ -276,7 +233,7 @@ class _PieceBuilder(Builder):
         return call(self.fusion, function.run, operands, result, name=op_name(node), aliases=may_alias(node))
 
     def _read(self, node: Node, result: Opaque | Operand) -> None:
-        if _is_complex(node):
+        if is_complex(node):
             shape, strides = self._pair_layout(node)
             wanted = Array(shape, dtype_of(example(node).dtype.to_real()), strides, example(node).itemsize)
             self.values[node] = Complex.of_pairs(
@@ -304,7 +261,7 @@ class _PieceBuilder(Builder):
         return (*self._convert(tensor.shape), 2), (*(2 * stride for stride in self._convert(tensor.stride())), 1)
 
     def _object(self, node: Node) -> Opaque | Operand:
-        if _is_complex(node) and node not in self.objects:
+        if is_complex(node) and node not in self.objects:
             pairs = Operand(self.values[node].pairs(), self._pair_layout(node)[1], own=True)
             self.objects[node] = call(self.fusion, torch.view_as_complex, [pairs], OPAQUE, name="stored", aliases=True)
         if node in self.objects:
@@ -319,7 +276,7 @@ class _PieceBuilder(Builder):
         return self.objects[node]
 
     def output(self, node: Node) -> None:
-        match self._object(node) if _is_complex(node) else self.objects.get(node):
+        match self._object(node) if is_complex(node) else self.objects.get(node):
             case None:
                 super().output(node)
             case Operand(tensor=tensor):

@@ -56,7 +56,7 @@ def _run_piece(body: Statements, piece: Piece, compiled: Compiled, run: Callable
     body.add(
         f"try: [{body.define(piece.outputs)}] = {body.constant(run)}(given)",
         "except Exception as error:",
-        f"    if {body.constant(_is_pytorch_s)}(error): raise",
+        f"    if {body.constant(_is_from_pytorch)}(error): raise",
         f"    raise {fail}(error) from error",
     )
     for node, updated in piece.in_arguments:
@@ -64,7 +64,7 @@ def _run_piece(body: Statements, piece: Piece, compiled: Compiled, run: Callable
     body.laid_out.update(node for node in piece.outputs if node not in piece.calls)
 
 
-def _is_pytorch_s(error: Exception) -> bool:
+def _is_from_pytorch(error: Exception) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or is_from_call(error)
 
 

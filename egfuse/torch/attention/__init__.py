@@ -2,4 +2,5 @@
 
 `terms` writes both passes in ATen ops, and `sdpa` and `flex` bring each function's arguments into that form.
 `choice` weighs the terms against PyTorch's own kernels, and `calls` makes the exchange in Dynamo's graph.
+Before that, `known_masks` takes the constant masks out of the calls.
 """

@@ -1,7 +1,7 @@
 """Exchanges the calls of attention in Dynamo's graph for their terms, while AOTAutograd traces it."""
 
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -15,13 +15,11 @@ from egfuse.torch.attention.choice import terms_win
 from egfuse.torch.attention.flex import flex_terms
 from egfuse.torch.attention.sdpa import NAMES, SDPA, sdpa_library, sdpa_terms
 from egfuse.torch.attention.stand_in import in_place_of
-from egfuse.torch.nodes import is_plain, op_name, traced, with_subgraphs
+from egfuse.torch.nodes import edited, is_plain, op_name, traced, with_subgraphs
 from egfuse.torch.passes.common import named_arguments, uses_tensor_cores
 
 
-@contextmanager
-def attention_as_terms(root: GraphModule, options: Options) -> Iterator[None]:
-    """The graph is restored at the end, since it may yet run uncompiled."""
+def attention_as_terms(root: GraphModule, options: Options) -> AbstractContextManager[None]:
     nodes = [node for module in with_subgraphs(root) for node in module.graph.nodes if node.op == "call_function"]
     may_choose = not _has_chosen_kernels(nodes)
 
@@ -37,22 +35,7 @@ def attention_as_terms(root: GraphModule, options: Options) -> Iterator[None]:
                 exchanged[node] = sdpa_terms
             elif uses_tensor_cores(traced(node)) and _has_boolean_mask(node):
                 exchanged[node] = sdpa_library
-    originals = {node: node.target for node in exchanged}
-    try:
-        for node, terms in exchanged.items():
-            node.target = in_place_of(node, terms)
-        _recompile(root, originals)
-        yield
-    finally:
-        for node, target in originals.items():
-            node.target = target
-        _recompile(root, originals)
-
-
-def _recompile(root: GraphModule, changed: Collection[Node]) -> None:
-    for module in with_subgraphs(root):
-        if any(node.graph is module.graph for node in changed):
-            module.recompile()
+    return edited(root, {node: in_place_of(node, terms) for node, terms in exchanged.items()})
 
 
 def _is_ordinary(call: Node) -> bool:

@@ -28,7 +28,6 @@ from egfuse.extract.plan import Plan
 from egfuse.graph.specialization import bind, declared_layouts
 from egfuse.ir.index import product, typical
 from egfuse.runtime import cache
-from egfuse.runtime.executable import Executable
 from egfuse.runtime.interpreter_state import compiling
 from egfuse.runtime.memo import Memo
 from egfuse.runtime.targets import Target, target_named
@@ -38,13 +37,14 @@ from egfuse.torch.attention.neighbourhood import Neighbourhood, Operand, has_sta
 from egfuse.torch.attention.sdpa import NAMES, SDPA, sdpa_library, sdpa_terms
 from egfuse.torch.attention.stand_in import in_place_of
 from egfuse.torch.decompositions import decompositions
-from egfuse.torch.nodes import base_of, drop_assertions, is_item, is_tensor_work, op_name, traced
+from egfuse.torch.nodes import base_of, drop_assertions, op_name, traced
 from egfuse.torch.passes.common import named_arguments, uses_tensor_cores
 from egfuse.torch.passes.partition import partition
 from egfuse.torch.probes import Layout, layout_of
-from egfuse.torch.sizes import Sizes
+from egfuse.torch.sizes import Sizes, typical_bytes
 from egfuse.torch.splitter import Piece, split
-from egfuse.torch.translation import SupportCheck, translate
+from egfuse.torch.support import classify
+from egfuse.torch.translation import translate
 
 _MARGIN = 0.05  # of the library's time: its rates are measured, and the terms' time is an estimate
 _MORE_SAVED = 1.02  # the terms save two numbers for each row, and the library one
@@ -68,14 +68,13 @@ def terms_win(call: Node, options: Options) -> bool:
     key = cache.key("attention", signature, repr(settings), repr(versions))
     if (known := _KNOWN.get(key)) is not None:
         return known
-    for verdict in True, False:  # each is stored as an empty entry
-        if cache.read(cache.key(key, str(verdict))) is not None:
-            return _KNOWN.keep(key, verdict)
+    if (stored := cache.read_bytes(key)) is not None:
+        return _KNOWN.keep(key, stored == b"terms")
     try:
         verdict = _trial(call, around, options, target)
     except (Error, RuntimeError):  # what cannot be traced or planned by itself stays as the user wrote it
         return _KNOWN.keep(key, False)
-    cache.write(cache.key(key, str(verdict)), Executable((), (), (), ()))
+    cache.write_bytes(key, b"terms" if verdict else b"library")
     return _KNOWN.keep(key, verdict)
 
 
@@ -157,16 +156,13 @@ def _plan(piece: Piece, sizes: Sizes, options: Options, target: Target) -> Plan:
 
 def _plans(graph: Graph, options: Options, target: Target) -> Iterator[Plan]:
     drop_assertions(graph)
-    support, fusible = SupportCheck(sizes := Sizes(graph)), set[Node]()
-    for node in graph.nodes:
-        if (is_item(node) and node.args[0] in fusible) or (is_tensor_work(node) and support.refusal(node) is None):
-            fusible.add(node)
+    fusible, _ = classify(graph, sizes := Sizes(graph), set(), may_fall_back=False)
     return (_plan(step, sizes, options, target) for step in split(graph, fusible, sizes) if isinstance(step, Piece))
 
 
 def _returned_bytes(forward: Graph) -> int:
     """Of the result, and of what is saved for the backward pass."""
-    return sum(map(Sizes(forward).bytes, {*map(base_of, forward.output_node().all_input_nodes)}))
+    return sum(map(typical_bytes, {*map(base_of, forward.output_node().all_input_nodes)}))
 
 
 def _stores_much(plan: Plan, problem: Problem, may_store_scores: bool) -> bool:

@@ -8,7 +8,7 @@ from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
 from egfuse.torch.nodes import traced
-from egfuse.torch.probes import hint
+from egfuse.torch.sizes import hint
 
 _OPERANDS = ("query", "key", "value")
 

@@ -12,7 +12,7 @@ from egfuse.graph.tensor import Tensor
 from egfuse.ir.dtypes import DType
 from egfuse.ir.ops import PUBLIC_OPS, Op
 from egfuse.support.errors import Error
-from egfuse.torch.ops.table import ROWS, Result, Row, convert, dtype_of, row
+from egfuse.torch.ops.table import ROWS, Result, Row, common_dtype, convert, row
 
 
 def _widen(value: Any, dtype: DType) -> Tensor:
@@ -48,22 +48,8 @@ def _formula(names: str, operands: int = 1) -> Callable[[Row], Row]:
     return register
 
 
-def _common_dtype(*operands: Any) -> DType:
-    """PyTorch's promotion, for the ops whose result does not show it."""
-
-    def stand_in(value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return value if isinstance(value, bool | float) else 0
-        if value.weak:
-            return value.dtype.from_bits(0)
-        return torch.empty([1] * min(1, value.ndim), dtype=getattr(torch, value.dtype.name), device="meta")
-
-    first, second = map(stand_in, operands)
-    return dtype_of(torch.result_type(first, second))
-
-
 def _compare(name: str, out: Result, *operands: Any) -> Any:
-    dtype = _common_dtype(operands[0], operands[-1])
+    dtype = common_dtype(operands[0], operands[-1])
     return getattr(eg, name)(*(convert(operand, dtype) for operand in operands))
 
 

@@ -25,10 +25,16 @@ def origin(term: Term) -> Term:
     return term
 
 
+def require_determinism(x: Tensor, op: str | None) -> None:
+    """Under deterministic algorithms, refuses a scatter that depends on its order. With no `op` it overwrites."""
+    depends_on_order = op is None or (x.dtype.is_float and op not in ("max", "min"))
+    if depends_on_order and torch.are_deterministic_algorithms_enabled():
+        raise Error("values that meet arrive in any order, and deterministic algorithms were asked for")
+
+
 def _put(x: Tensor, picks: Tensor, values: Any, mapping: IndexMap, axis: int, extent: Index, op: str | None) -> Tensor:
     """`picks` and `values` broadcast to the shape of `mapping`, whose last coordinate is the pick."""
-    if torch.are_deterministic_algorithms_enabled() and (not op or (x.dtype.is_float and op in ("add", "multiply"))):
-        raise Error("values that meet arrive in any order, and deterministic algorithms were asked for")
+    require_determinism(x, op)
     spread = [eg.broadcast_to(operand, mapping.shape) for operand in (picks, convert(values, x.dtype))]
     call = Call("scatter", [x, *spread])
     if 0 not in mapping.shape:

@@ -3,8 +3,6 @@
 import math
 from typing import Any
 
-import torch
-
 import egfuse as eg
 from egfuse.graph.functions.calls import Call
 from egfuse.graph.functions.counting import counted
@@ -14,15 +12,11 @@ from egfuse.graph.tensor import Tensor
 from egfuse.ir.index import Index
 from egfuse.ir.terms import Term, View, coordinates
 from egfuse.support.errors import Error
+from egfuse.torch.ops.scatter import require_determinism
 from egfuse.torch.ops.table import Result, axis_of, convert, row, viewed, with_an_axis, without_wrapping
 
 _REDUCTIONS = {"amax": "max", "amin": "min", "add": "sum", "multiply": "prod"}  # PyTorch's other names are egfuse's
 _BAG_MODES = ("sum", "mean", "max")
-
-
-def _require_order_unasked(x: Tensor, reduction: str) -> None:
-    if torch.are_deterministic_algorithms_enabled() and x.dtype.is_float and reduction not in ("max", "min"):
-        raise Error("values that meet arrive in any order, and deterministic algorithms were asked for")
 
 
 @row("scatter_reduce.two")
@@ -30,7 +24,7 @@ def _scatter_reduce(
     out: Result, x: Tensor, dim: int, picks: Tensor, values: Any, reduce: str, include_self: bool = True
 ) -> Tensor:
     reduction = _REDUCTIONS.get(reduce, reduce)
-    _require_order_unasked(x, reduction)
+    require_determinism(x, reduction)
     if 0 in picks.shape:
         return x
     x, picks, axis = with_an_axis(x), with_an_axis(picks), axis_of(dim, x)
@@ -101,7 +95,7 @@ def _embedding_bag(
 ) -> list[Tensor]:
     """Also gives what the gradient needs: the bag of each index, the size of each bag, and which index was largest."""
     reduction, (bags, width), count = _BAG_MODES[mode], out.shape, picks.shape[0]
-    _require_order_unasked(table, reduction)
+    require_determinism(table, reduction)
     if 0 in (bags, count):
         raise Error("it has no bag, or no index")
     wide, positions, starts = table.dtype.computed, eg.arange(count), convert(offsets, eg.int64)

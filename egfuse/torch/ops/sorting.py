@@ -2,15 +2,13 @@
 
 from typing import Any
 
-import torch
-
 import egfuse as eg
 from egfuse.graph.tensor import Tensor
 from egfuse.ir.index import Index
 from egfuse.ir.terms import Gather, IndexMap, Term, coordinates
 from egfuse.support.errors import Error
 from egfuse.torch.ops.random import seed_of
-from egfuse.torch.ops.table import Result, axis_of, convert, dtype_of, row, with_an_axis, without_wrapping
+from egfuse.torch.ops.table import Result, axis_of, common_dtype, convert, row, with_an_axis, without_wrapping
 
 
 @row("sort.default")
@@ -79,16 +77,9 @@ def _searchsorted(
 ) -> Tensor:
     if sorter is not None:
         edges = eg.take_along_axis(edges, without_wrapping(sorter, edges.shape[-1]))
-    dtype = dtype_of(torch.result_type(*map(_sample, (edges, x))))
+    dtype = common_dtype(edges, x)
     side = "right" if right or side == "right" else "left"
     return convert(eg.searchsorted(convert(edges, dtype), convert(x, dtype), side=side), out.dtype)
-
-
-def _sample(x: Any) -> Any:
-    """What PyTorch's rules of promotion take for `x`."""
-    if not isinstance(x, Tensor):
-        return x if isinstance(x, int | float) else 0
-    return torch.empty([0] * min(1, x.ndim), dtype=getattr(torch, x.dtype.name), device="cpu")
 
 
 row("bucketize")(lambda out, x, edges, **options: _searchsorted(out, edges, x, **options))

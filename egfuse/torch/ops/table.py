@@ -61,6 +61,19 @@ def dtype_of(dtype: torch.dtype) -> DType:
     return DTYPES[name]
 
 
+def common_dtype(first: Any, second: Any) -> DType:
+    """PyTorch's promotion, for the ops whose result does not show it."""
+
+    def stand_in(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value if isinstance(value, bool | float) else 0
+        if value.weak:
+            return value.dtype.from_bits(0)
+        return torch.empty([1] * min(1, value.ndim), dtype=getattr(torch, value.dtype.name), device="meta")
+
+    return dtype_of(torch.result_type(stand_in(first), stand_in(second)))
+
+
 def convert(value: Any, dtype: DType) -> Tensor:
     """A tensor or a number as a tensor of `dtype`. An integer that does not fit wraps, as in PyTorch's arithmetic."""
     if isinstance(value, complex):

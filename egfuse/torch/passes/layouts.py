@@ -39,7 +39,7 @@ def put_channels_last(graph: Graph) -> None:
                 images = [x if _has_channels_last(example(x)) else copy(x, node) for x in images]
                 node.args = (*images, *node.args[len(images) :])
                 _move(node, moved)
-        elif is_item(node) or (is_fused(node) and (not is_view(node) or node.target is aten.alias.default)):
+        elif is_fused(node) and (not is_view(node) or node.target is aten.alias.default):
             if any(_is_alike(result, moved[operand]) for operand in operands for result in examples(node)):
                 _move(node, moved)
         else:

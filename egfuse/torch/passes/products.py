@@ -7,7 +7,7 @@ from torch.fx import Graph, Node
 
 from egfuse.torch.nodes import example, family_of, is_view
 from egfuse.torch.passes.common import emit, recomputed, uses_tensor_cores
-from egfuse.torch.sizes import Sizes
+from egfuse.torch.sizes import typical, typical_bytes
 
 aten = torch.ops.aten
 
@@ -19,7 +19,6 @@ _PRODUCTS_A_BYTE, _LAUNCH_BYTES = 64, 10e6
 
 def pad_products(graph: Graph) -> None:
     """Pads with zeros each extent that is the length of a matrix's rows and is not aligned, where that pays."""
-    sizes = Sizes(graph)
     padded: dict[tuple[Node, int, int], Node] = {}  # the backward pass shares these with the forward pass
 
     def pad(call: Node, matrix: Node, rows: int, columns: int) -> Node:
@@ -44,11 +43,11 @@ def pad_products(graph: Graph) -> None:
         more_k = _padding(k) * (not _is_column_major(a) or _is_column_major(b))
         more_n = _padding(n)
         copied = [each for each, more in ((a, more_m or more_k), (b, more_k or more_n), (call, more_n)) if more]
-        traffic = sum(2 * sizes.bytes(each) + _LAUNCH_BYTES for each in copied)
-        products = math.prod(map(sizes.typical, (*example(call).shape, k)))
+        traffic = sum(2 * typical_bytes(each) + _LAUNCH_BYTES for each in copied)
+        products = math.prod(map(typical, (*example(call).shape, k)))
         if not copied or products < _PRODUCTS_A_BYTE * traffic:
             continue
-        if bias and more_n and sizes.typical(example(bias[0]).shape[0]) > 1:
+        if bias and more_n and typical(example(bias[0]).shape[0]) > 1:
             bias = [emit(call, aten.constant_pad_nd.default, bias[0], [0, more_n])]
         operands = pad(call, a, more_m, more_k), pad(call, b, more_k, more_n)
         result = emit(call, call.target, *bias, *operands, **call.kwargs)

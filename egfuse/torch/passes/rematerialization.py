@@ -15,7 +15,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from egfuse.torch.nodes import example, is_random, is_view, writes_in_place
 from egfuse.torch.passes.common import is_fused, recomputed
-from egfuse.torch.sizes import Sizes
+from egfuse.torch.sizes import typical_bytes, typical_elements
 
 aten = torch.ops.aten
 
@@ -40,7 +40,7 @@ class _Recipe(NamedTuple):
 
 class _Recomputer:
     def __init__(self, graph: Graph, forward_outputs: int) -> None:
-        self.graph, self.sizes, self.nodes = graph, Sizes(graph), list(graph.nodes)
+        self.graph, self.nodes = graph, list(graph.nodes)
         self.base: dict[Node, Node] = {}
         for node in self.nodes:
             self.base[node] = self.base[node.all_input_nodes[0]] if is_view(node) else node
@@ -74,7 +74,7 @@ class _Recomputer:
         while pending:
             if (node := pending.pop()) in self.changed:
                 return None
-            if node in ops or _SMALL * self.sizes.elements(node) <= self.sizes.elements(value):
+            if node in ops or _SMALL * typical_elements(node) <= typical_elements(value):
                 continue
             if node in self.stored and node is not value:
                 sources.add(node)
@@ -105,7 +105,7 @@ class _Recomputer:
                 if value in self.stored:
                     pays = sources <= read[self.slot[user]]
                 else:
-                    pays = sum(map(self.sizes.bytes, sources)) <= self.sizes.bytes(value)
+                    pays = sum(map(typical_bytes, sources)) <= typical_bytes(value)
                 if pays:
                     user.replace_input_with(operand, self._copy(operand, ops, user, copies[value]))
 

@@ -19,7 +19,7 @@ from egfuse.torch.nodes import base_of, example, examples, family_of, is_product
 from egfuse.torch.passes.common import emit, is_fused, recomputed, uses_tensor_cores
 from egfuse.torch.passes.products import only_users, widen
 from egfuse.torch.passes.softmax_weights import mark_softmaxes
-from egfuse.torch.sizes import Sizes
+from egfuse.torch.sizes import typical, typical_bytes, typical_elements
 
 aten = torch.ops.aten
 
@@ -36,7 +36,6 @@ def recompute_thin_products(joint: Graph, forward_outputs: int) -> None:
     forward = set(postorder(results, lambda node: node.all_input_nodes))
     if not (unstored := _never_stored(joint, forward)):
         return
-    sizes = Sizes(joint)
     # Unrounded in both passes, a score cannot fall on two sides of a tie, if two kernels add it up in two orders.
     for node in postorder(under_maxima(joint), lambda node: node.all_input_nodes if node in unstored else ()):
         if node in unstored and node.target in _PLAIN_PRODUCTS and only_users(node)[-1] in unstored:
@@ -52,7 +51,7 @@ def recompute_thin_products(joint: Graph, forward_outputs: int) -> None:
     for node in under_maxima(joint) & repeated:
         node.meta["is_rounded"] = True
     products = [node for node in joint.nodes if node in forward and is_product(node)]
-    _recompute_copies([each for each in products if not unstored.isdisjoint([each, *each.all_input_nodes])], sizes)
+    _recompute_copies([each for each in products if not unstored.isdisjoint([each, *each.all_input_nodes])])
     for total in joint.find_nodes(op="call_function", target=aten.sum.dim_IntList):
         if total not in forward and (small := _small_side(total, products, repeated)):
             _take_out_the_weights(total)
@@ -60,7 +59,7 @@ def recompute_thin_products(joint: Graph, forward_outputs: int) -> None:
     joint.eliminate_dead_code()
 
 
-def _recompute_copies(products: list[Node], sizes: Sizes) -> None:
+def _recompute_copies(products: list[Node]) -> None:
     """`bmm` has its operands copied where their heads are transposed or repeated. A kernel can read the originals.
 
     An original is saved in their place if it is no larger than all its copies, as one tensor of `q`, `k` and `v` is.
@@ -74,7 +73,7 @@ def _recompute_copies(products: list[Node], sizes: Sizes) -> None:
         source, *copies = postorder([operand], lambda node: node.all_input_nodes[:1] if is_copy(node) else ())
         by_source.setdefault(source, {})[operand] = copies
     for source, operands in by_source.items():
-        if sizes.bytes(source) <= sum(map(sizes.bytes, operands)):
+        if typical_bytes(source) <= sum(map(typical_bytes, operands)):
             for node in chain(*operands.values()):
                 recomputed(node)
 
@@ -89,29 +88,29 @@ def _expansions(joint: Graph) -> set[Node]:
 
     Where a mask is computed, and not loaded, a kernel can tell which elements it hides.
     """
-    sizes, found = Sizes(joint), set[Node]()
+    found = set[Node]()
     for node in filter(_is_elementwise, joint.nodes):
         others = (base_of(each) for each in node.all_input_nodes if each not in found)
-        if all(_FAR_SMALLER * sizes.elements(each) <= sizes.elements(node) for each in others):
+        if all(_FAR_SMALLER * typical_elements(each) <= typical_elements(node) for each in others):
             found.add(node)
     return found
 
 
 def _never_stored(joint: Graph, forward: set[Node]) -> set[Node]:
     """The thin products, and what follows from them element by element, where the forward pass need not store it."""
-    sizes, found = Sizes(joint), set[Node]()
+    found = set[Node]()
     computed_once = compared_with_their_extremes(joint)
 
     def is_thin(node: Node) -> bool:
         operands = [each for each in node.args if isinstance(each, Node)]
         if not is_product(node) or not uses_tensor_cores(example(operands[-1])):
             return False
-        is_short = sizes.typical(example(operands[-2]).shape[-1]) <= _LONGEST_SUM
-        return is_short and sizes.bytes(node) >= _FAR_LARGER * sum(map(sizes.bytes, node.all_input_nodes))
+        is_short = typical(example(operands[-2]).shape[-1]) <= _LONGEST_SUM
+        return is_short and typical_bytes(node) >= _FAR_LARGER * sum(map(typical_bytes, node.all_input_nodes))
 
     def costs_little(operand: Node, user: Node) -> bool:
         base = base_of(operand)
-        if operand in found or base.op == "placeholder" or sizes.elements(base) < sizes.elements(user):
+        if operand in found or base.op == "placeholder" or typical_elements(base) < typical_elements(user):
             return True
         return example(operand).dtype is torch.bool
 
@@ -119,7 +118,7 @@ def _never_stored(joint: Graph, forward: set[Node]) -> set[Node]:
         """A product that shrinks the value again can take it from registers. Any other call reads it from memory."""
         for alias in postorder([node], lambda each: [*filter(is_view, each.users)]):
             for user in alias.users:
-                shrinks = is_product(user) and _FAR_LARGER * sizes.elements(user) <= sizes.elements(alias)
+                shrinks = is_product(user) and _FAR_LARGER * typical_elements(user) <= typical_elements(alias)
                 if user.op == "output" or (user in forward and not is_fused(user) and not shrinks):
                     return True
         return False

@@ -75,12 +75,12 @@ def _target(node: Node) -> str:
         if owner.partition(".")[0] not in _OWN_MODULES or getattr(sys.modules.get(owner), own_name, None) is not target:
             raise _Unknown
         name, function = f"{owner}.{own_name}", target
-    if function is None or (hasattr(function, "__code__") and not _is_pytorch_s(function.__code__.co_filename)):
+    if function is None or (hasattr(function, "__code__") and not _is_in_pytorch(function.__code__.co_filename)):
         raise _Unknown
     return name
 
 
-def _is_pytorch_s(file: str) -> bool:
+def _is_in_pytorch(file: str) -> bool:
     return file.startswith(torch.__path__[0] + os.sep)
 
 

@@ -12,21 +12,21 @@ from torch.fx import Graph, Node, map_arg
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from egfuse.ir.terms import postorder
+from egfuse.torch.attention.sdpa import NAMES, SDPA
+from egfuse.torch.attention.terms import laid_out
 from egfuse.torch.nodes import storage_id, traced
 from egfuse.torch.passes.common import named_arguments
 
-_ATTENTION = torch.nn.functional.scaled_dot_product_attention
-_NAMES = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 _LAYOUT_BLIND = ("transpose", "permute", "reshape", "contiguous")  # methods that work with any strides
 
 
 def drop_known_masks(graph: Graph) -> None:
     """A constant mask that allows everything goes, and a causal one becomes `is_causal`."""
-    calls = graph.find_nodes(op="call_function", target=_ATTENTION)
+    calls = graph.find_nodes(op="call_function", target=SDPA)
     constants = _constants(graph) if calls else set()
     causal: dict[Node, bool | None] = {}
     for call in calls:
-        given = named_arguments(call, _NAMES)
+        given = named_arguments(call, NAMES)
         if (mask := given.get("attn_mask")) not in constants or given.get("is_causal", False) is not False:
             continue
         if mask not in causal:
@@ -111,5 +111,4 @@ def _keep_layout(call: Node) -> None:
 
 
 def _with_strides(x: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
-    order = sorted(range(x.dim()), key=lambda axis: -strides[axis])
-    return x if x.stride() == strides else x.permute(order).contiguous().movedim(list(range(x.dim())), order)
+    return x if x.stride() == strides else laid_out(x, sorted(range(-x.dim(), 0), key=lambda axis: -strides[axis]))
