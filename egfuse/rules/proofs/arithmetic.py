@@ -106,6 +106,12 @@ def _is_index(x: Any) -> bool:
     return bool(x.decl().name() == "some index")
 
 
+def _is_cast_of_index(x: Any) -> bool:
+    while x.decl().kind() in (z3.Z3_OP_EXTRACT, z3.Z3_OP_SIGN_EXT, z3.Z3_OP_ZERO_EXT):
+        x = x.arg(0)
+    return _is_index(x)
+
+
 class Arithmetic:
     """Nothing is known of any op or dtype, which is enough for a rule that only moves elements about."""
 
@@ -221,8 +227,8 @@ class Bits(Arithmetic):
         values = [self.cast(x, wide) for x in values]
         if wide.is_float:
             result = self._float(op, values)
-        elif op == "multiply" and any(_is_index(x.expr) for x in values):  # its bits are unknown, so spare the circuit
-            result = function(op, self.sort(wide), *sorted((x.expr for x in values), key=_is_index))
+        elif op == "multiply" and any(_is_cast_of_index(x.expr) for x in values):  # unknown bits need no circuit
+            result = function(op, self.sort(wide), *sorted((x.expr for x in values), key=_is_cast_of_index))
         else:
             result = _INTEGERS[op](*(x.expr for x in values)) if op in _INTEGERS else None
         if result is None:
