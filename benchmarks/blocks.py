@@ -7,59 +7,35 @@ Times are taken as in `measure.py`. The floor is the larger of the bytes at the 
 the products as written (less what a mask hides) at the rate of a large cuBLAS product. A block that can be done in
 fewer operations can score under 1. `expert` is the special library that an expert would call in place of the plain
 code. A result is compared with the block in float32: its error may be 1.5 times eager's as a norm, and 4 times at the
-worst element. With `--jobs`, processes compile side by side and take turns on the GPU, so compile times are longer.
+worst element. With `--jobs`, processes take turns on the GPU, and egfuse's compile side by side.
 `inductor-tuned` takes 6 minutes for the suite: its figures are recorded.
 On a CPU the blocks are small and of odd sizes, and only the check means much.
 """
 
 import argparse
-import fcntl
 import json
 import os
 import re
 import sys
-import tempfile
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 
 import torch
 from engines import as_tuple
-from measure import floor_model, in_fresh_process, show, time_gpu, time_wall
+from measure import REPEATS, floor_model, in_fresh_process, show, time_gpu, time_wall
 from torch.utils.flop_counter import FlopCounterMode
+from turns import turn
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-class Turns:
-    """A lock between processes that its holder may take again."""
-
-    def __init__(self, path: str) -> None:
-        self.file, self.depth = open(path, "w"), 0  # noqa: SIM115
-
-    @contextmanager
-    def __call__(self) -> Iterator[None]:
-        fcntl.flock(self.file, fcntl.LOCK_EX)
-        self.depth += 1
-        try:
-            yield
-        finally:
-            self.depth -= 1
-            if not self.depth:
-                fcntl.flock(self.file, fcntl.LOCK_UN)
-
-    def cover_inductor(self) -> None:
-        """Its autotuner times kernels too, and must have the GPU to itself."""
-        from torch._inductor.runtime.benchmarking import benchmarker
-
-        kind = type(benchmarker)
-        kind.benchmark_gpu = self()(kind.benchmark_gpu)
+def timer(call: Callable[[], object], repeats: int = REPEATS) -> tuple[float, int | None]:
+    return time_gpu(call, repeats) if DEVICE == "cuda" else (time_wall(call, 3), None)
 
 
-def build(engine: str, block, target: str | None) -> Callable:
+def build(engine: str, block, **settings: object) -> Callable:
     torch._dynamo.reset()
     if engine == "eager":
         return block.fn
@@ -68,7 +44,7 @@ def build(engine: str, block, target: str | None) -> Callable:
     if engine == "egfuse":
         import egfuse.torch
 
-        options = {"backend": egfuse.torch.backend, "options": {"fallback": False, "target": target}}
+        options = {"backend": egfuse.torch.backend, "options": {"fallback": False, **settings}}
     else:
         options = {"inductor": {}, "inductor-tuned": {"mode": "max-autotune-no-cudagraphs"}}[engine]
     return torch.compile(block.fn, dynamic=False, fullgraph=True, **options)
@@ -96,6 +72,10 @@ def bind(fn: Callable, block, args: list[torch.Tensor]) -> Callable[[], tuple]:
     return step
 
 
+def reference(block, args: list[torch.Tensor]) -> tuple:
+    return bind(block.fn, block, [a.float() if a.is_floating_point() else a for a in args])()
+
+
 def check(got: tuple, eager: tuple, exact: tuple) -> None:
     for i, (g, e, x) in enumerate(zip(got, eager, exact, strict=True)):
         assert (g.shape, g.dtype) == (e.shape, e.dtype), f"output {i} is {g.dtype} {tuple(g.shape)}"
@@ -104,19 +84,17 @@ def check(got: tuple, eager: tuple, exact: tuple) -> None:
             assert ours <= allowed * theirs + 1e-3 * size, f"output {i}: {ours / theirs:.1f} times eager's error"
 
 
-def measure(engine: str, block, options: argparse.Namespace, turn: Turns, timer: Callable, floor: Callable) -> dict:
-    with turn():
+def measure(engine: str, block, options: argparse.Namespace, floor: Callable) -> dict:
+    with turn:
         args = arguments(block)
-    start = time.perf_counter()
-    fn = build(engine, block, options.target)
-    bind(fn, block, args)()
-    row = {"compile_s": time.perf_counter() - start}
-    with turn():
+    fn = build(engine, block, target=options.target)
+    row = {"compile_s": turn.first_call_s(bind(fn, block, args), share=engine == "egfuse")}
+    with turn:
         args = arguments(block)
         call = bind(fn, block, args)
         with FlopCounterMode(display=False) as counter:
             eager = bind(block.fn, block, args)()
-        check(call(), eager, bind(block.fn, block, [a.float() if a.is_floating_point() else a for a in args])())
+        check(call(), eager, reference(block, args))
         row["floor_us"] = floor(sum(t.nbytes for t in (*args, *eager)), counter.get_total_flops() * block.needed)
         if DEVICE == "cuda":
             torch.cuda.reset_peak_memory_stats()
@@ -125,11 +103,10 @@ def measure(engine: str, block, options: argparse.Namespace, turn: Turns, timer:
             row["peak_mib"] = (torch.cuda.max_memory_allocated() - held) / 2**20
         row["us"], row["launches"] = timer(call)
         del args, call, eager
-        torch.cuda.empty_cache()
     return row
 
 
-def floors(timer: Callable) -> Callable[[int, float], float]:
+def floors() -> Callable[[int, float], float]:
     by_bytes, side = floor_model(DEVICE, timer), 8192 if DEVICE == "cuda" else 1024
     a, b = torch.randn(2, side, side, device=DEVICE, dtype=torch.bfloat16 if DEVICE == "cuda" else torch.float32)
     rate = 2 * side**3 / timer(lambda: a @ b.T)[0]
@@ -138,16 +115,12 @@ def floors(timer: Callable) -> Callable[[int, float], float]:
 
 
 def child(engine: str, blocks: list, options: argparse.Namespace) -> None:
-    timer = time_gpu if DEVICE == "cuda" else lambda call: (time_wall(call, 3), None)
     machine = torch.cuda.get_device_name() if DEVICE == "cuda" else f"{os.cpu_count()} CPU cores"
-    turn = Turns(options.lock)
-    if engine != "egfuse":
-        turn.cover_inductor()
-    with turn():
-        floor = floors(timer)
+    with turn:
+        floor = floors()
     for block in blocks:
         try:
-            row = measure(engine, block, options, turn, timer, floor)
+            row = measure(engine, block, options, floor)
         except Exception as error:
             row = {"error": f"{type(error).__name__}: {error}"[:300]}
         print(json.dumps({"workload": block.fn.__name__, "engine": engine, "machine": machine, **row}), flush=True)
@@ -164,7 +137,7 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=1, help="processes at once")
     parser.add_argument("--json", type=Path, help="save the results here")
     parser.add_argument("--show", type=Path, nargs="+", help="print saved results and stop")
-    for hidden in ("--child", "--names", "--lock"):
+    for hidden in ("--child", "--names"):
         parser.add_argument(hidden, help=argparse.SUPPRESS)
     options = parser.parse_args()
     sys.path.append(str(options.suite.parent))  # Dynamo imports the module of a function that it inlines
@@ -174,10 +147,10 @@ def main() -> int:
         os._exit(0)
     rows = [json.loads(text) for path in options.show or () for text in path.read_text().splitlines()]
 
-    def run(engine: str, names: list[str], lock: str) -> None:
+    def run(engine: str, names: list[str]) -> None:
         """Starts again after the block at which a process died."""
         while names:
-            for row in in_fresh_process("--child", engine, "--names", ",".join(names), "--lock", lock, patience_s=180):
+            for row in in_fresh_process("--child", engine, "--names", ",".join(names), patience_s=180):
                 rows.append(row)
                 names.remove(row["workload"])
                 if options.json:
@@ -185,12 +158,12 @@ def main() -> int:
             if names:
                 rows.append({"workload": names.pop(0), "engine": engine, "error": "the process died or hung"})
 
-    with tempfile.NamedTemporaryFile() as lock, ThreadPoolExecutor(options.jobs) as pool:
+    with ThreadPoolExecutor(options.jobs) as pool:
         runs = []
         for engine in () if options.show else options.engines:
             names = [b.fn.__name__ for b in blocks if engine != "expert" or b.expert]
-            shares = options.jobs if engine == "inductor-tuned" or len(options.engines) == 1 else 1
-            runs += [pool.submit(run, engine, names[i::shares], lock.name) for i in range(shares)]
+            shares = options.jobs if len(options.engines) == 1 else 1
+            runs += [pool.submit(run, engine, names[i::shares]) for i in range(shares)]
         for finished in runs:
             finished.result()
     order = [b.fn.__name__ for b in blocks]

@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 from measure import time_gpu
+from turns import turn
 
 import egfuse as eg
 
@@ -33,4 +34,5 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    with turn:
+        main()

@@ -4,6 +4,7 @@ from functools import partial
 
 import torch
 from measure import time_gpu, time_wall
+from turns import turn
 
 import egfuse as eg
 
@@ -39,4 +40,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with turn:
+        main()

@@ -109,6 +109,8 @@ def measure(m, n, k, layouts, epilogue, programs):
 
 
 def main():
+    from turns import turn  # the processes that compile need no PyTorch
+
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--json", type=Path)
     options, rows = parser.parse_args(), []
@@ -118,7 +120,9 @@ def main():
         for (name, *case), job in zip(cases, jobs, strict=True):
             row = dict(zip(("name", "m", "n", "k", "layouts", "epilogue"), (name, *case), strict=True))
             try:
-                rows.append(row := row | measure(*case, job.result()))
+                programs = job.result()
+                with turn:
+                    rows.append(row := row | measure(*case, programs))
                 print(f"{name}, {case[-1]}: {row['us']:.1f} us, {row['us'] / row['rival_us']:.2f} of the rival's")
             except Exception as error:
                 print(f"{name}, {case[-1]}: {type(error).__name__}: {str(error)[:300]}")

@@ -8,12 +8,12 @@ The model has 1.2 billion parameters on a GPU, and is tiny on a CPU. `generate` 
 """
 
 import argparse
-import time
 from typing import NamedTuple
 
 import torch
 import transformers
 from measure import time_wall
+from turns import turn
 
 import egfuse.torch
 
@@ -44,7 +44,8 @@ def llama() -> torch.nn.Module:
 def measure(backend: str) -> Times:
     torch.manual_seed(0)
     torch._dynamo.reset()
-    model, prompt = llama(), torch.randint(3, VOCABULARY, (1, PROMPT), device=DEVICE)
+    with turn:
+        model, prompt = llama(), torch.randint(3, VOCABULARY, (1, PROMPT), device=DEVICE)
     config = transformers.CompileConfig(backend=egfuse.torch.backend if backend == "egfuse" else backend)
     config._compile_all_devices = True
     settings = {"max_new_tokens": TOKENS, "min_new_tokens": TOKENS, "do_sample": False, "pad_token_id": 0}
@@ -52,11 +53,10 @@ def measure(backend: str) -> Times:
     def generate() -> None:
         model.generate(prompt, **settings, cache_implementation="static", compile_config=config).cpu()
 
-    start = time.perf_counter()
-    generate()
-    first_call_s = time.perf_counter() - start
-    generate()  # its cache may be a new one, which needs new graphs
-    return Times(first_call_s, time_wall(generate, 3) / TOKENS)
+    first_call_s = turn.first_call_s(generate, share=backend == "egfuse")
+    with turn:
+        generate()  # its cache may be a new one, which needs new graphs
+        return Times(first_call_s, time_wall(generate, 3) / TOKENS)
 
 
 def main() -> None:

@@ -150,6 +150,8 @@ def measure(name, built):
 
 
 def main():
+    from turns import turn  # the processes that compile need no PyTorch
+
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", default="", help="a regular expression over the problems' names")
     parser.add_argument("--most", type=int, default=8, help="schedules of each problem")
@@ -161,7 +163,9 @@ def main():
         jobs = {n: [pool.submit(build, n, rank, options.instruction) for rank in range(options.most)] for n in names}
         for name, each in jobs.items():
             try:
-                rows += measure(name, [built for job in each if (built := job.result())])
+                built = list(filter(None, (job.result() for job in each)))
+                with turn:
+                    rows += measure(name, built)
             except Exception as error:
                 print(f"{name}: {type(error).__name__}: {str(error)[:300]}")
             if options.json:

@@ -6,6 +6,7 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 
 import torch
+from turns import turn
 
 import egfuse.torch
 from egfuse.compiler.stages import assemble
@@ -48,7 +49,9 @@ def compiled(plan):
 
 def run_all(workload, executables):
     """For each: its median microseconds with a cold L2, and how its results differ from the first's, if they do."""
-    bench = trials.bench_of(subject_of(workload, "cuda"), executables[0])
-    runs = [bench.load(decode(data)) for data in executables]
-    verdicts = bench.check(runs)
-    return [(sorted(times)[2], verdict) for times, verdict in zip(bench.times(runs, 5).tolist(), verdicts, strict=True)]
+    subject = subject_of(workload, "cuda")
+    with turn:
+        bench = trials.bench_of(subject, executables[0])
+        runs = [bench.load(decode(data)) for data in executables]
+        verdicts, every = bench.check(runs), bench.times(runs, 5).tolist()
+    return [(sorted(times)[2], verdict) for times, verdict in zip(every, verdicts, strict=True)]
