@@ -43,6 +43,7 @@ class Sizes:
         self.sources: dict[str, tuple[Node, str]] = {}  # an argument, and the Python that takes the value from it
         self.hints: dict[str, int] = {}  # the value of each in the call that was traced
         self._known: dict[Any, Index | None] = {}
+        strides = []
         for node in graph.find_nodes(op="placeholder"):
             match node.meta.get("val"):
                 case torch.SymInt() as value:
@@ -50,7 +51,9 @@ class Sizes:
                 case torch.Tensor(layout=torch.strided, is_nested=False) as value:
                     for axis in range(value.dim()):
                         self._offer(value.shape[axis], node, f".size({axis})")
-                        self._offer(value.stride(axis), node, f".stride({axis})")
+                        strides.append((value.stride(axis), node, f".stride({axis})"))
+        for stride in strides:  # last, since a real stride need not be the size that it was traced to equal
+            self._offer(*stride)
 
     def _offer(self, value: int | torch.SymInt, node: Node, access: str) -> None:
         # The hint of a jagged axis is no number.

@@ -83,3 +83,17 @@ def test_a_nested_region_is_compiled():
         return layer(layer(x, w), w)
 
     assert_like_eager(gradient(compiled(model)), gradient(model))
+
+
+def test_a_size_is_not_read_from_the_stride_of_an_axis_of_one_element():
+    @torch.library.custom_op("egfuse_test::oddly_strided", mutates_args=())
+    def oddly_strided(x: torch.Tensor) -> torch.Tensor:
+        return x.clone().as_strided(x.shape, (2, 1))
+
+    oddly_strided.register_fake(torch.empty_like)
+
+    def function(x):
+        branches = (lambda y: torch.fft.rfft(y[:, 1:]).abs()), lambda y: torch.fft.rfft(y[:, :-1]).abs()
+        return torch.cond(x.sum() > 0, *branches, (oddly_strided(x),))
+
+    assert_like_eager(compiled(function, dynamic=True, fallback=True)(rnd(1, 7)), function(rnd(1, 7)))
