@@ -61,6 +61,14 @@ def _namesake(name: str, dialect: Dialect) -> Callable[..., Any]:
     return _common if op and op.kinds != FLOAT else lambda *samples: _common(*samples) / _common(*samples)
 
 
+def _takes_root(power: Callable[..., Any], sample: Any, exponent: Any) -> bool:
+    """Whether the library computes this power as a square root, which unlike C's `pow` is NaN at -inf."""
+    if not isinstance(exponent, float | np.floating) or abs(exponent) != 0.5:
+        return False
+    found = ask(lambda: power((sample * 0 + 1) * -np.inf, exponent))
+    return bool(ask(lambda: found is not None and bool((found != found).any())))
+
+
 def elementwise(
     name: str, operands: Sequence[Any], samples: Sequence[Any], dialect: Dialect, function: Callable[..., Any] | None
 ) -> tuple[Tensor, Any]:
@@ -75,6 +83,9 @@ def elementwise(
         return build(*operands), answer  # uint64 and a signed type are compared exactly
     if name == "abs" and dtype is bool_:
         return functions.astype(operands[0], dtype), answer
+    if name == "pow" and dtype.is_float and _takes_root(function or operator.pow, answer, operands[1]):
+        root = "sqrt" if operands[1] > 0 else "rsqrt"
+        return getattr(functions, root)(_promoted(operands[0], dtype, False)), answer
     has_number = any(not isinstance(x, Tensor) or (x.dtype is not dtype and not x.ndim) for x in operands)
     if has_number and name in _ARITHMETIC and not dialect.rounds_numbers:
         computed = dtype.computed

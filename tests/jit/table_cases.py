@@ -368,6 +368,8 @@ for _name in pytorch.CALLED:
 
 # On the arrays of `table_check.Edge`. Those that do not start with `np.` are PyTorch's.
 EDGES = [
+    "np.power(y := x * -np.inf, 0.5), y ** 0.5, y ** -0.5, y ** np.float32(0.5), (h * -np.inf) ** 0.5, i ** 0.5",
+    "torch.pow(y := x * -np.inf, 0.5), y ** -0.5, y ** torch.tensor(0.5), (h * -np.inf) ** 0.5, i ** 0.5",
     "np.nansum(x[:1], 0, out=x[1]), np.nancumsum(h, 0, None, h)",
     "np.concatenate([u, 1], axis=None), np.concatenate([x, 1.5], axis=None)",
     "np.linalg.norm(x[0], np.float64(3))",
