@@ -94,3 +94,12 @@ def test_short_odd_rows_are_staged_and_the_stores_of_an_odd_transpose_aligned():
     fusion.output(-fusion.input((5003, 7001), eg.bfloat16).T)
     assert "rows staged as one span" in rows.schedule
     assert "stores aligned" in eg.compile(fusion, target="sm_90").kernels[0].schedule
+
+
+def test_a_sum_of_a_slice_is_planned_as_well_as_that_of_a_whole_argument():
+    def estimate_us(rows):
+        fusion = eg.Fusion()
+        fusion.output(eg.sum(fusion.input((rows, 1 << 24), eg.float32)[0]))
+        return eg.compile(fusion, target="sm_90").estimate_us
+
+    assert estimate_us(16) < 1.05 * estimate_us(1)

@@ -39,7 +39,22 @@ from egfuse.extract.partition.roots import (
 from egfuse.extract.schedule.roofline import ideal_us
 from egfuse.extract.schedule.search import Search
 from egfuse.ir.ops import OPS
-from egfuse.ir.terms import Contract, Input, Pointwise, Reduce, Scan, ShortSort, Term, postorder, walk, whole_of
+from egfuse.ir.terms import (
+    Contract,
+    Gather,
+    Input,
+    Pointwise,
+    Reduce,
+    Scan,
+    ShortSort,
+    Term,
+    Users,
+    View,
+    postorder,
+    users_of,
+    walk,
+    whole_of,
+)
 from egfuse.support.errors import Error
 from egfuse.support.lazy import cached_property
 
@@ -177,13 +192,10 @@ class Boundaries(Grouping):
 
     def is_within(self, floors: float) -> bool:
         """Whether the time is at most `floors` times the floor of the whole graph, plus a few launches."""
-        tensors = [
-            *(term for term in self.roots.readers if isinstance(term.head, Input)),
-            *self.outputs,
-        ]
-        most = (
-            floors * self._ideal_us(tensors, () if self.machine.is_gpu else self.terms) + 2.5 * self.machine.launch_us
-        )
+        users = users_of(self.terms, self.outputs)
+        read = [x for term in self.roots.readers if isinstance(term.head, Input) for x in _parts_read(term, users)]
+        floor_us = self._ideal_us([*read, *self.outputs], () if self.machine.is_gpu else self.terms)
+        most = floors * floor_us + 2.5 * self.machine.launch_us
         return self.rough_us <= 1.1 * most and _us(self.searches) <= most
 
     def _ideal_us(self, tensors: Iterable[Term], terms: Iterable[Term]) -> float:
@@ -371,6 +383,12 @@ class Boundaries(Grouping):
             roots.remove(root)
         for group in after:
             self.adopt(group)
+
+
+def _parts_read(term: Term, users: Users) -> list[Term]:
+    """Its slices and gathers, if nothing else reads it and they are smaller than it together. Else itself."""
+    parts = [user for user in users[term] if user and isinstance(user.head, View | Gather) and user.operands[0] is term]
+    return parts if len(parts) == len(users[term]) and sum(map(size, parts)) < size(term) else [term]
 
 
 def _us(searches: Sequence[Search]) -> float:
