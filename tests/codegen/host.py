@@ -81,6 +81,8 @@ def _emulate(helper):
         value = f"{upper} << {8 * _NARROW[found[1]].itemsize} | {lower}"
     elif re.search(r"add\.rn\.f\d+ %0, %1, 0\.0;", body):
         value = "a + 0"
+    elif re.search(r'"mov\.b\d+ %0, %1;"', body):
+        value = f"as<{returns.split(' opaque')[0]}>(a)"
     elif found := re.search(r"cvt\.f32\.f16 %0, (\w+)", body):
         value = f"f16[{_HALF[found[1]]}]"
     elif found := re.search(r"cvt\.rn\.f16x2\.e4m3x2 %0, (\w+)", body):

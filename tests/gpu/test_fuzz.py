@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import egfuse as eg
+from tests.codegen.test_negative_zero import signed_zeros
 from tests.fuzz.case import Call, Case
 from tests.fuzz.check import check
 from tests.fuzz.generate import draw
@@ -21,3 +22,7 @@ def test_a_negated_truth_value_keeps_the_sign_of_its_zero(through, dtype):
     a, b = (fusion.input(("m",), eg.bool) for _ in range(2))
     fusion.output(-eg.astype(eg.astype(a ^ b, through), dtype))
     check(Case(fusion, (Call.of(np.arange(6) % 2 == 0, np.arange(6) % 3 == 0),)), "cuda")
+
+
+def test_a_choice_between_constants_keeps_the_sign_of_its_zero():
+    check(Case(signed_zeros(), (Call.of(np.linspace(-2, 6, 64, dtype=np.float32)),)), "cuda")

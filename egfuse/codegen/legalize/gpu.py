@@ -4,6 +4,7 @@ What is left has no narrow float, and only these statements: `Position`, `Let`, 
 `For`, `If`, `Comment`, `Instruction`, `Effect` and `Branches`.
 """
 
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
@@ -96,6 +97,10 @@ class _Selector(Words):
         match statement:
             case ir.Let(result) | ir.Convert(result) | ir.Pack(result) if result in self._fields:
                 self.define(self.held(result), self._expander.expand(self._fields[result], result.dtype))
+            case ir.Let(result, "where", (condition, ir.Constant() as a, ir.Constant() as b)) if (
+                result.dtype.is_float and math.isfinite(a.value) and math.isfinite(b.value)
+            ):
+                self._choose_constant(result, condition, a, b)
             case ir.Let(result, "where", operands) if result.dtype.is_narrow:
                 self.define(self.held(result), self.widen(self.choose(result, *operands), self.held(result).width))
             case ir.Let(result, op, operands) if result.dtype.is_narrow:
@@ -182,10 +187,26 @@ class _Selector(Words):
         if wide is not result:
             self.emit(ir.Convert(result, wide))
 
+    def _choose_constant(self, result: ir.Value, condition: ir.Operand, *sides: ir.Constant) -> None:
+        """In a `selp.f32` of -0.0 and either 1 or -1, ptxas takes -0.0 for 0.0. It is right about integers.
+
+        The optimiser would make such a pair of other constants, by folding later ops into them. A `mov` hides them from
+        it, and ptxas, which folds nothing into them, drops the `mov`.
+        """
+        held, size = self.held(result), result.dtype.itemsize
+        if result.dtype.is_narrow:
+            chosen = self.widen(self.choose(result, condition, *sides), held.width)
+        elif any(side.bits == result.dtype.to_bits(-0.0) for side in sides):
+            chosen = self.apply("where", condition, *(replace(side, dtype=BITS_OF_SIZE[size]) for side in sides))
+        else:
+            chosen = self.apply("where", condition, *sides)
+        text = f"mov.b{8 * held.dtype.itemsize} %0, %1;"
+        self.add(Instruction(held, f"opaque_{chosen.dtype}_as_{held.dtype}", text, (chosen,)))
+
     def _to_float(self, result: ir.Value, operand: ir.Operand) -> None:
-        """Where the integer is a truth value, ptxas folds a later negation into the conversion, and loses -0.0."""
+        """The optimiser converts a truth value by choosing between constants, even if an integer holds it."""
         if operand.dtype is bool_:
-            self.emit(ir.Let(result, "where", (operand, constant(1, result.dtype), constant(0, result.dtype))))
+            self._choose_constant(result, operand, constant(1, result.dtype), constant(0, result.dtype))
         else:
             text = f"add.rn.f{8 * result.dtype.itemsize} %0, %1, 0.0;"
             self.add(Instruction(result, f"plus_zero_{result.dtype}", text, (self.convert(operand, result.dtype),)))
