@@ -72,8 +72,10 @@ KEPT_APART = "each has a hand schedule, or is as large as a kernel may be"
 
 
 class Boundaries(Grouping):
-    def __init__(self, grouper: Grouper, pinned: Collection[Term], rng: random.Random | None) -> None:
-        super().__init__(grouper, pinned, rng)
+    def __init__(
+        self, grouper: Grouper, pinned: Collection[Term], rng: random.Random | None, stored: Collection[Term] = ()
+    ) -> None:
+        super().__init__(grouper, pinned, rng, stored)
         self._of_products = roots_of_products(self.terms, grouper.storage)
         has_cores = self._of_products and self.machine.tensor_cores
         self._masks = masks(self.terms) | gains(self.terms) if has_cores else set()
@@ -96,6 +98,13 @@ class Boundaries(Grouping):
     def first_roots(self) -> FusionRoots:
         """With all that is worth storing materialized."""
         return FusionRoots.among(self.terms, self.outputs, self.stored | self._of_products, self._masks)
+
+    def without_recomputation_in(self, root: Term) -> Boundaries:
+        """A new search, which must store the values that this one inlined into `root`."""
+        inlined = walk(root.operands, self.roots.materialized.__contains__)
+        values = self.first_roots().materialized.intersection(inlined) - self.roots.materialized
+        assert values, "a single term was refused"
+        return Boundaries(self.grouper, self.pinned, self.rng, self.stored | values)
 
     def _store(self, culprit: Term) -> None:
         """Stores `culprit`, and every other root's culprit: a new search for each would take quadratic time."""

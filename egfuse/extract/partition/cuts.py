@@ -19,7 +19,8 @@ class Limits:
     depth: int = 1024  # ops, one after another
 
     def tighter(self) -> "Limits | None":
-        return Limits(self.reads // 2, self.depth // 3) if self.reads > 4 else None
+        """The depth falls further than the reads, since a read counts once even if views repeat it."""
+        return Limits(max(4, self.reads // 2), max(2, self.depth // 3)) if self.depth > 2 else None
 
 
 def cuts(terms: Sequence[Term], stored: Collection[Term], limits: Limits) -> set[Term]:

@@ -66,7 +66,9 @@ def _chances(step: Bundle, number: int, users: dict[Buffer, list[int]], dying: s
         if body.combines and candidate.schedule != group.candidates[0].schedule:  # `is_safe` judges that one
             continue
         own = [b for b in body.buffers if users[b].count(number) == 1 and bytes_of(b) >= LEAST_BYTES and _is_dense(b)]
-        new = [b for b in own if users[b][0] == number and written.count(b) == 1 and b.role != "argument"]
+        # Only these start with no contents: the flags of the index checks are clear, and must stay so.
+        blank = (b for b in own if b.role in ("output", "scratch"))
+        new = [b for b in blank if users[b][0] == number and written.count(b) == 1]
         for source in (b for b in own if users[b][-1] == number and b in dying and b not in written):
             if target := next((b for b in new if _fits(b, source) and is_safe(group, source, b)), None):
                 new.remove(target)

@@ -12,17 +12,22 @@ from egfuse.extract.terms.copies import is_stored_whole
 from egfuse.ir.terms import Contract, Term, walk
 
 MOST_ROOTS = 40  # in a kernel; it keeps the search linear in the size of the graph
+MOST_SLOWDOWN = (
+    100  # times, by a random change; two sorts in one kernel may each be repeated for every row of the other
+)
 
 
 class Grouping:
-    def __init__(self, grouper: Grouper, pinned: Collection[Term], rng: random.Random | None) -> None:
-        """`pinned` terms are stored, each by a different group. With `rng`, a change gains or loses at random."""
+    def __init__(
+        self, grouper: Grouper, pinned: Collection[Term], rng: random.Random | None, stored: Collection[Term]
+    ) -> None:
+        """`pinned` terms are stored too, each by a different group. With `rng`, a change gains or loses at random."""
         self.grouper, self.machine, self.rng = grouper, grouper.cache.machine, rng
         self.outputs = grouper.storage.outputs
         self.terms = walk(self.outputs)
         self.position = {term: position for position, term in enumerate(self.terms)}
         self.pinned = {term for term in pinned if term in self.position and term.operands and 0 not in term.shape}
-        self.stored = self.pinned | set(filter(is_stored_whole, self.terms))  # and those too costly to inline
+        self.stored = {*stored, *self.pinned, *filter(is_stored_whole, self.terms)}  # and those too costly to inline
 
     def start(self, roots: FusionRoots) -> None:
         """With no groups yet."""
@@ -41,9 +46,8 @@ class Grouping:
             self.parts[root] = group.parts(group.search.sampled)
 
     def gains(self, before: Iterable[Group], after: Iterable[Group]) -> float:
-        if self.rng:
-            return self.rng.random() - 0.25
-        return sum(group.search.rough_us for group in before) - sum(group.search.rough_us for group in after)
+        old, new = (sum(group.search.rough_us for group in groups) for groups in (before, after))
+        return self.rng.random() - 0.25 if self.rng and new <= MOST_SLOWDOWN * old else old - new
 
     def producers(self, group: Group) -> list[Group]:
         return producers(group, self.roots, self.group_of)

@@ -40,8 +40,9 @@ class Partition:
         while pending:
             try:
                 group = self._plan(members := pending.pop())
-            except Refusal:  # it finishes reductions whose numbers of parts were equal only in the rough search
-                assert len(members) > 1
+            except Refusal:  # it finishes reductions that had other numbers of parts in the rough search
+                if len(members) == 1:
+                    return Partition.searched(boundaries.without_recomputation_in(members[0]), rng, tuned)
                 pending += reversed(boundaries.roots.cut(members))
                 continue
             if rng:
