@@ -94,6 +94,17 @@ def test_dropout_drops_the_same_weights_in_both_passes():
     torch.testing.assert_close(mine, exact)
 
 
+def test_autocast_rounds_the_bias():
+    def attend(q, k, v, bias):
+        with torch.autocast("cpu"):
+            return sdpa(q, k, v, bias)
+
+    bias = 1000 + rnd(20, 24)
+    bias[3] = torch.finfo(torch.float32).min
+    tensors = *heads(20, 24), bias
+    assert_like_eager(compiled(attend, **TERMS)(*tensors), attend(*tensors), 0.02)
+
+
 def test_symbolic_lengths_under_autocast():
     def attend(q, k, v):
         with torch.autocast("cpu"):

@@ -22,8 +22,13 @@ def in_place_of(call: Node, function: Callable[..., Any]) -> Callable[..., Any]:
     dtype, device = like.dtype, like.device.type
     order = sorted(range(-like.dim(), 0), key=lambda axis: -hint(like.stride(axis)))
 
+    def rounded(value: Any) -> Any:
+        return value.to(dtype) if isinstance(value, torch.Tensor) and value.is_floating_point() else value
+
     def stand_in(*args: Any, **kwargs: Any) -> Any:
         operands = [*args[:3], *(kwargs.pop(name) for name in _OPERANDS[len(args) :])]
+        if torch.is_autocast_enabled(device):  # it also rounds a bias, and the least float32 becomes -inf
+            args, kwargs = tuple(map(rounded, args)), {name: rounded(value) for name, value in kwargs.items()}
         with torch.autocast(device, enabled=False):
             return function(*(x.to(dtype) for x in operands), *args[3:], **kwargs, order=order)
 
