@@ -506,7 +506,7 @@ class Kernel:
     barriers: tuple[PhaseBarriers, ...] = ()
     dependent: bool = False  # it may start before the previous kernel ends, and first waits for that (sm_90 on)
     changing: tuple[str, ...] = ()  # the names of the globals that earlier kernels may be writing until then
-    hides_counters: bool = False  # from the optimiser, which then makes no pointer of one: see `stale_addresses.py`
+    hides_indices: bool = False  # into shared memory, from the optimiser: see `stale_addresses.py`
 
 
 @dataclass(frozen=True)

@@ -206,7 +206,7 @@ def _exported(plan: Plan, domain: Domain, parameters: Sequence[Parameter], name:
     launches = []
     for number, launch in enumerate(lower(plan), first):
         # What the user's compiler makes of a loop cannot be checked here.
-        verify(kernel := replace(launch.kernel, name=f"{name}_kernel{number}", hides_counters=True))
+        verify(kernel := replace(launch.kernel, name=f"{name}_kernel{number}", hides_indices=True))
         arguments = tuple(map(passed, launch.arguments))
         launches.append(Launch(kernel, domain.planned(launch.blocks), arguments, _attributes(kernel, plan.machine)))
     reaches = {

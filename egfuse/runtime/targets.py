@@ -107,7 +107,7 @@ def build(kernels: Sequence[ir.Kernel], target: Target, emit: Emit) -> list[tupl
         try:
             return _compile(text, target.capability, emit, target.simulated)
         except StaleAddress:
-            hiding = printed(replace(kernels[texts.index(text)], hides_counters=True))
+            hiding = printed(replace(kernels[texts.index(text)], hides_indices=True))
             return _compile(hiding, target.capability, emit, target.simulated)
 
     texts = list(map(printed, kernels))

@@ -58,7 +58,7 @@ def test_pipelined_attention_stays_asynchronous_and_starts_with_the_registers_th
     attention, _ = fused("online", target="sm_90")
     chosen = next(c for c in attention.candidates if c.schedule.pipelined and c.schedule.groups == 2)
     kernel = lower(attention.plan(chosen))[0].kernel
-    log = assembler_log(replace(kernel, hides_counters=True), route, 90, tmp_path)
+    log = assembler_log(replace(kernel, hides_indices=True), route, 90, tmp_path)
     assert is_clean(log) and f"Used {starting_registers(kernel)} registers" in log
 
 

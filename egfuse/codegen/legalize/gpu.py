@@ -13,9 +13,9 @@ from egfuse.codegen.builder import constant
 from egfuse.codegen.legalize.assembly import Effect, Instruction, elements, registers_text
 from egfuse.codegen.legalize.atomics import extreme_into, multiply_into
 from egfuse.codegen.legalize.bit_fields import Expander, Fields, bit_fields
-from egfuse.codegen.legalize.counters import with_hidden_counters
 from egfuse.codegen.legalize.dead_code import without_dead_code
 from egfuse.codegen.legalize.extremes import GUARD, unguarded_extremes
+from egfuse.codegen.legalize.hidden_indices import with_hidden_indices
 from egfuse.codegen.legalize.ops import expand_ops
 from egfuse.codegen.legalize.pairs import PAIRED_OPS, pair_ops
 from egfuse.codegen.legalize.tensor_cores import TensorCores
@@ -46,9 +46,9 @@ def legalize_for_gpu(kernel: ir.Kernel, capability: int) -> ir.Kernel:
     if kernel.barriers:
         selector.tensor_cores.open_barriers()
     body = (*selector.statements, *selector.rewrite(kernel.body, selector.select))
-    if kernel.hides_counters and kernel.shared:
-        body = with_hidden_counters(body)
     shared = (*kernel.shared, *selector.barriers.values())
+    if kernel.hides_indices and shared:
+        body = with_hidden_indices(body)
     # The assembler lets roles trade registers only if it is told how many the kernel starts with.
     trades = any(role.registers for last in body[-1:] if isinstance(last, ir.Roles) for role in last.roles)
     return replace(kernel, parameters=parameters, shared=shared, body=body, must_fit=kernel.must_fit or trades)

@@ -21,6 +21,10 @@ _PTX_TRIPLE = "nvptx64-nvidia-cuda"
 # Any other GPU gets the last one before it, which its driver can assemble: LLVM aborts on a pair that it does not know.
 _PTX_VERSIONS = {80: 81, 86: 81, 87: 81, 89: 81, 90: 81, 100: 87, 103: 88, 110: 90, 120: 88, 121: 88}
 
+# LLVM 22's straight-line strength reduction compares each integer sum and product with all earlier ones: 1,800 take
+# 4 s, and 3,000 take 14 s. Only effort 0 leaves that pass out.
+_MOST_OPTIMISED_OPS = 3000
+
 _LOADS_A_JIT = 128  # then a new JIT is made, since each keeps 9 KB a load until all its code is unloaded
 
 _lock = threading.RLock()  # target machines and the JIT are shared; llvmlite runs one call at a time in any case
@@ -78,10 +82,12 @@ def load_cpu(object_code: bytes, name: str, *more: str) -> Loaded:
 
 @interruptible
 def compile_ptx(llvm_ir: str, capability: int) -> str:
-    """The driver's assembler does the optimising, so no pass runs here. Effort 0 would leave copies in loops."""
+    """The driver's assembler does the optimising, so only the back end runs here. Effort 0 leaves copies in loops, so
+    it is only for kernels that would take too long."""
+    effort = 1 if llvm_ir.count("= add ") + llvm_ir.count("= mul ") <= _MOST_OPTIMISED_OPS else 0
     known = max(each for each in _PTX_VERSIONS if each <= capability)
     processor = Processor(_PTX_TRIPLE, architecture(llvm_ir, known), f"+ptx{_PTX_VERSIONS[known]}")
-    with _module(llvm_ir, processor, 1) as (module, machine, context):
+    with _module(llvm_ir, processor, effort) as (module, machine, context):
         if "@__nv_" in llvm_ir:
             _link_libdevice(module, machine, context)
         return stale_addresses.checked(str(machine.emit_assembly(module)))

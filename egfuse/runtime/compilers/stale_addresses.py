@@ -7,7 +7,7 @@
 
 ptxas takes `%r2` for `%r1 + 8192` inside the loop too, where `%r1` has changed. A change in a branch has the same
 effect. It is right about a read that the change can reach, as in the loop's own body. LLVM makes such registers when it
-turns a loop's counter into a pointer.
+turns a loop's counter, or any variable that grows by a constant, into a pointer.
 """
 
 import re
@@ -23,13 +23,15 @@ _Node = TypeVar("_Node", bound=Hashable)
 _STATEMENT = re.compile(
     r"^\s*(?:([$\w]+):|(@!?%\w+\s+)?(\w+)[\w.:]*([^;\n]*);)|\.branchtargets([^;]*);", flags=re.MULTILINE
 )
+# Each function has registers of its own, under the same names. A kernel may call some of libdevice's.
+_FUNCTION = re.compile(r"^(?:\.\w+\s+)?\.(?:entry|func)\b", flags=re.MULTILINE)
 _NAME = re.compile(r"[%$\w]+")
 _REGISTER = re.compile(r"%rd?\d+")
 _NO_FALLTHROUGH = {"bra", "brx", "ret", "exit", "trap"}
 
 
 class StaleAddress(Error):
-    """The kernel must be compiled with `hides_counters`."""
+    """The kernel must be compiled with `hides_indices`."""
 
 
 class _Statement(NamedTuple):
@@ -40,7 +42,7 @@ class _Statement(NamedTuple):
 
 
 def checked(ptx: str) -> str:
-    if "shared_memory" in ptx and _has_stale_address(_statements(ptx)):
+    if any("shared_memory" in text and _has_stale_address(_statements(text)) for text in _FUNCTION.split(ptx)):
         raise StaleAddress("NVIDIA's assembler may give this kernel a wrong address in shared memory")
     return ptx
 

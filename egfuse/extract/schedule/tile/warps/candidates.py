@@ -16,6 +16,9 @@ from egfuse.ir.index import interval, typical
 
 MOST_RESIDENT = 4
 _DEEP_RINGS = 8, 6  # stages
+# By one thread, to bring operands to shared memory. They are all unrolled, and ptxas takes 20 s for 1,300 of them.
+# This is enough for 128 threads to bring 256 x 256 elements one at a time.
+_MOST_ACCESSES = 768
 _RESERVED_BYTES = 1024  # of shared memory, which the driver takes for each block
 
 
@@ -62,7 +65,8 @@ def _with_widths(program: TileProgram, uses: tuple[Use, ...], team: _Team) -> It
 
 
 def _is_legal(program: TileProgram, s: WarpSchedule) -> bool:
-    return registers(program, s) <= s.register_room(program) and tiles.holds_shifts(program, s)
+    fits = registers(program, s) <= s.register_room(program)
+    return fits and tiles.holds_shifts(program, s) and s.feed_accesses(program) <= _MOST_ACCESSES
 
 
 def _with_stages(program: TileProgram, s: WarpSchedule, room: int, machine: Machine) -> WarpSchedule | None:

@@ -46,6 +46,11 @@ class WarpSchedule(TileSchedule):
             -self.span(staged.inner) * self.span(staged.outer) // feeding_of(program, staged).width // self.threads
         )
 
+    def feed_accesses(self, program: TileProgram) -> float:
+        """Of each thread, for the operands that are held whole. The registers limit those of a stream's step."""
+        staged = (*program.for_tile.staged, *program.for_kernel.staged)
+        return sum(self.pieces(program, each) * feeding_of(program, each).accesses for each in staged)
+
     def stage_elements(self, program: TileProgram) -> int:
         """The streams share one ring, and a stage of it has all the deliveries of a step."""
         return max((sum(map(self.delivered, stream.deliveries)) for stream in program.streams), default=0)
