@@ -8,6 +8,7 @@ from egfuse.extract.buffers import Buffer
 from egfuse.extract.loops.body import PART, Pick, Scalar, Scattered, Write
 from egfuse.extract.loops.space import multiple_of, size_of, strides_in
 from egfuse.ir.index import Index, Loop, Variable, product, substitute, typical, variables
+from egfuse.support.lazy import cached_on_first
 
 TANGLED_STRIDE = 1 << 12  # elements: assumed for a loop that moves an access by no fixed amount
 _VECTOR_BYTES, _SECTOR_BYTES = 16, 32
@@ -57,6 +58,7 @@ class Access:
         return self.parallel if columns else self.reduction
 
 
+@cached_on_first
 def _parts_of(what: Scalar | Write) -> tuple[Buffer, Index, tuple[Index, ...], dict[Loop, Index | None]]:
     """The buffer, the offset, the guards, and the stride of each loop that moves the access."""
     guards: tuple[Index, ...]
@@ -74,6 +76,7 @@ def _bytes_of(buffer: Buffer, reach: int) -> int:
     return min(reach, size) * buffer.dtype.itemsize
 
 
+@cached_on_first
 def footprint(what: Scalar | Write) -> int:
     """The bytes that a read or a write touches."""
     buffer, offset, _, strides = _parts_of(what)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from egfuse.extract.buffers import Buffer
 from egfuse.extract.terms.precision import Accuracy
@@ -288,11 +288,6 @@ class Body:
     # Whether one nest of parallel and reduction loops holds it. If not, `reduction` is empty, and the loops are a tree:
     # a combine is computed inside the loops of those that use it.
     is_flat: bool = True
-
-    @cached_property
-    def nests(self) -> dict[Hashable, Any]:
-        """The analyses of its loop orders, which the families of schedules fill in."""
-        return {}
 
     @cached_property
     def products(self) -> list[Scalar]:

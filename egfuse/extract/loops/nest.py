@@ -8,10 +8,10 @@ from collections import Counter
 
 from egfuse.extract.loops.accesses import Access, access_of, piece_access
 from egfuse.extract.loops.body import Body, Combine, Read, Scalar
-from egfuse.extract.loops.op_costs import instructions, prefix_words, state_words, words
+from egfuse.extract.loops.op_costs import exchange_rounds, instructions, prefix_words, state_words, words
 from egfuse.extract.loops.space import position_in, size_of, strides_in
 from egfuse.ir.index import Index, Loop, typical, variables
-from egfuse.support.lazy import cached_property
+from egfuse.support.lazy import cached_on_first, cached_property
 
 
 class Nest:
@@ -47,6 +47,16 @@ class Nest:
         """The same for the prefixes."""
         return sum(map(prefix_words, self.body.prefixes))
 
+    @cached_property
+    def exchange_rounds(self) -> int:
+        """How many times a team's threads exchange states, one after another. The combines of a pass go together."""
+        return sum(max(map(exchange_rounds, p.combines), default=0) for p in self.passes)
+
+    @cached_property
+    def gathers(self) -> bool:
+        return any(a.scalar and a.scalar.picks for a in self.accesses)
+
+    @cached_on_first
     def held(self, persistent: bool) -> list[Access]:
         """The reads that a tile in shared memory consists of."""
         reads = (a for a in self.accesses if a.scalar and a.is_streamed and not (a.scalar.picks or a.is_in_piece))
@@ -133,11 +143,10 @@ class Nest:
         return most
 
 
+@cached_on_first
 def nest_of(body: Body, parallel: tuple[Loop, ...], reduction: tuple[Loop, ...]) -> Nest:
-    """Hundreds of schedules share a nest, so the body keeps it."""
-    if (nest := body.nests.get((parallel, reduction))) is None:
-        nest = body.nests[parallel, reduction] = Nest(body, parallel, reduction)
-    return nest
+    """Hundreds of schedules share a nest."""
+    return Nest(body, parallel, reduction)
 
 
 def nests_of(body: Body) -> list[Nest]:

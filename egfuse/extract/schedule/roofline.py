@@ -10,6 +10,7 @@ from egfuse.extract.loops.space import size_of
 from egfuse.extract.machines.description import Machine
 from egfuse.ir.index import typical
 from egfuse.ir.terms import Contract, postorder
+from egfuse.support.lazy import cached_on_first
 
 IDEAL_OVERHEAD = 1.3  # instructions that the best schedules issue, for each that the arithmetic needs
 
@@ -37,14 +38,9 @@ def _on_cores(body: Body) -> dict[Scalar, Sequence[Scalar]]:
     return {scalar: [*filter(None, operands)] for scalar, operands in sides if operands}
 
 
+@cached_on_first
 def moved_bytes(body: Body) -> int:
     """Of each buffer, the most that one access touches."""
-    if moved_bytes not in body.nests:
-        body.nests[moved_bytes] = _moved_bytes(body)
-    return int(body.nests[moved_bytes])
-
-
-def _moved_bytes(body: Body) -> int:
     footprints: dict[Buffer, int] = {}
     accesses = [(s.kind.buffer, footprint(s)) for s in body.scalars if isinstance(s.kind, Read)]
     accesses += [(write.buffer, footprint(write)) for write in body.writes if write.buffer.role != "faults"]

@@ -12,6 +12,7 @@ from egfuse.extract.loops.body import Body, Scalar, Write
 from egfuse.extract.loops.space import size_of, strides_in
 from egfuse.ir.dtypes import DType, float32, int32, int64
 from egfuse.ir.index import Index, Loop, interval, typical
+from egfuse.support.lazy import cached_on_first
 
 Columns = tuple[Loop, ...]
 
@@ -39,15 +40,9 @@ class Program:
         return list(dict.fromkeys([*self.folds.values(), *self.writes]))
 
 
+@cached_on_first
 def program_of(body: Body) -> Program | None:
     """None unless the body sorts, and all that it folds has one result for each row."""
-    if program_of not in body.nests:
-        body.nests[program_of] = _program(body)
-    program: Program | None = body.nests[program_of]
-    return program
-
-
-def _program(body: Body) -> Program | None:
     sorts = [scalar for scalar in body.scalars if isinstance(scalar.kind, kinds.Sorting)]
     if not sorts or not all(isinstance(scalar.kind, _LOWERED) for scalar in body.scalars):
         return None

@@ -8,7 +8,6 @@ import math
 
 from egfuse.extract.loops.body import Body
 from egfuse.extract.loops.nest import Nest, nest_of
-from egfuse.extract.loops.op_costs import exchange_rounds
 from egfuse.extract.loops.space import size_of
 from egfuse.extract.machines.description import Machine
 from egfuse.extract.schedule.family import Estimate
@@ -19,6 +18,7 @@ from egfuse.extract.schedule.simt.ports import ports, width
 from egfuse.extract.schedule.simt.schedule import SimtSchedule
 from egfuse.extract.schedule.simt.traffic import traffic
 from egfuse.ir.index import typical
+from egfuse.support.lazy import cached_on_first
 
 
 def estimate(body: Body, schedule: SimtSchedule, machine: Machine) -> Estimate | None:
@@ -53,17 +53,19 @@ def estimate(body: Body, schedule: SimtSchedule, machine: Machine) -> Estimate |
     waits = rounds * _waits(nest, s, m, chunks)
     block = m.block_us + alone + waits
     latency = (math.ceil(waves - 0.02) if waves < 3 else waves) * block
-    busy = overlapped(memory, issue, l1, latency, share * m.dispatch_us, _contention_us(nest, m), machine=m)
+    contention = m.atomic_us * _contenders(nest)
+    busy = overlapped(memory, issue, l1, latency, share * m.dispatch_us, contention, machine=m)
     tail = m.tail_share * busy / max(rounds, waves * (math.sqrt(chunks) if s.hold == "reread" else 1))
     return Estimate(m.launch_us + busy + tail, moved.memory_bytes, room)
 
 
-def _contention_us(nest: Nest, m: Machine) -> float:
-    """The time of the atomic updates of one address, if a scatter's values are spread evenly over its elements."""
+@cached_on_first
+def _contenders(nest: Nest) -> float:
+    """The atomic updates of one address after its first, if a scatter's values are spread evenly over its elements."""
     if not nest.body.accumulates:
         return 0
     stores = (a for a in nest.accesses if a.scalar is None and a.buffer.role != "faults")
-    return m.atomic_us * max(typical(size_of(a.loops)) * a.itemsize / max(1, a.footprint) - 1 for a in stores)
+    return max(typical(size_of(a.loops)) * a.itemsize / max(1, a.footprint) - 1 for a in stores)
 
 
 def _waits(nest: Nest, s: SimtSchedule, m: Machine, chunks: int) -> float:
@@ -71,13 +73,13 @@ def _waits(nest: Nest, s: SimtSchedule, m: Machine, chunks: int) -> float:
     shuffles, warps = s.exchanges(m.warp)
     across = m.cluster_us + s.cluster * s.tile * m.message_us
     exchange = shuffles * m.shuffle_us + (warps > 1) * m.barrier_us * (1 + s.columns) + (s.cluster > 1) * across
-    wait = sum(max(map(exchange_rounds, p.combines), default=0) for p in nest.passes) * exchange
+    wait = nest.exchange_rounds * exchange
     in_turn = warps * m.shuffle_us * s.scans_totals_once(m.warp)
     wait += len(nest.body.prefixes) * chunks * (exchange + (warps > 1) * m.barrier_us + in_turn)
     for switch in (x.switch for x in nest.body.switches if not s.is_decided(x.switch)):  # no load leaves its branch
         turns = s.searches(switch, s.team_size) * (1 + s.straddling(switch) * s.vector)
         wait += chunks * m.memory_latency_us * (turns - 1)
-    wait += m.memory_latency_us * any(a.scalar and a.scalar.picks for a in nest.accesses)
+    wait += m.memory_latency_us * nest.gathers
     if s.hold == "reread":
         return wait + chunks * (m.memory_latency_us + (len(nest.sweeps) - 1) * m.cache_latency_us * m.reread_waits)
     held = s.held(nest)

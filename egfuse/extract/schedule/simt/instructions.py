@@ -9,18 +9,13 @@ from egfuse.extract.loops.switches import borders_crossed
 from egfuse.extract.machines.description import Machine
 from egfuse.extract.schedule.simt.schedule import SimtSchedule
 from egfuse.ir.index import Loop, typical
+from egfuse.support.lazy import cached_on_first
 
 
 def sweep_instructions(nest: Nest, s: SimtSchedule, m: Machine) -> tuple[float, float]:
     """Those that it runs, and how many there are in the code."""
     loops = s.parallel if s.columns else s.reduction
-    whole_vectors = loops and typical(loops[-1].extent) % s.vector == 0
-    along = frozenset(loops[-1:] if whole_vectors else loops)
-    per_step = once = 0.0
-    for depends, (held, again) in nest.work.items():
-        cost = (held if s.hold == "registers" else again) * (s.vector if depends & along else 1)
-        per_step, once = (per_step + cost, once) if depends & nest.reduction_set else (per_step, once + cost)
-
+    per_step, once = _arithmetic(nest, s.columns, s.vector, s.hold == "registers")
     sweeps = 1 if s.hold == "registers" else len(nest.sweeps)
     pieces = s.vector // math.gcd(s.vector, typical(loops[-1].extent)) if len(loops) > 1 else 1
     per_step += sweeps * (m.loop_instructions + _unflattening(s.reduction, m) * (1 if s.columns else pieces))
@@ -45,6 +40,19 @@ def sweep_instructions(nest: Nest, s: SimtSchedule, m: Machine) -> tuple[float, 
         run, written = _switch_instructions(switch, nest, s, m)
         per_chunk, code = per_chunk + run, code + written
     return once + typical(s.chunks) * per_chunk, code
+
+
+@cached_on_first
+def _arithmetic(nest: Nest, columns: bool, vector: int, is_held: bool) -> tuple[float, float]:
+    """The instructions of the body's own ops: for each step, and once for a tile."""
+    loops = nest.parallel if columns else nest.reduction
+    whole_vectors = loops and typical(loops[-1].extent) % vector == 0
+    along = frozenset(loops[-1:] if whole_vectors else loops)
+    per_step = once = 0.0
+    for depends, (held, again) in nest.work.items():
+        cost = (held if is_held else again) * (vector if depends & along else 1)
+        per_step, once = (per_step + cost, once) if depends & nest.reduction_set else (per_step, once + cost)
+    return per_step, once
 
 
 def _switch_instructions(scalar: Scalar, nest: Nest, s: SimtSchedule, m: Machine) -> tuple[float, float]:

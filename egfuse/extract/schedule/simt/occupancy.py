@@ -7,6 +7,7 @@ from egfuse.extract.machines.description import Machine
 from egfuse.extract.schedule.family import Occupancy
 from egfuse.extract.schedule.simt.schedule import SimtSchedule
 from egfuse.ir.index import typical
+from egfuse.support.lazy import cached_on_first
 
 BASE_REGISTERS = 14  # positions, pointers and masks
 LONG_ROW = 32  # registers; beside fewer, the rest of the estimate has room for the operands that rows share
@@ -26,21 +27,25 @@ def occupancy(nest: Nest, s: SimtSchedule, m: Machine) -> Occupancy | None:
     return Occupancy(resident, shared) if fits else None
 
 
-def _registers(nest: Nest, s: SimtSchedule) -> int:
+@cached_on_first
+def _step_words(nest: Nest, vector: int, columns: bool) -> tuple[int, int]:
+    """The registers for the accesses of one step: for all, and for the reads that the rows share."""
+
     def words(a: Access) -> int:
-        whole = max(1, s.vector * a.itemsize // 4) if a.along(s.columns).stride else 1
+        whole = max(1, vector * a.itemsize // 4) if a.along(columns).stride else 1
         return whole if a.is_streamed else -(-whole // 2)  # small tensors are loaded as they are needed
 
-    loaded = sum(
-        words(a) for a in nest.accesses if a.reduction.moves and (a.scalar or (s.columns and a.parallel.stride > 1))
-    )
+    moving = [a for a in nest.accesses if a.reduction.moves and (a.scalar or (columns and a.parallel.stride > 1))]
+    return sum(map(words, moving)), sum(words(a) for a in moving if a.scalar and not a.is_streamed)
+
+
+def _registers(nest: Nest, s: SimtSchedule) -> int:
+    loaded, common = _step_words(nest, s.vector, s.columns)
     elements = s.vector * s.unroll
     if s.hold == "registers":
         live = (elements + 2 * (s.peel is not None)) * nest.live_words
         if live > LONG_ROW:  # what the rows share, such as a scale, is loaded while they are held, and would spill
-            live += s.unroll * sum(
-                words(a) for a in nest.accesses if a.scalar and a.reduction.moves and not a.is_streamed
-            )
+            live += s.unroll * common
         swept = max(loaded * s.unroll, live)
     else:
         swept = loaded * (min(s.unroll, 2) if s.hold == "shared" else s.unroll)

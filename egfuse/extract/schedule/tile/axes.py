@@ -17,7 +17,7 @@ from egfuse.extract.loops.space import size_of, strides_in
 from egfuse.ir.index import Index, Loop, typical
 from egfuse.ir.monoids import MONOIDS
 from egfuse.ir.terms import postorder
-from egfuse.support.lazy import cached_property
+from egfuse.support.lazy import cached_on_first, cached_property
 
 Loops = frozenset[Loop]
 
@@ -120,6 +120,7 @@ class TileNest:
             raise Refusal("every tile would do the same reduction")
 
 
+@cached_on_first
 def nests_of(body: Body) -> list[TileNest]:
     """One for each choice of the rows, and of how many loops are run as one axis."""
     found = []
@@ -131,10 +132,9 @@ def nests_of(body: Body) -> list[TileNest]:
     return found
 
 
+@cached_on_first
 def nest_of(body: Body, axes: Axes) -> TileNest:
-    if (nest := body.nests.get(axes)) is None:
-        nest = body.nests[axes] = TileNest(body, axes)
-    return nest
+    return TileNest(body, axes)
 
 
 def _sortings(body: Body) -> Iterator[Axes]:

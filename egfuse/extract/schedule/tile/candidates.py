@@ -119,8 +119,8 @@ def _with_stages(program: TileProgram, s: GroupSchedule, room: int) -> GroupSche
     options = [(stages, 2) for stages in range(MOST_STAGES, 2, -1)] if program.streams else [(1, 4), (1, 3), (1, 2)]
     if not s.ping_pong:
         options += [(3, 1), (2, 2), (2, 1)] if program.streams else [(1, 1)]
-    staged = (replace(s, stages=stages, tile_stages=tile_stages) for stages, tile_stages in options)
-    return next((each for each in staged if shared_bytes(program, each) <= room), None)
+    size = shared_bytes(program, s)
+    return next((replace(s, stages=n, tile_stages=m) for n, m in options if size.total(n, m) <= room), None)
 
 
 def in_parts(program: TileProgram, s: S, blocks: int) -> Iterator[S]:

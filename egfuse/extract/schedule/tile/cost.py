@@ -34,6 +34,7 @@ from egfuse.extract.schedule.tile.resources import (
 )
 from egfuse.extract.schedule.tile.schedule import SLAB, WARP_ROWS, WIDEST, GroupSchedule, TileSchedule
 from egfuse.ir.index import Index, Loop, Variable, typical
+from egfuse.support.lazy import cached_on_first
 
 ONLINE_INSTRUCTIONS = 6  # for each element: its maximum, exponential, sum and rounding
 S = TypeVar("S", bound=TileSchedule)
@@ -72,22 +73,25 @@ def estimate(body: Body, s: GroupSchedule, machine: Machine) -> Estimate:
     else:
         us = waves * model.shared_us(products_us / s.groups, work_us, waits_us + cores.load_us * (s.tile_stages < 2))
     filled = 2 * typical(s.tiles) * sum(n * _filled(s, stream) for stream, n in steps.items())
-    us, traffic = with_memory(max(us, filled / cores.fill_bytes_per_us), body, s, machine)
-    return Estimate(machine.launch_us + cores.start_us + us, traffic, Occupancy(1, shared_bytes(program, s)))
+    us, traffic = with_memory(max(us, filled / cores.fill_bytes_per_us), program, s, machine)
+    shared = shared_bytes(program, s).total(s.stages, s.tile_stages)
+    return Estimate(machine.launch_us + cores.start_us + us, traffic, Occupancy(1, shared))
 
 
-def with_memory(us: float, body: Body, s: TileSchedule, machine: Machine) -> tuple[float, int]:
+def with_memory(us: float, program: TileProgram, s: TileSchedule, machine: Machine) -> tuple[float, int]:
     """The time once main memory limits it too, and the bytes moved."""
-    partial_bytes = sum(_bytes(write) for write in body.writes if s.program(body).nest.partial_under(write.value))
-    extra = (typical(s.partial_results(body)) - 1) * partial_bytes
-    moved = moved_bytes(body) + _read_again(body, s, machine)
+    body = program.nest.body
+    partial_bytes = sum(_bytes(write) for write in body.writes if program.nest.partial_under(write.value))
+    extra = partial_bytes and (typical(s.partial_results(body)) - 1) * partial_bytes
+    moved = moved_bytes(body) + _read_again(program, machine.cache_bytes)
     assert machine.tensor_cores is not None
-    stores_us = _partial_sectors(s.program(body), machine) / machine.tensor_cores.partial_sectors_per_us
+    stores_us = _partial_sectors(program, machine.sector_bytes) / machine.tensor_cores.partial_sectors_per_us
     us = longest(us, stores_us, moved / (_COPY_SHARE * machine.memory_bytes_per_us), order=2 * _OVERLAP)
     return us + machine.partial_cost * extra / machine.memory_bytes_per_us, moved + extra
 
 
-def _partial_sectors(program: TileProgram, machine: Machine) -> float:
+@cached_on_first
+def _partial_sectors(program: TileProgram, sector_bytes: int) -> float:
     """The sectors that direct stores to unaligned rows touch.
 
     Neighbouring lanes store a run of 8 elements. Along the columns each has a pair: at an odd pitch, two stores.
@@ -98,7 +102,7 @@ def _partial_sectors(program: TileProgram, machine: Machine) -> float:
             continue
         for axis in (axis for axis in (columns, nest.axes.rows) if strides_in(write.offset).get(axis.loops[-1]) == 1):
             if (aligned := math.gcd(ALIGNED, multiple_of(write.offset - axis.loops[-1].expr))) < ALIGNED:
-                sectors = 1 + (ALIGNED - aligned) * write.buffer.dtype.itemsize / machine.sector_bytes
+                sectors = 1 + (ALIGNED - aligned) * write.buffer.dtype.itemsize / sector_bytes
                 stores = 2 if aligned == 1 and axis == columns else 1
                 count += typical(size_of(write.loops)) / ALIGNED * sectors * stores
     return count
@@ -118,12 +122,13 @@ def _edges(s: TileSchedule, stream: Stream) -> float:
     return len(s.limits(stream)) * max(1, s.tile_rows / s.width_of[stream.axis]) + (not stream.only_multiplies)
 
 
-def _read_again(body: Body, s: TileSchedule, machine: Machine) -> int:
+@cached_on_first
+def _read_again(program: TileProgram, cache_bytes: int) -> int:
     """The bytes of operands that L2 cannot keep from one value of the batch to the next."""
     again = 0
-    for read in (x.scalar for x in s.program(body).staged.values() if isinstance(x.scalar.kind, Read)):
-        outer = takewhile(lambda loop: loop not in read.loops, s.axes.batch)  # noqa: B023 - it is used at once
-        if (times := typical(size_of(outer))) > 1 and (size := footprint(read)) > machine.cache_bytes:
+    for read in (x.scalar for x in program.staged.values() if isinstance(x.scalar.kind, Read)):
+        outer = takewhile(lambda loop: loop not in read.loops, program.nest.axes.batch)  # noqa: B023 - it is used at once
+        if (times := typical(size_of(outer))) > 1 and (size := footprint(read)) > cache_bytes:
             again += (times - 1) * size
     return again
 

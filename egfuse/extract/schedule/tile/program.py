@@ -9,7 +9,7 @@ rings in shared memory. What is summed over a whole axis is computed where it is
 """
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ from egfuse.extract.schedule.tile.matrices import ALIGNED, PANEL, Matrix, inner_
 from egfuse.ir.dtypes import float32
 from egfuse.ir.index import typical
 from egfuse.ir.terms import postorder
-from egfuse.support.lazy import cached_property
+from egfuse.support.lazy import cached_on_first, cached_property
 
 
 @dataclass(frozen=True)
@@ -110,25 +110,24 @@ class TileProgram:
         if any(product.is_online and product.summed not in streamed for product in nest.products.values()):
             raise Refusal("an online sum needs a stream")
         self.conditions = conditions_of(nest.scalars)
-        self._uses = Counter([*(w.value for w in nest.body.writes), *(x for s in nest.scalars for x in self._parts(s))])
-        self.staged = dict(self._stage(has_copy_engine))
+        self.staged = dict(self._stage())
         self.accumulator_of = self._share_accumulators()
         self.streams = self._streams()
         self.writes = [write for write in nest.body.writes if not write.loops & self._steps]
-        self.epilogue = self._needed(write.value for write in self.writes)
+        self.epilogue = postorder((write.value for write in self.writes), self.operands)
         resident = [staged for staged in self.staged.values() if not staged.scalar.loops & self._steps]
         varying = nest.axes.rows.set.union(nest.axes.batch, grid.loops if grid else ())
         self.for_tile = Delivery(tuple(staged for staged in resident if staged.scalar.loops & varying))
         self.for_kernel = Delivery(tuple(staged for staged in resident if not staged.scalar.loops & varying))
         self.boxed = {write: matrix for write in nest.body.writes if (matrix := self._boxed(write))}
 
-    def operands(self, scalar: Scalar) -> tuple[Scalar, ...]:
+    def operands(self, scalar: Scalar) -> Sequence[Scalar]:
         """What must be in registers before `scalar` can be."""
         if scalar in self.accumulator_of or scalar in self.accumulated or scalar in self.conditions:
             return ()
         if (product := self.nest.products.get(scalar)) and self.staged_a(product):
             return ()
-        return self._parts(scalar)
+        return self.nest.operands(scalar)
 
     @cached_property
     def shares(self) -> dict[Scalar, float]:
@@ -139,7 +138,7 @@ class TileProgram:
         """
         shares = dict.fromkeys((write.value for write in self.nest.body.writes), 1.0)
         for scalar in reversed(self.nest.scalars):
-            operands, share = self._parts(scalar), shares[scalar]
+            operands, share = self.nest.operands(scalar), shares[scalar]
             if isinstance(scalar.kind, Apply) and scalar.kind.op == "where" and operands[0] in self.conditions:
                 tested = operands[0].loops
                 if len(tested) == 1 and typical(size_of(tested)) <= 4 * PANEL:
@@ -163,13 +162,7 @@ class TileProgram:
         operands = (x for p in products if p.combine not in self.accumulated for x in self._staged_operands(p))
         return not {*operands, *map(self.staged_read, self.epilogue)}.isdisjoint(delivery.staged)
 
-    def _parts(self, scalar: Scalar) -> tuple[Scalar, ...]:
-        return tuple(self.nest.operands(scalar))
-
-    def _needed(self, roots: Iterable[Scalar]) -> list[Scalar]:
-        return postorder(roots, self.operands)
-
-    def _stage(self, has_copy_engine: bool) -> Iterable[tuple[tuple[Scalar, frozenset[Axis | None]], Staged]]:
+    def _stage(self) -> Iterable[tuple[tuple[Scalar, frozenset[Axis | None]], Staged]]:
         """The operands of products, and the large reads in streams, whose latency nothing else would hide."""
         nest, rows = self.nest, self.nest.axes.rows
         wanted = [(p.b, p.summed, p.columns, True) for p in nest.products.values()]
@@ -179,7 +172,7 @@ class TileProgram:
         firsts = {(p.a, p.summed) for p in nest.products.values()}
         for scalar, one, other, is_needed in wanted:
             read = scalar.kind
-            if not has_copy_engine:
+            if not self._has_copy_engine:
                 if is_needed or _comes_from_memory(scalar, rows, (scalar, one) in firsts):
                     yield (scalar, frozenset((one, other))), Staged(scalar, *inner_and_outer(scalar, one, other), None)
             elif isinstance(read, Read) and not read.guards and (m := matrix_of(read.buffer, read.offset, one, other)):
@@ -202,15 +195,16 @@ class TileProgram:
 
         The two products of `a @ b + c @ d` share one accumulator, unless either has another use.
         """
-        products, terms = self.nest.products, dict[Scalar, list[Scalar]]()
-        for scalar in self.nest.scalars:
+        nest, products, terms = self.nest, self.nest.products, dict[Scalar, list[Scalar]]()
+        uses = Counter([*(w.value for w in nest.body.writes), *(x for s in nest.scalars for x in nest.operands(s))])
+        for scalar in nest.scalars:
             match scalar.kind, scalar.operands:
                 case Field(position), (product,) if product in products and product in self.accumulated:
                     if position == (1 if products[product].is_online else 0):  # an online sum's first is its maximum
                         terms[scalar] = [product]
                 case Apply("add"), (a, b) if a in terms and b in terms and a.loops == b.loops:
                     is_plain = not any(products[product].is_online for product in terms[a] + terms[b])
-                    if is_plain and self._uses[a] == self._uses[b] == 1:
+                    if is_plain and uses[a] == uses[b] == 1:
                         terms[scalar] = terms.pop(a) + terms.pop(b)
         owners = {product: product for product in self.accumulated if product in products}
         return owners | {scalar: each[0] for value, each in terms.items() for scalar in (value, *each)}
@@ -219,7 +213,7 @@ class TileProgram:
         """Work over one axis shares a stream if it shares a read or a product, and needs none of the other's totals."""
         nest, depth = self.nest, dict[Scalar, int]()
         for scalar in nest.scalars:
-            depth[scalar] = max((depth[x] for x in self._parts(scalar)), default=0) + (scalar in self.accumulated)
+            depth[scalar] = max((depth[x] for x in nest.operands(scalar)), default=0) + (scalar in self.accumulated)
         members: list[tuple[int, Axis | None, Scalar | Write]] = [
             *((depth[c], nest.axis_in(c.combine.over), c) for c in self.accumulated),
             *((depth[w.value] + 1, nest.axis_in(w.loops), w) for w in nest.body.writes if w.loops & self._steps),
@@ -243,7 +237,7 @@ class TileProgram:
             if isinstance(member, Write):
                 roots.append(member.value)
             elif member not in self.nest.products or not self.staged_a(self.nest.products[member]):
-                roots += self._parts(member)
+                roots += self.nest.operands(member)
         # The walk stops at loop invariants, which are computed before the stream.
         return postorder(roots, lambda scalar: self.operands(scalar) if scalar.loops & self._steps else ())
 
@@ -288,7 +282,7 @@ class TileProgram:
                 if is_read or not loaded.isdisjoint(scalar.operands):
                     loaded.add(scalar)
         used = [x for scalar in scalars if scalar not in plain for x in self.operands(scalar)]
-        used += [x for combine in combines for x in self._parts(combine)]
+        used += [x for combine in combines for x in self.nest.operands(combine)]
         return [scalar for scalar in dict.fromkeys(used) if scalar in loaded]
 
     def _staged_operands(self, product: Product) -> list[Staged]:
@@ -302,7 +296,6 @@ def _comes_from_memory(scalar: Scalar, rows: Axis, is_operand: bool) -> bool:
     return isinstance(scalar.kind, Read) and bool(scalar.loops & rows.set)
 
 
+@cached_on_first
 def program_of(nest: TileNest, streamed: frozenset[Axis], grid: Axis | None, has_copy_engine: bool) -> TileProgram:
-    if (program := nest.body.nests.get(key := (nest.axes, streamed, grid, has_copy_engine))) is None:
-        program = nest.body.nests[key] = TileProgram(nest, streamed, grid, has_copy_engine)
-    return program
+    return TileProgram(nest, streamed, grid, has_copy_engine)

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from typing import NamedTuple
 
 from egfuse.extract.buffers import Buffer
 from egfuse.extract.loops.body import Read, Scalar
@@ -21,15 +22,26 @@ FOLD_REGISTERS = 20  # more, for reductions in the epilogue
 EPILOGUE_REGISTERS = 12  # more, before reads are issued ahead
 
 
-def shared_bytes(program: TileProgram, s: GroupSchedule) -> int:
-    elements = s.stages * sum(s.rings(program)) + s.tile_stages * s.delivered(program.for_tile)
-    elements += s.delivered(program.for_kernel)
+class SharedBytes(NamedTuple):
+    """Of a block, whatever its numbers of stages."""
+
+    stage: int  # one of every ring of the streams
+    tile_stage: int
+    fixed: int
+
+    def total(self, stages: int, tile_stages: int) -> int:
+        return stages * self.stage + tile_stages * self.tile_stage + self.fixed
+
+
+def shared_bytes(program: TileProgram, s: GroupSchedule) -> SharedBytes:
+    elements = s.delivered(program.for_kernel)
     dtypes = {write.buffer.dtype for write in program.boxed}
     elements += len(dtypes) * s.groups * GROUP_WARPS * STORE_BUFFERS * WARP_ROWS * PANEL
     columns = sum(
         s.width_of[stream.axis] * x.dtype.itemsize for stream in program.streams for x in stream.column_values
     )
-    return 2 * elements + s.groups * GROUP_WARPS * columns + BARRIER_BYTES
+    fixed = 2 * elements + s.groups * GROUP_WARPS * columns + BARRIER_BYTES
+    return SharedBytes(2 * sum(s.rings(program)), 2 * s.delivered(program.for_tile), fixed)
 
 
 def is_chunked(product: Product, s: TileSchedule) -> bool:

@@ -61,7 +61,7 @@ class Feed(Values):
     def prepare(self, matrices: Sequence[Staged], place: Place, stream: Axis) -> None:
         """Computes what is the same at every step of a stream, such as the rows that a gather picks."""
         for staged in matrices:
-            moving = [scalar for scalar in cone([feeding_of(self._program, staged).value]) if scalar.loops & stream.set]
+            moving = [scalar for scalar in cone([feeding_of(staged).value]) if scalar.loops & stream.set]
             fixed = [x for scalar in moving for x in scalar.operands if not x.loops & stream.set]
             self.compute(fixed, list(self._pieces(staged, place, {})) if fixed else [])
 
@@ -75,7 +75,7 @@ class Feed(Values):
         copies: list[Work] = []
         stores: list[Work] = []
         for staged, panels in matrices.items():
-            feeding = feeding_of(self._program, staged)
+            feeding = feeding_of(staged)
             value, pieces = feeding.value, list(self._pieces(staged, place, only))
             if feeding.is_copied:
                 self.compute(value.operands, pieces)
@@ -94,7 +94,7 @@ class Feed(Values):
 
     def _pieces(self, staged: Staged, place: Place, only: dict[Axis, Mask]) -> Iterator[_Piece]:
         s, thread, inner, outer = place.schedule, self._context.thread, staged.inner, staged.outer
-        width, length, height = feeding_of(self._program, staged).width, s.span(inner), s.span(outer)
+        width, length, height = feeding_of(staged).width, s.span(inner), s.span(outer)
         element = Loop("element", width)
         corner = {axis: place.numbers.get(axis, 0) * s.span(axis) for axis in (inner, outer)}
         for first in range(0, length, PANEL):

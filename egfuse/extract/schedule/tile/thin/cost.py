@@ -17,6 +17,7 @@ from egfuse.extract.schedule.tile.cost import longest
 from egfuse.extract.schedule.tile.thin.operands import ThinNest, thin_nest_of
 from egfuse.extract.schedule.tile.thin.schedule import GROUP_ROWS, ROW_LANES, ThinSchedule
 from egfuse.ir.index import typical
+from egfuse.support.lazy import cached_on_first
 
 # Instructions, as counted in compiled loops: of a load with its address and mask; of a guard; and to make a float of
 # some loaded bits. Any other integer takes one instruction, which runs at an eighth of the rate.
@@ -44,7 +45,7 @@ class _Work(NamedTuple):
 def estimate(body: Body, s: ThinSchedule, machine: Machine) -> Estimate | None:
     m, cores, nest = machine, machine.tensor_cores, thin_nest_of(body)
     assert cores and nest
-    weights, rows, early, epilogue = _works(body, nest)
+    weights, rows, early, epilogue = _works(nest, body)
     if (room := _occupancy(nest, s, m, weights, rows)) is None:
         return None
     blocks, chunks = max(1, typical(s.blocks)), typical(s.chunks)
@@ -99,16 +100,14 @@ def _occupancy(nest: ThinNest, s: ThinSchedule, m: Machine, weights: _Work, rows
     return Occupancy(min(resident, max(2, -(-typical(s.blocks) // m.multiprocessors))), shared) if fits else None
 
 
-def _works(body: Body, nest: ThinNest) -> tuple[_Work, _Work, _Work, float]:
+@cached_on_first
+def _works(nest: ThinNest, body: Body) -> tuple[_Work, _Work, _Work, float]:
     """For a vector of weights, of a row, and of a row in the early passes; and for an element of the epilogue."""
-    if _works not in body.nests:
-        weights = _work(nest, [product.weights for product in nest.products], [])
-        rows = _work(nest, [product.rows for product in nest.products], nest.late_folds)
-        early = _work(nest, [], [fold for folds in nest.early_folds for fold in folds])
-        after = cone((write.value for write in body.writes), lambda scalar: isinstance(scalar.kind, Combine))
-        body.nests[_works] = weights, rows, early, sum(max(1, instructions(scalar)) for scalar in after)
-    works: tuple[_Work, _Work, _Work, float] = body.nests[_works]
-    return works
+    weights = _work(nest, [product.weights for product in nest.products], [])
+    rows = _work(nest, [product.rows for product in nest.products], nest.late_folds)
+    early = _work(nest, [], [fold for folds in nest.early_folds for fold in folds])
+    after = cone((write.value for write in body.writes), lambda scalar: isinstance(scalar.kind, Combine))
+    return weights, rows, early, sum(max(1, instructions(scalar)) for scalar in after)
 
 
 def _work(nest: ThinNest, factors: list[Scalar], folds: list[Scalar]) -> _Work:

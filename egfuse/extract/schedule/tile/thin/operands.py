@@ -12,6 +12,7 @@ from egfuse.extract.loops.accesses import footprint
 from egfuse.extract.loops.body import Body, Combine, Read, Scalar, Shifted, cone
 from egfuse.extract.loops.space import index_at, multiple_of, size_of, strides_in
 from egfuse.ir.index import Index, Loop, Variable, exact_quotient, typical, unflatten
+from egfuse.support.lazy import cached_on_first
 
 MOST_ROWS = 64
 LEAST_VECTOR, MOST_VECTOR = 4, 32  # elements; the least is a lane's share of one instruction
@@ -85,14 +86,8 @@ class ThinNest:
         return math.gcd(run, _widest(read), multiple_of(offset))
 
 
+@cached_on_first
 def thin_nest_of(body: Body) -> ThinNest | None:
-    if ThinNest not in body.nests:
-        body.nests[ThinNest] = _thin_nest(body)
-    nest: ThinNest | None = body.nests[ThinNest]
-    return nest
-
-
-def _thin_nest(body: Body) -> ThinNest | None:
     combines = [scalar for scalar in body.scalars if isinstance(scalar.kind, Combine)]
     products = [product for combine in combines if (product := _product(combine))]
     if not products or body.prefixes:

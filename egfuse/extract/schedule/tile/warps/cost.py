@@ -40,7 +40,7 @@ def estimate(body: Body, s: WarpSchedule, machine: Machine) -> Estimate:
         busy_us, alone_us = busy_us + count * step_us[0], alone_us + count * step_us[1] + cores.load_us
     tiles = max(1, -(-typical(s.tiles) // machine.multiprocessors))  # of the busiest multiprocessor
     us, traffic = with_memory(
-        longest(tiles * busy_us, -(-tiles // s.resident) * alone_us, order=_SHARP), body, s, machine
+        longest(tiles * busy_us, -(-tiles // s.resident) * alone_us, order=_SHARP), program, s, machine
     )
     us += machine.launch_us + cores.start_us - cores.load_us  # the first wait for operands is in both
     return Estimate(us, traffic, Occupancy(s.resident, s.shared_bytes(program)))
@@ -58,7 +58,7 @@ class _Block(TileWork[WarpSchedule]):
         program, s, cores = self._program, self._s, self._cores
         summing, axis = (stream.products, stream.axis) if stream else ([], None)
         products_us, work_us, _ = self.work_us(scalars, writes, summing, axis)
-        feedings = [(s.pieces(program, x), feeding_of(program, x)) for each in deliveries for x in each.staged]
+        feedings = [(s.pieces(x), feeding_of(x)) for each in deliveries for x in each.staged]
         feed_us = sum(pieces * feeding.instructions for pieces, feeding in feedings) / cores.instructions_per_us
         arrival_us = 2 * sum(map(s.delivered, deliveries)) / cores.operand_bytes_per_us
         issue_us = (work_us + feed_us) * self._warps / _SCHEDULERS

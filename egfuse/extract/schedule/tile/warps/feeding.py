@@ -13,8 +13,9 @@ from egfuse.extract.loops.body import Apply, Convert, Fixed, Read, Scalar, Test,
 from egfuse.extract.loops.op_costs import instructions
 from egfuse.extract.loops.space import multiple_of, size_of, strides_in
 from egfuse.extract.schedule.tile.matrices import ALIGNED
-from egfuse.extract.schedule.tile.program import Staged, TileProgram
+from egfuse.extract.schedule.tile.program import Staged
 from egfuse.ir.index import Index, Loop, typical, variables
+from egfuse.support.lazy import cached_on_first
 
 # Instructions, as counted in compiled loops: of a copy, load or store with its address and mask; of a guard of a read;
 # and to convert an element, which includes taking it from a word or packing it into one.
@@ -34,14 +35,8 @@ class Feeding:
     loads_in_a_row: int  # each of which waits for the last
 
 
-def feeding_of(program: TileProgram, staged: Staged) -> Feeding:
-    known = program.nest.body.nests
-    if (feeding := known.get(staged)) is None:
-        feeding = known[staged] = _feeding(staged)
-    return feeding
-
-
-def _feeding(staged: Staged) -> Feeding:
+@cached_on_first
+def feeding_of(staged: Staged) -> Feeding:
     value, inner = _without_zeros(staged.scalar), staged.inner
     is_read = isinstance(value.kind, Read)
     run = _run(value, inner.loops[-1]) if is_read else ALIGNED

@@ -40,11 +40,9 @@ class WarpSchedule(TileSchedule):
     def sharers(self, axis: Axis) -> int:
         return self.warps[1] if self.warps[1] > 1 and axis == self.grid else 1
 
-    def pieces(self, program: TileProgram, staged: Staged) -> int:
+    def pieces(self, staged: Staged) -> int:
         """That each thread brings."""
-        return -(
-            -self.span(staged.inner) * self.span(staged.outer) // feeding_of(program, staged).width // self.threads
-        )
+        return -(-self.span(staged.inner) * self.span(staged.outer) // feeding_of(staged).width // self.threads)
 
     def feed_accesses(self, program: TileProgram) -> float:
         """Of each thread, for the operands that are held whole. The registers limit those of a stream's step."""
@@ -75,8 +73,8 @@ class WarpSchedule(TileSchedule):
     def feed_registers(self, program: TileProgram) -> int:
         def of(stream: Stream) -> float:
             staged = [each for delivery in stream.deliveries for each in delivery.staged]
-            loaded = sum(self.pieces(program, each) * feeding_of(program, each).registers for each in staged)
-            loaded += _COMPUTING * any(not isinstance(feeding_of(program, each).value.kind, Read) for each in staged)
+            loaded = sum(self.pieces(each) * feeding_of(each).registers for each in staged)
+            loaded += _COMPUTING * any(not isinstance(feeding_of(each).value.kind, Read) for each in staged)
             if not stream.only_multiplies:
                 return loaded + _PASSING_FRAGMENTS
             others = (each.outer if each.inner == stream.axis else each.inner for each in staged)
