@@ -47,7 +47,7 @@ class WarpSchedule(TileSchedule):
     def feed_accesses(self, program: TileProgram) -> float:
         """Of each thread, for the operands that are held whole. The registers limit those of a stream's step."""
         staged = (*program.for_tile.staged, *program.for_kernel.staged)
-        return sum(self.pieces(program, each) * feeding_of(program, each).accesses for each in staged)
+        return sum(self.pieces(each) * feeding_of(each).accesses for each in staged)
 
     def stage_elements(self, program: TileProgram) -> int:
         """The streams share one ring, and a stage of it has all the deliveries of a step."""
