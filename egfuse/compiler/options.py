@@ -35,9 +35,10 @@ class Options:
 
 
 @holding_off_forks()  # it may import rules
-def parse_options(given: Mapping[str, Any]) -> Options:
+def parse_options(given: Mapping[str, Any], others: tuple[str, ...] = ()) -> Options:
+    """`others` are the options that the caller has taken for itself, which an error lists too."""
     if unknown := [name for name in given if name not in _NAMES]:
-        raise Error(f"there is no option {unknown[0]!r}; the options are {', '.join(_NAMES)}")
+        raise Error(f"there is no option {unknown[0]!r}; the options are {', '.join(_NAMES + others)}")
     target = given.get("target")
     if target is not None and not (isinstance(target, str) and _TARGET.fullmatch(target)):
         raise Error(f"target must be 'cpu', 'cuda', 'sim' or an architecture such as 'sm_90', and is {target!r}")

@@ -77,7 +77,7 @@ class Jitted:
         if not isinstance(pure, bool):
             raise Error(f"pure must be True or False, and is {pure!r}")
         self._function, self._signature, self._is_pure = function, inspect.signature(function), pure
-        self._given_options, self._options = options, parse_options(options)
+        self._given_options, self._options = options, parse_options(options, ("pure",))
         self._tracer, self._programs = Tracer(function, self._options), Programs(_MOST_PROGRAMS)
         self._entries: Memo[Hashable, _Entry] = Memo(_MOST_ENTRIES)
         self._histories: Memo[Hashable, _History] = Memo(256)

@@ -161,6 +161,11 @@ class Traced(Tensor):
         missed = self._recorder.missed_value
         try:
             return range(self._number()).stop
+        except NoValue:
+            self._refuse_value(
+                "A slice's bound, a size or a count cannot depend on data: use the whole axis with a mask, as in "
+                "np.where(egfuse.arange(n) < length, x, 0), or pass a Python int. To index a plain array, write np.take"
+            )
         finally:
             self._recorder.missed_value = missed
 

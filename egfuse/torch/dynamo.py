@@ -72,7 +72,7 @@ def backend(
     if not isinstance(fallback := settings.pop("fallback", True), bool):
         raise Error(f"fallback must be True or False, and is {fallback!r}")
     chosen = mode_named(settings.pop("mode", mode or "default"))
-    parsed = parse_options(settings)
+    parsed = parse_options(settings, ("mode", "fallback"))
     if uses_streams(gm):
         return uncompiled(partial(run_on_streams, gm), "it uses streams or events", fallback)
     if any(is_plain(each) and each._is_zerotensor() for each in example_inputs):

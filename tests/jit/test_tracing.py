@@ -320,6 +320,7 @@ def test_out():
         (lambda x: torch.exp(x), (X,), "write egfuse.exp.*torch.compile"),
         (lambda x: len(eg.sum(x)), (X,), "first axis"),
         (lambda x: range(eg.argmax(x)), (X,), "has no value"),
+        (lambda x, n: x[:n], (X, np.array(3)), "slice's bound.*with a mask"),
         (lambda x: {1}, (X,), "returns a set"),
     ],
 )

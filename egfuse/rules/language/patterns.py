@@ -17,13 +17,14 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 
 from egfuse.graph import functions
 from egfuse.graph.functions.calls import flattened
+from egfuse.graph.registry import advice, own_name
 from egfuse.graph.tensor import Tensor
 from egfuse.ir import terms
 from egfuse.ir.builders import cast
@@ -95,6 +96,20 @@ class TensorPattern(Pattern):
 
     def __egfuse_function__(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> TensorPattern:
         return pattern_of(name, args, kwargs)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> TensorPattern:  # type: ignore[override]
+        """`np.exp(x)` is `exp(x)`. An operator with a NumPy scalar on its left also comes here."""
+        if (name := own_name(ufunc.__name__)) is None or method != "__call__" or keywords:
+            raise Error(f"a rule takes only plain calls of the ufuncs that egfuse has, and not this {ufunc.__name__}")
+        operands = [value[()] if isinstance(value, np.ndarray) and not value.ndim else value for value in inputs]
+        return self.__egfuse_function__(name, operands, {})
+
+    def __array_function__(self, function: Callable[..., Any], *_: Any) -> NoReturn:
+        raise Error(f"NumPy's {function.__name__} cannot take `{self}`, {advice(function.__name__)}")
+
+    @classmethod
+    def __torch_function__(cls, function: Callable[..., Any], *_: Any, **__: Any) -> NoReturn:
+        raise Error(f"PyTorch's {function.__name__} cannot take a rule's tensor, {advice(function.__name__)}")
 
     def __getitem__(self, key: Any) -> TensorPattern:
         return Call("getitem", (self, key), {})
@@ -418,6 +433,8 @@ def _reduction(call: Call, x: TensorPattern, axis: Any, keepdims: bool) -> Tenso
 def pattern_of(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> TensorPattern:
     call = Call(name, args, kwargs)
     bound = inspect.signature(getattr(functions, name)).bind(*args, **kwargs)
+    if isinstance(axis := bound.arguments.get("axis"), TensorPattern):
+        raise Error(f"`{axis}` is a tensor, and is given as an axis: annotate it with `Axis` or `Axes` of egfuse.rules")
     match name, *bound.args:
         case _ if any(isinstance(argument, Tensor) for argument in args):  # such as `arange(8)`
             return call

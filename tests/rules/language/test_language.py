@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 
 import egfuse as eg
 from egfuse.ir.ops import PUBLIC_OPS
@@ -97,12 +98,29 @@ def test_numbers_match_only_their_value():
     assert not saturated(lambda x: x * 0, [(4,), eg.int32], rules=[rule]).fired
 
 
+def test_ufuncs_stand_for_the_array_functions():
+    rule = eg.rule(lambda x: (np.float32(2) * np.abs(-x), np.add(np.abs(x), np.abs(x)), x.dtype == eg.float32))
+    assert proves(lambda x: (2 * eg.abs(-x), eg.abs(x) + eg.abs(x)), (4,), rules=[rule], without="arith")
+
+
 def unbound(x, y):
     return -x, y
 
 
 def unbound_extent(x, n: Extent):
     return -x, -x, n > 2
+
+
+def tensor_as_axis(x, axis):
+    return eg.max(-x, axis=axis), -eg.min(x, axis=axis)
+
+
+def numpy_function(x):
+    return np.max(-x), -np.min(x)
+
+
+def torch_function(x):
+    return torch.abs(-x), torch.abs(x)
 
 
 def changes_shape(x):
@@ -170,6 +188,9 @@ def from_a_fusion(x):
     [
         (unbound, "`y` is unbound"),
         (unbound_extent, "`n` is unbound"),
+        (tensor_as_axis, "annotate it with `Axis`"),
+        (numpy_function, r"write egfuse.max\("),
+        (torch_function, r"write egfuse.abs\("),
         (changes_shape, r"changes the shape .*, where `x` is \[\d"),
         (changes_dtype, "changes the dtype"),
         (branches, "not known until the rule matches"),
