@@ -55,7 +55,7 @@ class Call:
         return [argument.view(memories) if isinstance(argument, Place) else argument for argument in self.arguments]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Settings:
     numerics: str = "default"
     without: tuple = ()

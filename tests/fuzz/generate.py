@@ -148,7 +148,14 @@ def _settings(draft, seed):
         rng.sample(names, len(names) // 3),
     ]
     without = (*rng.choice(subsets), *_NOT_JUDGED * (numerics == "fast"))
-    settings = Settings(numerics, without, draft.chance(0.3), draft.chance(0.45), seed, draft.chance(0.15))
+    settings = Settings(
+        numerics=numerics,
+        without=without,
+        random_terms=draft.chance(0.3),
+        random_schedules=draft.chance(0.45),
+        choice_seed=seed,
+        reloaded=draft.chance(0.15),
+    )
     settings = replace(settings, donated=seed % 3 == 0, wide_indices=seed % 7 == 0)
     if draft.traits.cores or (draft.traits.products and draft.chance(0.75)):  # most are for egfuse's own kernels
         return replace(
