@@ -104,7 +104,9 @@ class TensorPattern(Pattern):
         operands = [value[()] if isinstance(value, np.ndarray) and not value.ndim else value for value in inputs]
         return self.__egfuse_function__(name, operands, {})
 
-    def __array_function__(self, function: Callable[..., Any], *_: Any) -> NoReturn:
+    def __array_function__(self, function: Callable[..., Any], *_: Any) -> Any:
+        if function in (np.shape, np.ndim):
+            return getattr(self, function.__name__)
         raise Error(f"NumPy's {function.__name__} cannot take `{self}`, {advice(function.__name__)}")
 
     @classmethod
