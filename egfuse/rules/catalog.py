@@ -46,6 +46,7 @@ def _rules_in(source: Any) -> list[Rule]:
     raise Error(f"{source!r} is not a rule, a module of rules or the path of one: make a rule with @egfuse.rule")
 
 
+BUILT_IN = frozenset(rule.name for rule in _rules_in(FAMILIES))
 # These only move views about. They move no kernel boundary, so extraction judges them by counting work.
 RESPELLINGS = frozenset(rule.name for rule in _rules_in((peel, view, domain, index)))
 RESPELLINGS |= {rule.name for rule in _rules_in(product) if rule.respells}

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from egfuse.ir.terms import Cast, Component, Contract, Gather, Pointwise, Reduce, Scan, Scatter, Select, Shape, View
-from egfuse.rules.catalog import JOINT_TRIALS, PRODUCT_TRIALS, RESPELLINGS
+from egfuse.rules.catalog import BUILT_IN, JOINT_TRIALS, PRODUCT_TRIALS, RESPELLINGS
 from egfuse.rules.egraph import EClass, ENode
 from egfuse.rules.families.domain import nested_reductions_join
 from egfuse.rules.families.rfactor import reduce_in_parts, reduce_inner_axes_first
@@ -31,6 +31,19 @@ def is_as_written(node: ENode) -> bool:
     return node.rule is None or node.rule in RESPELLINGS
 
 
+def _trades_products(node: ENode, eclass: EClass, classes: Sequence[EClass]) -> bool:
+    """Whether a user's rule has put products in the place of others, as `x @ (a + b)` is in that of `x @ a + x @ b`.
+
+    Counting work takes a product that is read for a load, so it cannot judge that.
+    """
+
+    def is_at_product(each: ENode) -> bool:
+        return any(isinstance(x.head, Contract) for x in (each, *(classes[n].nodes[0] for n in each.operands)))
+
+    is_users = node.rule is not None and node.rule not in BUILT_IN
+    return is_users and node is not eclass.nodes[0] and is_at_product(node) and is_at_product(eclass.nodes[0])
+
+
 def rewrite_names(eclass: EClass, classes: Sequence[EClass], sizes: Sequence[int]) -> dict[ENode, Name]:
     found = _reduction_names(eclass, classes, sizes)
     is_joint = eclass.nodes[0].rule in JOINT_TRIALS  # such reductions share a kernel only if all are in parts, or none
@@ -40,6 +53,8 @@ def rewrite_names(eclass: EClass, classes: Sequence[EClass], sizes: Sequence[int
     for node in (node for node in eclass.nodes[1:] if node.rule in PRODUCT_TRIALS):
         shape = () if node.rule in JOINT_TRIALS else _shared(node, eclass, classes).type.shape
         names[node] = Name(str(node.rule), shape, ())
+    for node in (node for node in eclass.nodes if _trades_products(node, eclass, classes)):
+        names.setdefault(node, Name(str(node.rule), eclass.type.shape, ()))
     return names
 
 
