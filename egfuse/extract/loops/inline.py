@@ -145,7 +145,7 @@ def _offset_in(buffer: Buffer, root: Site, store: Store) -> Index:
 
 def _indices_of(site: Site, sources: Sources) -> list[Index]:
     """The expressions that a site's scalar will hold."""
-    if buffers := sources(whole_of(site.term)):
+    if buffers := sources(site.term) or sources(whole_of(site.term)):
         return [*(flatten(site.index, buffer.strides) for buffer in buffers), *site.guards]
     match site.term.head:
         case terms.Iota(value=value) | terms.Select(condition=value):
@@ -311,7 +311,9 @@ class _Scalars:
             return self._make(Parameter(buffer), buffer.dtype)
         if 0 in buffer.shape:
             return self._fixed(0, buffer.dtype)
-        offset, guards = self.resolve(flatten(site.index, buffer.strides)), tuple(map(self.resolve, site.guards))
+        offset = flatten(site.index, buffer.strides)
+        assert offset in self._space.kept, "a merge of loops may change it"
+        offset, guards = self.resolve(offset), tuple(map(self.resolve, site.guards))
         if guards and all(is_within(self._space.resolve(i), n) for i, n in zip(site.index, buffer.shape, strict=True)):
             guards = tuple(guard for guard in guards if variables(guard) <= variables(offset))
         return self._make(Read(buffer, offset, guards), buffer.dtype, indices=[offset, *guards])

@@ -13,7 +13,7 @@ Reading a 6 x 4 tensor as a vector of 24 splits the vector's loop in two, and no
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
 from itertools import count
 
@@ -88,6 +88,7 @@ def index_at(loops: Sequence[Loop], position: Index) -> dict[Variable, Index]:
 class LoopSpace:
     def __init__(self) -> None:
         self.scopes: list[tuple[Index, ...]] = []  # index spaces: the loops of one run independently of each other
+        self.kept: Collection[Index] = ()  # the indices whose values `merge` has kept
         self._replaced: dict[Variable, Index] = {}  # by splits and unifications
         self._merges: list[dict[Variable, Index]] = []
         self._member_of: dict[Loop, set[int]] = {}
@@ -183,7 +184,8 @@ class LoopSpace:
 
     def merge(self, loops: list[Loop], indices: Sequence[Index], sets: Sequence[Sequence[Index]]) -> list[Loop]:
         """Makes one loop of any two that are contiguous in all `indices`, and together in or out of all `sets`."""
-        strides = [strides_in(self.resolve(index)) for index in dict.fromkeys(indices)]
+        self.kept = dict.fromkeys(indices)
+        strides = [strides_in(self.resolve(index)) for index in self.kept]
         members = [set(self.loops_in(index)) for index in sets]
         loops = list(loops)
 

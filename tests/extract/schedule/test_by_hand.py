@@ -117,3 +117,14 @@ def test_bindings_are_saved_and_key_the_cache(tmp_path):
         scheduled(rows, [(1, 2)], {2: kind}, (8, 64)).save(tmp_path / "fusion.json")
         (kernel,) = eg.compile(eg.load(tmp_path / "fusion.json"), target="cpu").kernels
         assert f"({kind})" in kernel.schedule and shown in kernel.schedule
+
+
+@pytest.mark.parametrize("target", ["cpu", "sim"])
+def test_one_value_of_a_reduction_that_is_stored_alone_is_read_at_its_own_index(target):
+    """The hand schedule has the variance stored without the mean. Its reader's two loops must not become one."""
+    fusion = eg.Fusion()
+    variance = eg.var(fusion.input((4096, 64), eg.float32), axis=0)
+    fusion.output(fusion.input((512, 64), eg.float32) - variance)
+    fusion.schedule(variance)
+    x, y = (np.random.default_rng(rows).standard_normal((rows, 64), np.float32) for rows in (4096, 512))
+    np.testing.assert_allclose(eg.compile(fusion, target=target)(x, y), y - x.var(axis=0), atol=1e-5)
