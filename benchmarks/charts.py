@@ -32,7 +32,7 @@ def rows(*names):
 def ratios(measured):
     """workload -> label -> the median of an engine's runs. Of two engines with one label, the better counts."""
     runs, table = defaultdict(list), defaultdict(dict)
-    for row in (row for row in measured if row["engine"] in LABELS):
+    for row in measured:
         runs[row["workload"], row["engine"]].append(row["us"] / row["floor_us"])
     for (name, engine), each in runs.items():
         median = statistics.median(each)
@@ -73,7 +73,7 @@ def draw_sweep():
     for row in rows("h100-sweep.json"):
         kind, shape, axis = re.fullmatch(r"(\D+)_([\dx]+)(?:_axis(\d))?_\w+", row["workload"]).groups()
         points[kind].append((int(shape.split("x")[int(axis or 0)]), row["us"] / row["floor_us"]))
-    for (kind, pairs), marker in zip(points.items(), "o^sxvD<>*", strict=False):
+    for (kind, pairs), marker in zip(points.items(), "o^sxvD<>*", strict=True):
         axes.scatter(*zip(*pairs, strict=True), 24, marker=marker, label=kind)
     axes.set(xscale="log", xlabel="extent of the reduced, transposed or broadcast axis", ylabel=FLOOR)
     axes.axhline(1.15, color="gray", linestyle=":")
@@ -83,8 +83,9 @@ def draw_sweep():
 
 def draw_products():
     figure, axes = plt.subplots(figsize=(8, 4), layout="constrained")
+    products = rows("h100-products.json")
     for label, is_bare, marker in ("bare", True, "o"), ("with an epilogue", False, "^"):
-        chosen = [row for row in rows("h100-products.json") if (row["epilogue"] == "none") == is_bare]
+        chosen = [row for row in products if (row["epilogue"] == "none") == is_bare]
         points = [(row["rival_us"], row["us"] / row["rival_us"]) for row in chosen]
         axes.scatter(*zip(*points, strict=True), 24, marker=marker, label=label)
     axes.set(xscale="log", xlabel="cuBLAS and then one kernel, µs on an H100")
@@ -95,10 +96,12 @@ def draw_products():
 
 
 def main():
-    fusions = ratios(rows("h100-beside-peers.json"))
+    fusions = rows("h100-fusions.json", "h100-fusions-peers.json")
+    fusions = ratios(row for row in fusions if row["engine"] not in ("egfuse", "egfuse-ptx", "inductor-tuned"))
     blocks = ratios(rows("h100-blocks.json", "h100-blocks-peers.json"))
     more = ratios(rows("h100-more.json", "h100-more-peers.json"))
-    decoding = ratios(row for row in rows("h100-decode.json") if row["engine"] != "egfuse" and not row.get("warm"))
+    decoding = rows("h100-decode.json", "h100-decode-peers.json")
+    decoding = ratios(row for row in decoding if row["engine"] != "egfuse" and not row.get("warm"))
     draw_ratios(fusions, [1, 1.25, 1.5, 2, 3, 4, 6], "peers.png")
     draw_ratios({**blocks, **decoding}, [1, 1.5, 2, 3, 5, 10, 20, 30], "blocks.png")
     draw_sweep()

@@ -1,10 +1,10 @@
-"""Measures all of egfuse's GPU figures in docs/performance.md, in a few minutes on an H100 with 16 cores.
+"""Measures all of egfuse's GPU figures in docs/performance.md, in about seven minutes on an H100 with 16 cores.
 
     python everything.py FOLDER [REGEX]
 
-FOLDER gets what each benchmark prints, and its raw figures under the name that they have in results/.
-The benchmarks run side by side, and take turns on the GPU. Those whose compile times are published come first, and
-those that compile on every core come last.
+FOLDER gets what each benchmark prints, and its raw figures, which results/ has a copy of.
+The benchmarks run side by side, and take turns on the GPU. That leaves the times of kernels alone, but lengthens
+whatever waits for the host. For compile times, steps and tokens, run a few at a time, as with `model` for REGEX.
 """
 
 import re
