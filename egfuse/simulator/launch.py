@@ -81,9 +81,7 @@ def _memories(
     for region, name in written.items():
         region.last_writer = kernel.name, name
         for parameter, other in regions.items():
-            if region.members is not None and other.members is not None:
-                continue  # each may lie in the gaps of the other
-            if other is not region and max(region.first_byte, other.first_byte) < min(region.end_byte, other.end_byte):
+            if other is not region and region.overlaps(other):
                 raise SimulationError("launch", kernel.name, f"{name} is written, and overlaps {parameter.name}")
     memories = {region: GlobalMemory(region, region in written) for region in regions.values()}
     return {parameter: memories[region] for parameter, region in regions.items()}

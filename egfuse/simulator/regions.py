@@ -45,6 +45,17 @@ class Region:
         shape = [extent if stride else min(extent, 1) for extent, stride in zip(self.shape, self.strides, strict=True)]
         return as_strided(flags[-self.low :], shape, self.strides)
 
+    def overlaps(self, other: "Region") -> bool:
+        """Whether the two share a byte. Either may lie in the gaps of the other."""
+        first, end = max(self.first_byte, other.first_byte), min(self.end_byte, other.end_byte)
+        return first < end and bool((self._owns(first, end) & other._owns(first, end)).any())
+
+    def _owns(self, first: int, end: int) -> Array:
+        """For each byte between these addresses, whether it is part of an element."""
+        if self.members is None:
+            return np.ones(end - first, bool)
+        return np.repeat(self.members, self.dtype.itemsize)[first - self.first_byte : end - self.first_byte]
+
     def require_written(self) -> None:
         """Raises `SimulationError` if no launch has stored some element."""
         if self.written is not None and not (written := self._elements(self.written)).all():

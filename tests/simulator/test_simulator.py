@@ -208,6 +208,14 @@ def test_a_barrier_does_not_order_global_memory(read_first):
         simulate(k.kernel(), 1, [region(array[1:]), both])
 
 
+@pytest.mark.parametrize("other", [np.s_[4:8:8], np.s_[8:12:8], np.s_[1::2], np.s_[2::3], np.s_[1:8], np.s_[1:9]])
+@pytest.mark.parametrize("dtype", [np.float32, np.uint8])
+def test_two_regions_overlap_only_where_they_share_a_byte(other, dtype):
+    array = aligned(np.zeros(64))
+    a, b = array[::8], array.view(dtype)[other]
+    assert region(a).overlaps(region(b)) == region(b).overlaps(region(a)) == np.shares_memory(a, b)
+
+
 def test_all_threads_may_report_at_once():
     k = Sketch(dtype=int32)
     k.emit(ir.Report(k.at(k.y, 1), k.apply("greater", k.thread, 5)))
