@@ -99,11 +99,11 @@ def other_variants(subject: Subject) -> list[Decisions]:
 def _built(subject: Subject, variant: GraphVariant) -> Built:
     plan, decisions, chosen, alternatives, rivals = variant.plan(), variant.decisions(), [], [], []
     for group, kernel in zip(variant.partition.groups, decisions.kernels, strict=True):
-        limit = WORTH_TIMING * group.search.ranked[0].estimate.us
-        near = (_option(candidate) for candidate in group.search.ranked if candidate.estimate.us <= limit)
+        limit = WORTH_TIMING * group.allowed[0].estimate.us
+        near = (_option(candidate) for candidate in group.allowed if candidate.estimate.us <= limit)
         alternatives.append(tuple(islice(near, MOST_OPTIONS)))
-        chosen.append(_option(own := group.search.find(kernel.schedule) or group.candidates[0]))
-        best_of_families = {candidate.family: candidate for candidate in reversed(group.search.ranked)}
+        chosen.append(_option(own := group.find(kernel.schedule) or group.candidates[0]))
+        best_of_families = {candidate.family: candidate for candidate in reversed(group.allowed)}
         for rival in best_of_families.values():
             if rival.family is not own.family and rival.estimate.us <= limit:
                 changed = replace(kernel, schedule=rival.schedule.fields())

@@ -100,7 +100,7 @@ def _alone(variant: GraphVariant) -> dict[str, tuple[BuiltGroup, Fields, Planned
 def _shortlist(group: BuiltGroup) -> list[Fields]:
     """All leave as many partial results as the first, or the kernel that reads those would change too."""
     own = group.candidates[0]
-    ranked = [each for each in group.search.ranked if each.estimate.us <= WORTH_TIMING * own.estimate.us]
+    ranked = [each for each in group.allowed if each.estimate.us <= WORTH_TIMING * own.estimate.us]
     ranked = [each for each in ranked if group.parts(each) == group.parts(own)]
     best_of_families = {each.family: each for each in reversed(ranked)}
     return list(dict.fromkeys(each.schedule.fields() for each in (own, *ranked[:BEST_FEW], *best_of_families.values())))

@@ -25,10 +25,9 @@ from itertools import chain, combinations
 from egfuse.extract.loops.body import Refusal
 from egfuse.extract.loops.sites import is_partial
 from egfuse.extract.partition.grouping import MOST_ROOTS, Grouping, has_product, library_lead_us
-from egfuse.extract.partition.groups import Group
+from egfuse.extract.partition.groups import OTHER_ORDER, Group, may_repeat_products
 from egfuse.extract.partition.roots import FEW_ROOTS, SMALLER, product_in, size, size_in_bytes, spreads, work_of
 from egfuse.extract.schedule.roofline import ideal_us
-from egfuse.extract.schedule.tiling import Tiling
 from egfuse.ir.discontinuities import before_discontinuities
 from egfuse.ir.index import product, typical
 from egfuse.ir.terms import Contract, Gather, Pointwise, Reduce, Scan, ShortSort, Term, postorder, walk
@@ -321,8 +320,9 @@ class AroundProducts:
         try:
             after = self._paired(list(map(grouping.plan, units)), list(map(grouping.plan, rests)))
             repeating = (group for group in after if not set(readers).isdisjoint(group.roots))
-            if not grouping.rng and any(isinstance(group.search.sampled.schedule, Tiling) for group in repeating):
-                raise Refusal("off the tensor cores, each kernel would add up the product in another order")
+            choices = (group.search.found if grouping.rng else [group.search.sampled] for group in repeating)
+            if not all(any(map(may_repeat_products, candidates)) for candidates in choices):
+                raise Refusal(OTHER_ORDER)
             return self._costed(before, after, values) if self._can_run(after) else None
         except Refusal as refusal:
             self._losing[key] = str(refusal)

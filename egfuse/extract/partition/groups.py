@@ -12,6 +12,7 @@ from functools import partial
 from typing import NamedTuple, TypeVar
 
 from egfuse.extract.buffers import Buffer
+from egfuse.extract.decisions import Fields
 from egfuse.extract.loops.body import OTHER_LOOPS, Body, Combine, Refusal
 from egfuse.extract.loops.inline import Store, inline
 from egfuse.extract.loops.sites import is_partial
@@ -21,7 +22,9 @@ from egfuse.extract.partition.roots import FusionRoots
 from egfuse.extract.partition.storage import Storage
 from egfuse.extract.partition.structure import digest, structure
 from egfuse.extract.schedule.family import Candidate, Family
+from egfuse.extract.schedule.library import LibraryProduct
 from egfuse.extract.schedule.search import Search, Searches
+from egfuse.extract.schedule.tiling import Tiling
 from egfuse.extract.terms.copies import is_stored_whole
 from egfuse.extract.terms.precision import Precision
 from egfuse.ir.bindings import Arrangement
@@ -30,6 +33,12 @@ from egfuse.ir.index import typical
 from egfuse.ir.terms import Full, Input, ShortSort, Term, walk
 
 FINISHED_LATER = "partial results can be finished only when all blocks have written theirs"
+OTHER_ORDER = "off egfuse's tensor-core kernels, each would add up the product in another order"
+
+
+def may_repeat_products(candidate: Candidate) -> bool:
+    """Whether it may compute a product that another kernel computes too."""
+    return not isinstance(candidate.schedule, Tiling | LibraryProduct)
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +61,7 @@ class BuiltGroup(Group):
     body: Body
     structure: Hashable = None
     imposed: Candidate | None = None  # at random, by tuning, or because later kernels count on its parts
+    repeats_product: bool = False  # that another group computes too
 
     @property
     def key(self) -> str:
@@ -60,7 +70,17 @@ class BuiltGroup(Group):
     @property
     def candidates(self) -> list[Candidate]:
         """The first is the one to use."""
-        return [self.imposed] if self.imposed else self.search.ranked
+        return [self.imposed] if self.imposed else self.allowed
+
+    @property
+    def allowed(self) -> list[Candidate]:
+        """The cheapest first."""
+        return list(filter(may_repeat_products, self.search.ranked)) if self.repeats_product else self.search.ranked
+
+    def find(self, fields: Fields) -> Candidate | None:
+        """The cheapest schedule that has these fields, if it is allowed."""
+        found = self.search.find(fields)
+        return None if found and self.repeats_product and not may_repeat_products(found) else found
 
     @property
     def us(self) -> float:

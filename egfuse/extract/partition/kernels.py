@@ -15,10 +15,10 @@ from egfuse.extract.decisions import Fields, KernelDecision
 from egfuse.extract.loops.body import Refusal
 from egfuse.extract.loops.sites import is_partial
 from egfuse.extract.partition.boundaries import KEPT_APART, Boundaries
-from egfuse.extract.partition.groups import BuiltGroup, producers
+from egfuse.extract.partition.groups import OTHER_ORDER, BuiltGroup, producers
 from egfuse.extract.partition.roots import FusionRoots
 from egfuse.extract.schedule.family import Candidate
-from egfuse.ir.terms import Input, Reduce, Scan, ShortSort, Term, postorder
+from egfuse.ir.terms import Contract, Input, Reduce, Scan, ShortSort, Term, postorder, walk
 
 
 class Partition:
@@ -30,6 +30,11 @@ class Partition:
         self._boundaries, self._roots = boundaries, roots
         self._group_of: dict[Term, BuiltGroup] = {}
         self._parts: dict[Term, int] = {}
+        self._computed_by: dict[Term, set[Term]] = {}  # for each product, the roots that it is inlined in
+        for root, needs in roots.needs.items() if boundaries.has_products else ():
+            for term in walk([root], needs.__contains__):
+                if isinstance(term.head, Contract) and term not in needs and 0 not in term.shape:
+                    self._computed_by.setdefault(term, set()).add(root)
 
     @staticmethod
     def searched(boundaries: Boundaries, rng: random.Random | None, tuned: Mapping[str, Fields]) -> Partition:
@@ -47,7 +52,7 @@ class Partition:
                 continue
             if rng:
                 group = replace(group, imposed=rng.choice(group.candidates))
-            elif tuned and (imposed := group.search.find(tuned.get(group.key, ()))):
+            elif tuned and (imposed := group.find(tuned.get(group.key, ()))):
                 group = replace(group, imposed=imposed)
                 self.tuned_kernels += 1
             self._add(group)
@@ -103,7 +108,7 @@ class Partition:
             if len(boundaries.pinned.intersection(members)) > 1:
                 raise Refusal(KEPT_APART)
             group = other._plan(members)
-            other._add(replace(group, imposed=group.search.find(kernel.schedule)))
+            other._add(replace(group, imposed=group.find(kernel.schedule)))
         # The search's reasons still hold between groups that are as it left them.
         same = {group.roots for group in boundaries.groups} & {group.roots for group in other.groups}
         kept = {root for members in same for root in members}
@@ -120,7 +125,12 @@ class Partition:
         )
 
     def _plan(self, members: Sequence[Term]) -> BuiltGroup:
-        return self._boundaries.grouper.built(tuple(members), self._roots, self._parts)
+        group = self._boundaries.grouper.built(tuple(members), self._roots, self._parts)
+        if any(self._computed_by[term].difference(members) for term in group.terms if term in self._computed_by):
+            group = replace(group, repeats_product=True)
+            if not group.allowed:
+                raise Refusal(OTHER_ORDER)
+        return group
 
     def _add(self, group: BuiltGroup) -> None:
         if partials := list(filter(is_partial, group.roots)):

@@ -8,11 +8,24 @@ from collections.abc import Mapping
 
 from egfuse.extract.terms.precision import Precision
 from egfuse.ir.graph import Numerics
-from egfuse.ir.terms import Cast, Component, Contract, Gather, Pointwise, Reduce, Scan, ShortSort, Term, View, walk
+from egfuse.ir.terms import (
+    Cast,
+    Component,
+    Contract,
+    Gather,
+    Pointwise,
+    Reduce,
+    Scan,
+    Scatter,
+    ShortSort,
+    Term,
+    View,
+    walk,
+)
 from egfuse.rules.egraph import EGraph
 
 Nodes = set[tuple[int, int]]  # each a class, and a position in it
-_Computes = Pointwise | Cast | Reduce | Scan | ShortSort | Contract | Component
+_Computes = Pointwise | Cast | Reduce | Scan | Scatter | ShortSort | Contract | Component
 
 
 class Duplicates:

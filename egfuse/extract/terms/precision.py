@@ -12,7 +12,7 @@ from egfuse.ir.graph import Numerics
 from egfuse.ir.monoids import MONOIDS
 from egfuse.ir.ops import OPS
 from egfuse.ir.scans import SCANS
-from egfuse.ir.terms import Contract, Input, Pointwise, Reduce, Scan, Term, walk
+from egfuse.ir.terms import Contract, Input, Pointwise, Reduce, Scan, Scatter, Term, walk
 
 Accuracy: TypeAlias = Literal["exact", "single", "narrow"]
 
@@ -71,6 +71,8 @@ class Precision:
 
     def rounding(self, term: Term) -> tuple[object, ...]:
         """Terms that agree in this give their users the same bits for the same operands."""
+        if isinstance(term.head, Reduce | Scan | Scatter | Contract):
+            return (term,)  # each may get a schedule of its own, and so another order
         if not isinstance(term.head, Pointwise):
             return (term.head,)
         op = OPS[term.head.op]
