@@ -10,7 +10,7 @@ same bits. It holds each symbolic extent to a class of sizes, within which one p
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 
 from egfuse.graph.fusion import Fusion
@@ -44,10 +44,19 @@ class SizeClass:
     low: int
     high: int
 
+    @property
+    def middle(self) -> int:
+        """The `k` that plans are costed at."""
+        return math.isqrt(self.low * self.high)
+
+    def half_with(self, size: int) -> "SizeClass":
+        is_lower = size // self.multiple <= self.middle
+        return replace(self, high=self.middle) if is_lower else replace(self, low=self.middle + 1)
+
     def extent(self, name: str) -> Index:
         if self.low == self.high:
             return self.multiple * self.low
-        return self.multiple * Symbol(name, self.low, self.high, math.isqrt(self.low * self.high)).expr
+        return self.multiple * Symbol(name, self.low, self.high, self.middle).expr
 
 
 @dataclass(frozen=True)
@@ -130,12 +139,18 @@ def _classify(fusion: Fusion, layouts: Sequence[Layout], sizes: Mapping[str, int
     if any(size == 0 and isinstance(extent, Expr) for extent, size in extents.items()):
         return {name: SizeClass(1, size, size) for name, size in sizes.items()}
     fastest = _fastest(fusion, layouts, sizes)
-    return {
+    classes = {
         name: _size_class(size, _FASTEST, next(m for m in (16, 8, 1) if size % m == 0))
         if name in fastest
         else _size_class(size, _REDUCED if name in reduced else _OTHER, 1)
         for name, size in sizes.items()
     }
+    # No plan can be costed where an extent is negative, as `n - 9` is in the middle of the class from 2 to 16.
+    while True:
+        middles = {name: each.multiple * each.middle for name, each in classes.items()}
+        if not (names := names_in(*(extent for extent in extents if value_of(extent, middles) < 0))):
+            return classes
+        classes |= {name: classes[name].half_with(sizes[name]) for name in names}
 
 
 def _fastest(fusion: Fusion, layouts: Sequence[Layout], sizes: Mapping[str, int]) -> list[str]:

@@ -2,11 +2,14 @@
 
 import math
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 import egfuse as eg
-from tests.fuzz.case import Call, Case
+from egfuse.compiler.pipeline import compile_at_random
+from egfuse.extract.random_choices import RandomChoices
+from tests.fuzz.case import Call, Case, Settings
 from tests.fuzz.check import check
 from tests.fuzz.oracle import Failure, Oracle
 
@@ -111,3 +114,32 @@ def test_a_float64_that_is_stored_as_float16_behind_a_branch():
         return halves
 
     assert eg.jit(function)(np.zeros(1, np.float16), np.array([7.0])).tolist() == [3]
+
+
+@pytest.mark.parametrize("target", ["cpu", "sim"])
+def test_an_extent_that_is_negative_at_some_sizes_of_a_class(target):
+    fusion = eg.Fusion()
+    x = fusion.input(("rows", 2), eg.float32)
+    fusion.output(fusion.input((x.shape[0] - 9, 2), eg.float32) + x[:1])
+    check(Case(fusion, tuple(Call.of(normal(rows, 2), normal(rows - 9, 2)) for rows in (10, 12, 16))), target)
+
+
+@pytest.mark.parametrize("target", ["cpu", "sim"])
+def test_a_long_sweep_beside_a_short_sort_is_not_unrolled(target):
+    fusion, arrays = eg.Fusion(), (normal(5), np.random.default_rng(0).integers(0, 5, 1030))
+    x, picks = (fusion.input(array.shape, array.dtype) for array in arrays)
+    fusion.output(eg.take(eg.sort(x), picks))
+    for seed in range(3):
+        program = compile_at_random(fusion, RandomChoices(seed, schedules=True), target=target)
+        np.testing.assert_array_equal(program(*arrays), np.sort(arrays[0])[arrays[1]])
+        assert all(kernel.source.count("\n") < 3000 for kernel in program.kernels)
+
+
+def test_a_product_with_few_rows_shares_no_thin_kernel_with_a_sort():
+    fusion = eg.Fusion()
+    x, w = (fusion.input(shape, eg.bfloat16) for shape in ((1, 64), (16, 64)))
+    fusion.output(eg.sort(x @ w.T))
+    arrays = [normal(*shape).astype(ml_dtypes.bfloat16) for shape in ((1, 64), (16, 64))]
+    for seed in range(3):
+        settings = Settings(random_schedules=True, few_schedules=True, tensor_cores=True, choice_seed=seed)
+        check(Case(fusion, (Call.of(*arrays),), settings), "sim")

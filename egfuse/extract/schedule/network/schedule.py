@@ -13,6 +13,7 @@ from egfuse.extract.schedule.tiling import counted
 from egfuse.ir.index import Index, Loop, ceil_divide, interval
 
 MOST_COLUMNS = 1 << 16  # of a sweep, for each row
+_MOST_UNROLLED = 256  # columns of one thread
 _MOST_LOOKUPS = 4  # gathers for a whole row: a block would wait for each in turn
 _BLOCK_SIZES = (128, 256, 512, 1024, 64, 32)  # of equal estimates, the first wins
 
@@ -44,10 +45,9 @@ class NetworkSchedule:
         return self.threads == 1
 
     def share(self, columns: Columns) -> int:
-        """The most columns that one member takes."""
-        return max(
-            padded_length(columns) // self.members, min(self.width, padded_length(columns)) if self.rereads else 1
-        )
+        """The most columns that one member takes. They are unrolled, so the CPU's loop gets more steps instead."""
+        length = padded_length(columns)
+        return min(self.width, length) if self.threads == 1 else max(1, length // self.members)
 
     def rounds(self, sort: Scalar, columns: Columns) -> tuple[Round, ...]:
         size = max(2, padded_length(columns))
@@ -84,6 +84,8 @@ def candidates(body: Body, machine: Machine) -> Iterator[NetworkSchedule]:
         return
     for width in dict.fromkeys(min(longest, keys) for keys in (16, 8, 32)):
         members = longest // width
+        if max(map(padded_length, program.columns)) > members * _MOST_UNROLLED:
+            continue
         for threads in (size for size in _BLOCK_SIZES if size >= members and size in machine.block_sizes):
             yield NetworkSchedule(program.rows, threads // members, members, width, min(width, 4), threads)
             if 1 < members < threads:

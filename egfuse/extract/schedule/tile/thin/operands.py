@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from egfuse.extract.loops.accesses import footprint
-from egfuse.extract.loops.body import Body, Combine, Read, Scalar, Shifted, cone
+from egfuse.extract.loops.body import Body, Combine, Read, Scalar, Shifted, Sorting, cone
 from egfuse.extract.loops.space import index_at, multiple_of, size_of, strides_in
 from egfuse.ir.index import Index, Loop, Variable, exact_quotient, typical, unflatten
 from egfuse.support.lazy import cached_on_first
@@ -90,7 +90,7 @@ class ThinNest:
 def thin_nest_of(body: Body) -> ThinNest | None:
     combines = [scalar for scalar in body.scalars if isinstance(scalar.kind, Combine)]
     products = [product for combine in combines if (product := _product(combine))]
-    if not products or body.prefixes:
+    if not products or body.prefixes or any(isinstance(scalar.kind, Sorting) for scalar in body.scalars):
         return None
     first = products[0]
     over, channels = first.combine.combine.over, first.weights.loops - first.rows.loops
