@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import sys
 from dataclasses import dataclass, field
+from types import BuiltinFunctionType
 from typing import Any
 
 import numpy as np
@@ -96,8 +97,11 @@ def dialect_of(array: Any) -> Dialect:
 def overrides_torch_functions(value: Any) -> bool:
     """Whether it is of a subclass of PyTorch's tensor that gives PyTorch's functions a meaning of its own."""
     tensor, kind = getattr(sys.modules.get("torch"), "Tensor", ()), type(value)
-    subclasses = [base for base in kind.__mro__ if base is not tensor and issubclass(base, tensor)]
-    return any(isinstance(vars(base).get("__torch_function__"), classmethod) for base in subclasses)
+    if kind is tensor or not issubclass(kind, tensor):
+        return False
+    owner = next(base for base in kind.__mro__ if "__torch_function__" in vars(base))
+    # `Parameter` and others switch the protocol off, by setting it to a built-in function.
+    return owner is not tensor and not isinstance(vars(owner)["__torch_function__"], BuiltinFunctionType)
 
 
 def device_of(array: Any) -> Any:

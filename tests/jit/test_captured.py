@@ -488,20 +488,24 @@ def test_an_array_in_a_captured_slice():
     assert len(f(X)) == len(X) - 2
 
 
-def test_a_tensor_with_functions_of_its_own_runs_the_plain_function():
+@pytest.mark.parametrize("spelling", ["classmethod", "staticmethod", "mixin"])
+def test_a_tensor_with_functions_of_its_own_runs_the_plain_function(spelling):
     torch = pytest.importorskip("torch")
 
-    class Doubling(torch.Tensor):
-        @classmethod
-        def __torch_function__(cls, function, types, args=(), kwargs=None):
-            result = super().__torch_function__(function, types, args, kwargs)
+    def doubling(function, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunctionSubclass():
+            result = function(*args, **kwargs or {})
             return result * 2 if function is torch.exp else result
 
+    method = staticmethod(doubling) if spelling == "staticmethod" else classmethod(lambda _, *rest: doubling(*rest))
+    own = {"__torch_function__": method}
+    bases, own = ((type("Mixin", (), own), torch.Tensor), {}) if spelling == "mixin" else ((torch.Tensor,), own)
+    subclass = type("Doubling", bases, own)
     f, x = eg.jit(lambda x: torch.exp(x)), torch.zeros(3)
     with warnings.catch_warnings(action="error"):
         assert f(torch.nn.Parameter(x, requires_grad=False)).tolist() == f(x).tolist() == f(x).tolist() == [1] * 3
     with pytest.warns(UserWarning, match="uncompiled"):
-        assert f(x.as_subclass(Doubling)).tolist() == [2] * 3
+        assert f(x.as_subclass(subclass)).tolist() == [2] * 3
 
 
 VIEWS = {
