@@ -1,4 +1,4 @@
-"""Measures all of egfuse's GPU figures in docs/performance.md, in about seven minutes on an H100 with 16 cores.
+"""Measures egfuse's GPU times in docs/performance.md, in about seven minutes on an H100 with 16 cores.
 
     python everything.py FOLDER [REGEX]
 

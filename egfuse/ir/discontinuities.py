@@ -48,7 +48,7 @@ def before_discontinuities(terms: Sequence[Term]) -> set[Term]:
 
 
 def gathered_before_discontinuities(terms: Sequence[Term]) -> set[Term]:
-    """Those of them whose path to a discontinuity runs through a gather."""
+    """The terms whose path to a discontinuity runs through a gather."""
     return _paths_to(term for term in before_discontinuities(terms) if isinstance(term.head, Gather))
 
 

@@ -133,7 +133,11 @@ def _is_assumed(number: Any) -> bool:
 
 
 def _check_item(x: Tensor, assumed: Any) -> None:
-    """AOTAutograd puts that size in the integer's place, also in Dynamo's assertion. A GPU's would end its context."""
+    """Asserts that `x.item()` is the size that tracing `assumed` it to be.
+
+    Dynamo's own assertion cannot fail, since AOTAutograd replaces the integer with that size there too. This one runs
+    on the CPU, because a failed assertion on a GPU makes its context unusable.
+    """
     torch._assert_async((x == assumed).cpu(), "an integer from the data is not the size that its uses need it to be")
 
 

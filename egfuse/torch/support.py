@@ -30,9 +30,9 @@ from egfuse.torch.translation import row_of, structure, translate
 
 aten = torch.ops.aten
 
-_PUT_BACK = (aten.select_scatter.default, aten.slice_scatter.default)  # take only its values
+_PUT_BACK = (aten.select_scatter.default, aten.slice_scatter.default)  # they ignore their source's storage offset
 _SHORT_ROW = 1 << 12  # elements that one kernel sorts
-_FEW = 64  # the best of a row that is so many times longer take about one pass over it
+_FEW = 64  # top-k takes about one pass over a row that is at least this many times k
 _MAXIMUM = 2  # a mode of `embedding_bag`
 
 

@@ -72,7 +72,10 @@ def pruning_refusal(backward: Graph) -> str | None:
 
 
 def _has_effects(backward: Graph) -> bool:
-    """The graph does not say for which outputs eager would have them. ATen's own effects only check or print."""
+    """Whether the pass writes in place, or calls a custom op that has an effect. ATen's ops only check or print.
+
+    Eager skips the effects that belong to an unused output, and the graph does not say which those are.
+    """
     ordered = [node.args[1] for node in backward.nodes if op_name(node) == "with_effects"]
     return any(map(writes_in_place, backward.nodes)) or any(not str(op).startswith("aten.") for op in ordered)
 

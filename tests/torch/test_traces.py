@@ -98,7 +98,7 @@ def test_what_aotautograd_does_at_run_time_is_left_to_it(traced, case):
         assert traced(function, rnd(5).requires_grad_(case == "gradient"), dynamic=case == "symbolic")
 
 
-def test_pytorch_s_switches_for_its_caches_are_followed(traced):
+def test_the_cache_settings_of_pytorch_are_followed(traced):
     def is_traced(**settings):
         with torch.compiler.config.patch(settings):
             return traced(lambda x: x * 2, rnd(5))

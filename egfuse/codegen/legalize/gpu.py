@@ -188,10 +188,10 @@ class _Selector(Words):
             self.emit(ir.Convert(result, wide))
 
     def _choose_constant(self, result: ir.Value, condition: ir.Operand, *sides: ir.Constant) -> None:
-        """In a `selp.f32` of -0.0 and either 1 or -1, ptxas takes -0.0 for 0.0. It is right about integers.
+        """Avoids a fault of ptxas, which turns -0.0 into 0.0 in a `selp.f32` whose other side is 1 or -1.
 
-        The optimiser would make such a pair of other constants, by folding later ops into them. A `mov` hides them from
-        it, and ptxas, which folds nothing into them, drops the `mov`.
+        A choice that has -0.0 is made between integers with the same bits. LLVM could also create such a pair, by
+        folding a later op into other constants, so the result passes through an opaque `mov`, which ptxas removes.
         """
         held, size = self.held(result), result.dtype.itemsize
         if result.dtype.is_narrow:

@@ -395,7 +395,7 @@ class Boundaries(Grouping):
 
 
 def _parts_read(term: Term, users: Users) -> list[Term]:
-    """Its slices and gathers, if nothing else reads it and they are smaller than it together. Else itself."""
+    """The slices and gathers of `term`, if they are its only readers and are smaller in total. Otherwise `term`."""
     parts = [user for user in users[term] if user and isinstance(user.head, View | Gather) and user.operands[0] is term]
     return parts if len(parts) == len(users[term]) and sum(map(size, parts)) < size(term) else [term]
 

@@ -12,9 +12,9 @@ from egfuse.extract.terms.copies import is_stored_whole
 from egfuse.ir.terms import Contract, Term, walk
 
 MOST_ROOTS = 40  # in a kernel; it keeps the search linear in the size of the graph
-MOST_SLOWDOWN = (
-    100  # times, by a random change; two sorts in one kernel may each be repeated for every row of the other
-)
+# The most that a random change may multiply the estimate by. Without a limit it could put two sorts in one kernel, and
+# repeat each for every row of the other.
+MOST_SLOWDOWN = 100
 
 
 class Grouping:

@@ -32,9 +32,9 @@ def is_as_written(node: ENode) -> bool:
 
 
 def _trades_products(node: ENode, eclass: EClass, classes: Sequence[EClass]) -> bool:
-    """Whether a user's rule has put products in the place of others, as `x @ (a + b)` is in that of `x @ a + x @ b`.
+    """Whether a user's rule has replaced products with others, such as `x @ a + x @ b` with `x @ (a + b)`.
 
-    Counting work takes a product that is read for a load, so it cannot judge that.
+    Both sides must then be planned: the count of instructions prices a product's result as one load.
     """
 
     def is_at_product(each: ENode) -> bool:

@@ -16,8 +16,8 @@ from egfuse.ir.index import interval, typical
 
 MOST_RESIDENT = 4
 _DEEP_RINGS = 8, 6  # stages
-# By one thread, to bring operands to shared memory. They are all unrolled, and ptxas takes 20 s for 1,300 of them.
-# This is enough for 128 threads to bring 256 x 256 elements one at a time.
+# The most accesses that one thread may make to copy operands to shared memory. They are all unrolled, and ptxas takes
+# 20 s for 1,300. The limit still lets 128 threads copy 256 x 256 elements one at a time.
 _MOST_ACCESSES = 768
 _RESERVED_BYTES = 1024  # of shared memory, which the driver takes for each block
 
