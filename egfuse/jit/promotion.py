@@ -63,10 +63,21 @@ def _namesake(name: str, dialect: Dialect) -> Callable[..., Any]:
 
 def _takes_root(power: Callable[..., Any], sample: Any, exponent: Any) -> bool:
     """Whether the library computes this power as a square root, which unlike C's `pow` is NaN at -inf."""
-    if not isinstance(exponent, float | np.floating) or abs(exponent) != 0.5:
-        return False
     found = ask(lambda: power((sample * 0 + 1) * -np.inf, exponent))
     return bool(ask(lambda: found is not None and bool((found != found).any())))
+
+
+def _with_roots(result: Tensor, operands: Sequence[Any], sample: Any, kind: type, power: Callable[..., Any]) -> Tensor:
+    """`result`, a power, or a root where the library takes one. The exponent is a `kind`, and may be traced."""
+    base, exponent = operands
+    if not isinstance(base, Tensor) or not issubclass(kind, float | np.floating):
+        return result
+    for value, root in (0.5, functions.sqrt), (-0.5, functions.rsqrt):
+        is_traced = isinstance(exponent, Tensor)
+        if (is_traced or exponent == value) and _takes_root(power, sample, kind(value)):
+            taken = root(_cast(base, result.dtype))
+            result = functions.where(exponent == value, taken, result) if is_traced else taken
+    return result
 
 
 def elementwise(
@@ -83,9 +94,6 @@ def elementwise(
         return build(*operands), answer  # uint64 and a signed type are compared exactly
     if name == "abs" and dtype is bool_:
         return functions.astype(operands[0], dtype), answer
-    if name == "pow" and dtype.is_float and _takes_root(function or operator.pow, answer, operands[1]):
-        root = "sqrt" if operands[1] > 0 else "rsqrt"
-        return getattr(functions, root)(_promoted(operands[0], dtype, False)), answer
     has_number = any(not isinstance(x, Tensor) or (x.dtype is not dtype and not x.ndim) for x in operands)
     if has_number and name in _ARITHMETIC and not dialect.rounds_numbers:
         computed = dtype.computed
@@ -94,6 +102,8 @@ def elementwise(
         values = [functions.full((), values[0], dtype=computed), *values[1:]]
     promoted = (x if name == "clip" and type(x) is int else _promoted(x, computed, is_predicate) for x in values)
     result = build(*condition, *promoted)
+    if name == "pow" and dtype.is_float:
+        return _with_roots(_cast(result, dtype), operands, answer, type(samples[1]), function or operator.pow), answer
     return result if is_predicate else _cast(result, dtype), answer
 
 

@@ -62,6 +62,8 @@ def _normal(term: Term) -> Term:
             operands = [Term(constant) for constant in constants]
             value = evaluate_term(Term(term.head, *operands), [evaluate_term(o, [], {}) for o in operands], {})
             return Term(Full(term.shape, term.dtype, int(np.asarray(value).view(f"u{term.dtype.itemsize}"))))
+        case Pointwise("where") if isinstance(condition := term.operands[0].head, Full):
+            return term.operands[1 if condition.bits else 2]
         case Pointwise(op) if op in _MIRRORED and isinstance(term.operands[0].head, Full):  # Python turns `1 < x` round
             return Term(Pointwise(_MIRRORED[op]), *reversed(term.operands))
         case View(mapping):

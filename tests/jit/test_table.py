@@ -58,6 +58,16 @@ def test_a_call_that_only_looks_like_an_entry_is_refused(source):
         check(Edge(source, None if source.startswith("np.") else torch), compiled=False)
 
 
+@pytest.mark.parametrize("library", [np, torch])
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_a_power_of_one_half_is_a_root_whatever_the_earlier_exponents(library, dtype):
+    power, x = eg.jit(lambda x, p: x**p), library.asarray(np.array([-np.inf, 4], dtype))
+    for p in 2.0, 0.5, -0.5, 3.0:
+        assert len(power.trace(x, p).inputs) == 2  # so all exponents share one program
+        with np.errstate(invalid="ignore"):
+            np.testing.assert_array_equal(power(x, p), x**p)
+
+
 def test_joining_by_index_takes_any_rank():
     def join(m):
         return np.r_[m, m], np.c_[m[None], m[None]], np.c_[m, m[:, 0]], np.r_[m[0], 1]
