@@ -143,3 +143,11 @@ def test_a_product_with_few_rows_shares_no_thin_kernel_with_a_sort():
     for seed in range(3):
         settings = Settings(random_schedules=True, few_schedules=True, tensor_cores=True, choice_seed=seed)
         check(Case(fusion, (Call.of(*arrays),), settings), "sim")
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [((32, 6, 8), ml_dtypes.bfloat16), ((1, 8, 256), np.int16)])
+def test_a_lone_reduction_has_a_schedule_where_no_vector_fits(shape, dtype):
+    x = (100 * np.random.default_rng(0).standard_normal(shape)).astype(dtype)
+    fusion = eg.Fusion()
+    fusion.output(eg.argmax(fusion.input(shape, x.dtype.name), axis=1))
+    np.testing.assert_array_equal(eg.compile(fusion, target="sim")(x), x.argmax(axis=1))

@@ -5,7 +5,7 @@ how a team sweeps (`_sweeps`), and last how many blocks share a reduction in par
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import product
 
 from egfuse.extract.loops.body import Body
@@ -18,6 +18,7 @@ from egfuse.ir.index import Index, ceil_divide, interval, typical, variables
 
 LONG_BODY = 150  # instructions for each element: memory is no limit, and short vectors keep the code small
 SAMPLING_STRIDE = 13
+UNCUTTABLE = 5  # terms; a reduction with its casts, its positions and a view has no more
 MOST_UNROLLED = 64  # elements that one thread has in one chunk
 
 
@@ -25,14 +26,27 @@ def candidates(body: Body, machine: Machine) -> Iterator[SimtSchedule]:
     if not (machine.is_gpu and body.is_flat) or body.bound:
         return
     shapes = [(nest, base) for nest in nests_of(body) for base in (*_bases(nest, machine), *_spanned(nest, machine))]
+    needs_scalars = len(body.terms) <= UNCUTTABLE and not body.block
+    for nest, schedule in _swept(body, shapes, machine):
+        needs_scalars = needs_scalars and not occupancy(nest, schedule, machine)
+        yield schedule
+    if needs_scalars:  # no vector fits, and the body cannot be cut into smaller ones
+        shapes = [(nest, base.changed(vector=1, peel=None)) for nest, base in shapes if not base.spans]
+        yield from (schedule for _, schedule in _swept(body, shapes, machine))
+
+
+def _swept(
+    body: Body, shapes: Sequence[tuple[Nest, SimtSchedule]], machine: Machine
+) -> Iterator[tuple[Nest, SimtSchedule]]:
     is_partial = body.carried or (body.combines and body.is_divisible)
     # Neighbours in the list are alike, so a good one turns up sooner if they are taken far apart.
     for nest, base in (shape for start in range(SAMPLING_STRIDE) for shape in shapes[start::SAMPLING_STRIDE]):
         for swept in [base] if base.spans else _sweeps(nest, machine, base):
             if not is_partial:
-                yield swept
+                yield nest, swept
             elif room := occupancy(nest, swept, machine):
-                yield from _shared_out(nest, swept, machine.multiprocessors * room.resident)
+                shared = _shared_out(nest, swept, machine.multiprocessors * room.resident)
+                yield from ((nest, schedule) for schedule in shared)
 
 
 def _powers_of_two(most: int) -> list[int]:
