@@ -1,6 +1,6 @@
-"""Prints the CPU's tables for docs/performance.md: each figure is the median of several runs of measure.py.
+"""Prints the CPU's tables for docs/performance.md: each figure is the median of the given runs of measure.py.
 
-python cpu_table.py results/cpu-1.json results/cpu-2.json results/cpu-3.json
+python cpu_table.py results/cpu.json [more runs]
 """
 
 import json
