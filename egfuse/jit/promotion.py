@@ -63,8 +63,12 @@ def _namesake(name: str, dialect: Dialect) -> Callable[..., Any]:
 
 def _takes_root(power: Callable[..., Any], sample: Any, exponent: Any) -> bool:
     """Whether the library computes this power as a square root, which unlike C's `pow` is NaN at -inf."""
-    found = ask(lambda: power((sample * 0 + 1) * -np.inf, exponent))
-    return bool(ask(lambda: found is not None and bool((found != found).any())))
+
+    def gives_nan() -> bool:
+        found = power((sample * 0 + 1) * -np.inf, exponent)
+        return bool((found != found).any())
+
+    return bool(ask(gives_nan))
 
 
 def _with_roots(result: Tensor, operands: Sequence[Any], sample: Any, kind: type, power: Callable[..., Any]) -> Tensor:

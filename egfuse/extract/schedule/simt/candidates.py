@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 
 from egfuse.extract.loops.body import Body
-from egfuse.extract.loops.nest import Nest, nests_of
+from egfuse.extract.loops.nest import Nest, nest_of, nests_of
 from egfuse.extract.loops.space import multiple_of, size_of
 from egfuse.extract.machines.description import Machine
 from egfuse.extract.schedule.simt.occupancy import occupancy
@@ -27,26 +27,23 @@ def candidates(body: Body, machine: Machine) -> Iterator[SimtSchedule]:
         return
     shapes = [(nest, base) for nest in nests_of(body) for base in (*_bases(nest, machine), *_spanned(nest, machine))]
     needs_scalars = len(body.terms) <= UNCUTTABLE and not body.block
-    for nest, schedule in _swept(body, shapes, machine):
-        needs_scalars = needs_scalars and not occupancy(nest, schedule, machine)
-        yield schedule
+    for s in _swept(body, shapes, machine):
+        needs_scalars = needs_scalars and not occupancy(nest_of(body, s.parallel, s.reduction), s, machine)
+        yield s
     if needs_scalars:  # no vector fits, and the body cannot be cut into smaller ones
         shapes = [(nest, base.changed(vector=1, peel=None)) for nest, base in shapes if not base.spans]
-        yield from (schedule for _, schedule in _swept(body, shapes, machine))
+        yield from _swept(body, shapes, machine)
 
 
-def _swept(
-    body: Body, shapes: Sequence[tuple[Nest, SimtSchedule]], machine: Machine
-) -> Iterator[tuple[Nest, SimtSchedule]]:
+def _swept(body: Body, shapes: Sequence[tuple[Nest, SimtSchedule]], machine: Machine) -> Iterator[SimtSchedule]:
     is_partial = body.carried or (body.combines and body.is_divisible)
     # Neighbours in the list are alike, so a good one turns up sooner if they are taken far apart.
     for nest, base in (shape for start in range(SAMPLING_STRIDE) for shape in shapes[start::SAMPLING_STRIDE]):
         for swept in [base] if base.spans else _sweeps(nest, machine, base):
             if not is_partial:
-                yield nest, swept
+                yield swept
             elif room := occupancy(nest, swept, machine):
-                shared = _shared_out(nest, swept, machine.multiprocessors * room.resident)
-                yield from ((nest, schedule) for schedule in shared)
+                yield from _shared_out(nest, swept, machine.multiprocessors * room.resident)
 
 
 def _powers_of_two(most: int) -> list[int]:
